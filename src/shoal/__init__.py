@@ -1,0 +1,31 @@
+"""Train agents by gradient, by evolution or by both, and record what their networks did.
+
+These names are the whole public API. Each is imported when it is first used, so that `import shoal` is instant.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_PUBLIC = {
+    "api.training": ("train", "resume"),
+    "api.loading": ("load",),
+    "api.evaluating": ("evaluate",),
+    "api.environments": ("make_env",),
+    "errors": ("UsageError", "TrainingError"),
+    "spaces": ("Discrete", "MultiDiscrete", "Box"),
+    "types": ("EnvSpec", "TimeStep"),
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shoal' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"shoal.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

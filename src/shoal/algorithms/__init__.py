@@ -1,0 +1,1 @@
+"""The built-in algorithms. Each implements `shoal.Algorithm`."""

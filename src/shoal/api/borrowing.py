@@ -1,0 +1,30 @@
+"""`init.run`: starting from another run's networks. Only arrays are read, so that run need not be trusted."""
+
+from shoal.console import say
+from shoal.errors import UsageError
+from shoal.settings import InitSettings
+from shoal.storage import checkpoints
+from shoal.storage.run import RunFolder
+from shoal.types import Weights
+
+
+def borrow(init: InitSettings, shapes: Weights) -> Weights:
+    """The networks and statistics of `shapes` that the other run has too."""
+    folder = RunFolder(str(init.run))
+    folder.check_single()
+    step, _, arrays = checkpoints.read_policy(folder.path, init.checkpoint, None)
+    theirs = {name.partition(".")[0] for name in arrays}
+    shared = {name: part for name, part in shapes.items() if name in theirs}
+    if ("statistics" in shapes) != ("statistics" in theirs):
+        wanted = str("statistics" in theirs).lower()
+        raise UsageError(f"{folder.path} was trained with algo.normalise_observations={wanted}. Use the same here.")
+    borrowed = checkpoints.fill(shared, arrays, f"init.run={folder.path}")
+    for name in sorted(arrays.keys() - checkpoints.named(shared).keys()):
+        # A deterministic policy can do without a stochastic one's spread, but not without a layer.
+        if name.partition(".")[0] in shared and not name.startswith("actor.spread"):
+            raise UsageError(
+                f"init.run={folder.path} has the layer '{name}', which these settings lack. Match its net.* settings."
+            )
+    fresh = f" It has no {' or '.join(shapes.keys() - theirs)} to give." if shapes.keys() - theirs else ""
+    say(f"Starting from the {', '.join(shared)} of {folder.path} at step {step:,}.{fresh}")
+    return borrowed

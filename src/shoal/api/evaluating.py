@@ -1,0 +1,107 @@
+"""`evaluate`, and the pairing of a stored policy with an environment that recording and rendering share."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shoal import syntax
+from shoal.api import stored
+from shoal.api.environments import collector_for, name_of
+from shoal.api.loading import load
+from shoal.config import resolve
+from shoal.envs import registry
+from shoal.envs.registry import Source
+from shoal.errors import UsageError
+from shoal.storage.run import RunFolder
+from shoal.training import compiling, keys
+from shoal.training.evaluation import Evaluator, as_json, is_strict
+from shoal.types import EnvSpec
+
+_MOST_EPISODES = 10**7
+
+
+class Trial:
+    """A stored policy, ready to play chosen episodes. Close it afterwards."""
+
+    def __init__(
+        self,
+        run: str | Path,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        checkpoint: str | int = "last",
+        policy: str | None = None,
+        env: Source | None = None,
+        episodes: int | None = None,
+        seed: int | None = None,
+        trust: bool = False,
+    ) -> None:
+        compiling.enable_cache()
+        self.loaded = load(run, checkpoint, policy, trust=trust)
+        self.algorithm = self.loaded._algorithm
+        saved, changes = RunFolder(run).settings(), syntax.flatten(settings or {})
+        for key in stored.without(changes, "env", "eval.greedy", "eval.episodes", "workers"):
+            raise UsageError(f"{key} cannot change once a policy is trained. Only env.*, eval.greedy and workers can.")
+        if env is None:
+            stored.require_trust({"environment": saved["environment"]}, Path(run), trust)
+        else:
+            saved = stored.without(saved, "env", "workers") | {"environment": name_of(env), "tuned": False}
+        changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}
+        self.request = resolve.request(saved | changes)
+        self.config = self.request.config
+        resolve.check_greedy(self.request)
+        if self.config.eval.episodes > _MOST_EPISODES:
+            raise UsageError(f"At most {_MOST_EPISODES:,} episodes can be played at once.")
+        self.seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
+        self.source = env if callable(env) else self.config.environment
+        self.env = registry.make(self.source, self.request.env_settings)
+        try:
+            _check_fit(self.loaded.spec, self.env.spec, self.config.environment)
+            self.collector = collector_for(self.env, self.algorithm.policy)
+        except BaseException:
+            self.env.close()
+            raise
+
+    def evaluator(self, **options: Any) -> Evaluator:
+        return Evaluator(self.collector, self.config.eval.greedy, strict=is_strict(self.algorithm.rollout), **options)
+
+    def close(self) -> None:
+        self.collector.close()
+
+
+def _check_fit(trained: EnvSpec, offered: EnvSpec, name: str) -> None:
+    for field in ("num_agents", "observation", "action"):
+        if getattr(trained, field) != getattr(offered, field):
+            raise UsageError(
+                f"{name} does not fit this policy: its {field} is {getattr(offered, field)}, "
+                f"but the policy was trained with {getattr(trained, field)}."
+            )
+
+
+def evaluate(
+    run: str | Path,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    checkpoint: str | int = "last",
+    policy: str | None = None,
+    env: Source | None = None,
+    episodes: int | None = None,
+    seed: int | None = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Scores a checkpoint. With no options, this reproduces the score that was logged at its step.
+
+    Returns `step`, the mean `return` and `length`, each episode's `returns` and `lengths`, and the mean of each of
+    the environment's own metrics. `settings` may hold `env.*`, `eval.greedy` and `workers`.
+    """
+    trial = Trial(
+        run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
+    )
+    with contextlib.closing(trial):
+        scores = trial.evaluator().scores(trial.loaded.params, trial.seeds)
+    return {
+        "step": trial.loaded.step,
+        **{name: as_json(values.mean()) for name, values in scores.items()},
+        "returns": list(map(as_json, scores["return"])),
+        "lengths": scores["length"].astype(int).tolist(),
+    }

@@ -1,0 +1,188 @@
+"""One invocation of training: its environment, devices and folders, and where each seed starts from."""
+
+import contextlib
+import math
+import platform
+from collections import defaultdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from shoal.api import borrowing
+from shoal.api.environments import collector_for
+from shoal.config import resolve
+from shoal.console import say
+from shoal.envs import registry
+from shoal.envs.registry import Source
+from shoal.errors import TrainingError, UsageError
+from shoal.storage.checkpoints import Damaged
+from shoal.storage.run import RunFolder, checkpoint_steps
+from shoal.training import cluster, compiling, keys, placement
+from shoal.training.cycle import State
+from shoal.training.evaluation import Evaluator, is_strict
+from shoal.training.journal import Journal
+from shoal.training.loop import Loop
+from shoal.training.signals import StopRequest
+from shoal.training.trainer import Trainer
+
+_PACKAGES = ("shoal-rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "jumanji")
+
+
+def is_complete(folder: RunFolder, steps: int) -> bool:
+    summary = folder.summary()
+    return summary is not None and summary["final"]["step"] >= steps
+
+
+class Job:
+    """Making one checks everything that can be checked, and writes nothing."""
+
+    def __init__(self, request: resolve.Request, path: Path, factory: Source | None = None) -> None:
+        self._continuing = RunFolder(path).exists()
+        earlier = RunFolder(path).settings().get("devices") if self._continuing else None
+        available = placement.find_devices(request.config.devices, earlier)
+        compiling.enable_cache()
+        self._root = RunFolder(path, writes=cluster.is_primary())
+        self._env = registry.make(factory or request.config.environment, request.env_settings)
+        try:
+            self._algorithm, self.settings = resolve.settle(request, self._env.spec, available, earlier)
+            self._config = self._algorithm.config
+            self._collector = collector_for(self._env, self._algorithm.policy)
+        except BaseException:
+            self._env.close()
+            raise
+        self._together = resolve.vectorises(self._algorithm)
+
+    def close(self) -> None:
+        self._collector.close()
+
+    def run(self) -> None:
+        journals = self._journals()
+        pending = [journal for journal in journals if not is_complete(journal.folder, self._config.steps)]
+        weights = jax.eval_shape(self._algorithm.init_weights, keys.roots(0)[0])
+        unstarted = any(not checkpoint_steps(journal.folder.path) for journal in pending)
+        borrowed = borrowing.borrow(self._config.init, weights) if self._config.init.run and unstarted else {}
+        trainer = Trainer(self._algorithm, self._collector, borrowed)
+        shapes = trainer.shapes()
+        placement.check_memory(shapes, self.settings["devices"], len(pending) if self._together else 1)
+
+        failures = []
+        with contextlib.ExitStack() as stack, StopRequest() as stop:
+            self._open(stack, journals, pending)
+            evaluator = Evaluator(
+                self._collector, self._config.eval.greedy, strict=is_strict(self._algorithm.rollout), poll=stop.check
+            )
+            for cohort in [pending] if self._together else [[journal] for journal in pending]:
+                for group, states in self._restore(cohort, trainer, shapes, weights):
+                    devices = self.settings["devices"]
+                    shared = math.gcd(devices, len(group)) if self._together else devices
+                    trainer.load(placement.Placement(shared, len(group)), states)
+                    states.clear()  # The trainer has its own copy, and a replay buffer is large.
+                    for journal in group:
+                        journal.begin(())
+                    loop = Loop(trainer, evaluator, group, stop)
+                    loop.run()
+                    failures += loop.failures
+            if failures:
+                raise TrainingError("\n".join(f"{error} {_what_stays(journal.folder)}" for journal, error in failures))
+            if len(journals) > 1 and self._root.writes:
+                self._root.write_summary(_pooled([journal.folder.summary() for journal in journals]))
+
+    def _journals(self) -> list[Journal]:
+        config = self._config
+        if config.num_seeds == 1:
+            return [Journal(self._root, config)]
+        return [
+            Journal(
+                RunFolder(self._root.path / f"seed-{seed}"), config.model_copy(update={"seed": seed, "num_seeds": 1})
+            )
+            for seed in range(config.seed, config.seed + config.num_seeds)
+        ]
+
+    def _open(self, stack: contextlib.ExitStack, journals: list[Journal], pending: list[Journal]) -> None:
+        """Locks the folders, and creates them or brings their settings up to date."""
+        folders = {self._root: self.settings}
+        for journal in pending if len(journals) > 1 else ():
+            own = {"seed": journal.config.seed, "num_seeds": 1, "devices": journal.config.devices}
+            folders[journal.folder] = self.settings | own
+        provenance = {
+            "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
+            "devices": [
+                f"{device.platform}:{device.device_kind}" for device in jax.devices()[: self.settings["devices"]]
+            ],
+        }
+        cluster.largest(0)  # Every process has looked at the folder before any changes it.
+        for folder, settings in folders.items():
+            stack.enter_context(folder.locked())
+            if self._continuing and folder.exists():
+                folder.reopen()
+                folder.write_settings(settings)
+            elif folder.writes:
+                folder.check_free()
+                folder.create(settings, self._env.spec, provenance)
+        say(
+            f"Training {self._config.algorithm} on {self._config.environment} in {self._root.path}, on {self.settings['devices']} device(s)."
+        )
+
+    def _restore(
+        self, cohort: list[Journal], trainer: Trainer, shapes: State, weights: Any
+    ) -> list[tuple[list[Journal], list[State]]]:
+        """Each seed's starting state, in groups that stand at the same point.
+
+        A kill can fall between two seeds' checkpoints. Those that are ahead step back if they can, to stay together.
+        """
+        saved = [checkpoint_steps(journal.folder.path) for journal in cohort]
+        common = set.intersection(*({*steps} if len(steps) > 1 else {0, *steps} for steps in saved)) if saved else set()
+        behind = min((max(steps, default=0) for steps in saved), default=0)
+        groups: dict[Any, tuple[list[Journal], list[State]]] = defaultdict(lambda: ([], []))
+        for journal, steps in zip(cohort, saved, strict=True):
+            usable = [step for step in steps if step <= behind or behind not in common]
+            state = _newest_good(journal, usable, shapes, weights) if usable else trainer.fresh(journal.config.seed)
+            journals, states = groups[journal.progress.step, journal.progress.logged_step]
+            journals.append(journal)
+            states.append(state)
+        cluster.largest(0)  # Every process has read its checkpoint before any is removed.
+        return list(groups.values())
+
+
+def _newest_good(journal: Journal, steps: list[int], shapes: State, weights: Any) -> State:
+    for step in reversed(steps):
+        try:
+            state = journal.restore(step, shapes, weights)
+        except Damaged as error:
+            say(f"{error} Looking for an earlier one.")
+            continue
+        say(f"Resuming {journal.folder.path} from step {step:,}.")
+        if (
+            journal.config.algo.model_dump().get("lr_decay")
+            and journal.config.steps > journal.config.algo.model_dump()["decay_steps"]
+        ):
+            say(
+                "The learning rate reaches zero at algo.decay_steps, before this budget ends. To train on, use init.run."
+            )
+        return state
+    raise UsageError(
+        f"Every checkpoint of {journal.folder.path} is damaged. Remove its checkpoints folder to train again from the start."
+    )
+
+
+def _what_stays(folder: RunFolder) -> str:
+    steps = checkpoint_steps(folder.path)
+    return (
+        f"{folder.path} keeps its checkpoint from step {steps[-1]:,}." if steps else f"{folder.path} has no checkpoint."
+    )
+
+
+def _pooled(summaries: list[Any]) -> dict[str, Any]:
+    """The mean return over seeds, at the step that all of them reached."""
+
+    def pool(entries: list[Any]) -> dict[str, Any] | None:
+        if None in entries:
+            return None
+        returns = [entry["return"] for entry in entries]
+        mean = None if None in returns else float(np.mean(returns))
+        return {"step": min(entry["step"] for entry in entries), "return": mean, "returns": returns}
+
+    return {name: pool([summary[name] for summary in summaries]) for name in ("final", "best", "absolute")}

@@ -1,0 +1,24 @@
+"""Opening a run folder, which may have come from a stranger."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from shoal.config import resolve
+from shoal.errors import UsageError
+
+
+def require_trust(settings: dict[str, Any], origin: Path, trust: bool) -> None:
+    """Refuses stored settings that would import code, unless the user vouches for them."""
+    code = resolve.named_code(settings)
+    if code and not trust and os.environ.get("SHOAL_TRUST") != "1":
+        listed = ", ".join(f"{key}={reference}" for key, reference in code.items())
+        raise UsageError(
+            f"{origin} names code that would be imported and run: {listed}. "
+            "If you trust it, pass --trust (trust=True in Python) or set SHOAL_TRUST=1."
+        )
+
+
+def without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
+    """The settings other than these keys and groups."""
+    return {key: value for key, value in settings.items() if key not in names and key.partition(".")[0] not in names}

@@ -1,0 +1,152 @@
+"""`train` and `resume`: from what the user asked for to a job, and from a finished job to its result."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal import syntax
+from shoal.api import stored
+from shoal.api.environments import name_of
+from shoal.api.job import Job, is_complete
+from shoal.config import resolve, schema
+from shoal.console import say
+from shoal.envs.registry import Source
+from shoal.errors import UsageError
+from shoal.settings import Config
+from shoal.storage.run import RunFolder
+
+# They change how a run is carried out, not what it is.
+_MAY_CHANGE = ("devices", "workers", "checkpoint", "log")
+
+
+@dataclass(frozen=True)
+class Result:
+    path: Path
+    metrics: list[dict[str, Any]]
+    """The lines of `metrics.jsonl`."""
+    summary: dict[str, Any]
+    """`summary.json`."""
+    seeds: tuple["Result", ...] = ()
+    """With `num_seeds`, each seed's result. `metrics` then holds all their lines, each with a `seed`."""
+
+
+def gather(
+    algorithm: Any, env: Source | None, settings: Mapping[str, Any] | None, config: str | Path | None, trust: bool
+) -> dict[str, Any]:
+    """Everything that the user gave, flat, with later sources winning."""
+    typed = syntax.flatten(settings or {})
+    typed |= {
+        key: name_of(value) for key, value in (("algorithm", algorithm), ("environment", env)) if value is not None
+    }
+    typed = {key: str(value) if isinstance(value, Path) else value for key, value in typed.items()}
+    from_file = syntax.read_file(Path(config)) if config else {}
+    if config and (Path(config).parent / "run.json").exists():
+        stored.require_trust(stored.without(from_file, *typed), Path(config), trust)
+    return from_file | typed
+
+
+def train(
+    algorithm: str | type | None = None,
+    env: Source | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    config: str | Path | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    trust: bool = False,
+) -> Result:
+    """Trains `algorithm` on `env`, an id or a factory, in the folder `out`.
+
+    `settings` is a dictionary with dotted or nested keys, and wins over the file `config`. With `resume`, the same
+    call starts the run, continues it, or finds it complete.
+    """
+    if resume and out is None:
+        raise UsageError("--resume needs --out, to know which run to continue.")
+    continuing = resume and out is not None and RunFolder(out).exists()
+    if out is not None and not continuing:
+        RunFolder(out).check_free()
+    request = resolve.request(gather(algorithm, env, settings, config, trust))
+    path = Path(out) if out is not None else _new_path(request.config.algorithm, request.config.environment)
+    with contextlib.closing(Job(request, path, env if callable(env) else None)) as job:
+        if continuing:
+            _refuse_changes(RunFolder(path), job.settings)
+        if request.tuned:
+            values = " ".join(
+                f"{key}={syntax.show(value)}" for key, value in request.tuned.items() if key in job.settings
+            )
+            say(f"Tuned for this environment (tuned=false skips them): {values}")
+        if not _says_complete(RunFolder(path), request.config):
+            job.run()
+    return _result(RunFolder(path))
+
+
+def resume(
+    run: str | Path, settings: Mapping[str, Any] | None = None, *, env: Source | None = None, trust: bool = False
+) -> Result:
+    """Continues a stopped run, or with `{"steps": N}` extends a finished one to N steps in all.
+
+    Pass `env` if the run's environment was a factory that has no importable name.
+    """
+    folder, changes = RunFolder(run), syntax.flatten(settings or {})
+    saved = folder.settings()
+    for key in stored.without(changes, "steps", *_MAY_CHANGE):
+        raise UsageError(
+            f"{key} cannot change when a run is resumed. To build on its weights, train with init.run={run}."
+        )
+    stored.require_trust(stored.without(saved, "environment") if env else saved, folder.path, trust)
+    request = resolve.request(
+        stored.without(saved, "devices") | changes | ({"environment": env} if isinstance(env, str) else {})
+    )
+    if not _says_complete(folder, request.config):
+        with contextlib.closing(Job(request, folder.path, env if callable(env) else None)) as job:
+            job.run()
+    return _result(folder)
+
+
+def explain(
+    algorithm: str | None, env: str | None, settings: Mapping[str, Any], config: str | None, trust: bool
+) -> str:
+    """The settings that `train` would use, as a settings file with comments."""
+    request = resolve.request(gather(algorithm, env, settings, config, trust))
+    with contextlib.closing(Job(request, _new_path("", ""))) as job:
+        return schema.explain(job.settings, request.kind.Settings)
+
+
+def _new_path(algorithm: str, environment: str) -> Path:
+    names = [name.rpartition(":")[2].rpartition("/")[2] for name in (algorithm, environment)]
+    stem = "".join(c if c.isalnum() or c in "-_" else "_" for c in "-".join([*names, time.strftime("%Y%m%d-%H%M%S")]))
+    candidates = (Path("runs") / (f"{stem}-{copy}" if copy > 1 else stem) for copy in range(1, 10_000))
+    return next(path for path in candidates if not path.exists())
+
+
+def _refuse_changes(folder: RunFolder, settings: dict[str, Any]) -> None:
+    saved = stored.without(folder.settings(), *_MAY_CHANGE)
+    # A setting that the folder lacks was added by a later release, or belongs to the environment.
+    keys = [*saved, *(key for key in settings if key.startswith("env.") and key not in saved)]
+    changed = [
+        f"{key}={syntax.show(saved.get(key))}, not {syntax.show(settings.get(key))}"
+        for key in keys
+        if saved.get(key) != settings.get(key)
+    ]
+    if changed:
+        raise UsageError(
+            f"{folder.path} was started with other settings: {'; '.join(changed)}. "
+            f"Choose another --out, or extend it with: shoal resume {folder.path} steps=N"
+        )
+
+
+def _says_complete(folder: RunFolder, config: Config) -> bool:
+    if complete := is_complete(folder, config.steps):
+        say(f"{folder.path} is already complete. To extend it: shoal resume {folder.path} steps=N")
+    return complete
+
+
+def _result(folder: RunFolder) -> Result:
+    if not folder.exists() or folder.seeds() == [folder]:
+        return Result(folder.path, folder.metrics(), folder.summary() or {})
+    seeds = {seed.settings()["seed"]: _result(seed) for seed in folder.seeds()}
+    lines = [{"seed": seed} | line for seed, result in seeds.items() for line in result.metrics]
+    return Result(folder.path, lines, folder.summary() or {}, tuple(seeds.values()))

@@ -1,0 +1,138 @@
+"""The `shoal` command: argument parsing and printing only. Commands import what they need when they run."""
+
+import argparse
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import shoal
+from shoal import syntax
+from shoal.console import say
+from shoal.errors import Interrupted, TrainingError, UsageError
+
+Arguments = argparse.Namespace
+
+
+def _names_and_settings(words: list[str]) -> tuple[str | None, str | None, dict[str, Any]]:
+    names = [word for word in words[:2] if "=" not in word]
+    if len(names) == 1:
+        raise UsageError(f"Give both an algorithm and an environment, not only '{names[0]}'. `shoal list` names them.")
+    algorithm, env = names or (None, None)
+    return algorithm, env, syntax.read_words(words[len(names) :])
+
+
+def _report_result(result: Any) -> None:
+    scores = [
+        f"{name} return {entry['return']:.4g}"
+        for name, entry in result.summary.items()
+        if isinstance(entry, dict) and entry.get("return") is not None
+    ]
+    print(f"{result.path}: {', '.join(scores)}")
+
+
+def _train(args: Arguments) -> None:
+    names_and_settings = _names_and_settings(args.words)
+    _report_result(
+        shoal.train(*names_and_settings, config=args.config, out=args.out, resume=args.resume, trust=args.trust)
+    )
+
+
+def _resume(args: Arguments) -> None:
+    _report_result(shoal.resume(args.run, syntax.read_words(args.words), trust=args.trust))
+
+
+def _trial_options(args: Arguments) -> dict[str, Any]:
+    names = ("checkpoint", "policy", "env", "episodes", "seed", "trust")
+    return {"settings": syntax.read_words(args.words)} | {name: getattr(args, name) for name in names}
+
+
+def _eval(args: Arguments) -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # Whatever an environment prints must not spoil the JSON.
+        scores = shoal.evaluate(args.run, **_trial_options(args))
+    means = ", ".join(f"{name} {value:.6g}" for name, value in scores.items() if isinstance(value, float))
+    print(json.dumps(scores) if args.json else f"step {scores['step']:,}, {len(scores['returns'])} episodes: {means}")
+
+
+def _list(args: Arguments) -> None:
+    from shoal.config.catalogue import presets
+    from shoal.envs.registry import SUITES
+
+    print("Algorithms")
+    for name, preset in presets().items():
+        print(f"  {name:<12} {preset.about}")
+    print("  Your own: file.py:name\n\nEnvironments")
+    for name, suite in SUITES.items():
+        print(f"  {name + '/':<12} {suite.examples}" + (f"  (extra: {suite.extra})" if suite.extra else ""))
+    print("  Your own: file.py:name or module:name")
+
+
+def _config(args: Arguments) -> None:
+    from shoal.api.training import explain
+
+    print(explain(*_names_and_settings(args.words), config=args.config, trust=args.trust))
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="shoal", description=str(shoal.__doc__).partition("\n")[0])
+    parser.add_argument("--version", action="version", version=f"shoal {shoal.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, action: Callable[[Arguments], None], about: str, *groups: Callable[[Any], None]) -> Any:
+        subparser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        subparser.set_defaults(action=action)
+        for add_group in groups:
+            add_group(subparser.add_argument)
+        return subparser.add_argument
+
+    def trust(add: Any) -> None:
+        add("--trust", action="store_true", help="import code that the run folder names")
+
+    def request(add: Any) -> None:
+        add("words", nargs="*", metavar="ALGO ENV key=value", help="default: rec_ippo lbf/2s-8x8-2p-2f-coop")
+        add("--config", metavar="FILE", help="a YAML file of settings; key=value wins over it")
+
+    def trial(add: Any) -> None:
+        add("run", metavar="RUN")
+        add("words", nargs="*", metavar="key=value", help="env.*, eval.greedy or workers")
+        add("--checkpoint", default="last", metavar="last|best|STEP")
+        add("--policy", metavar="NAME", help="which of the run's policies (default: the one that earned its score)")
+        add("--env", help="play in another environment, without the run's env.* settings")
+        add("--episodes", type=int, metavar="N")
+        add("--seed", type=int, metavar="N", help="picks the episodes (default: the run's seed)")
+
+    add = command("train", _train, "Train an algorithm on an environment.", request, trust)
+    add("--out", metavar="RUN", help="the run folder (default: a new one under runs/)")
+    add("--resume", action="store_true", help="start the run, continue it, or find it complete")
+    add = command("resume", _resume, "Continue a stopped run, or extend a finished one.", trust)
+    add("run", metavar="RUN")
+    add("words", nargs="*", metavar="steps=N", help="also devices, workers, checkpoint.* and log.*")
+    add = command("eval", _eval, "Score a checkpoint.", trial, trust)
+    add("--json", action="store_true", help="print one JSON object")
+    command("list", _list, "List the algorithms and environments.")
+    command("config", _config, "Print the resolved settings with their meaning.", request, trust)
+    return parser, commands.choices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser, commands = _parsers()
+    # Only a parser without subcommands lets key=value words stand on either side of a flag.
+    args = (
+        commands[words[0]].parse_intermixed_args(words[1:])
+        if words and words[0] in commands
+        else parser.parse_args(words)
+    )
+    try:
+        args.action(args)
+    except UsageError as error:
+        say(f"shoal: {error}")
+        return 2
+    except (TrainingError, OSError) as error:
+        say(f"shoal: {error}")
+        return 1
+    except KeyboardInterrupt as stop:
+        say("shoal: stopped.")
+        return 128 + stop.signal if isinstance(stop, Interrupted) else 130
+    return 0

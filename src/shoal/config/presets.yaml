@@ -1,0 +1,35 @@
+# Each name is an algorithm's class with some settings. The class's own `defaults` lie beneath them.
+rec_ippo:
+  about: Recurrent PPO for a team, with independent critics
+  class: shoal.algorithms.ppo:PPO
+  settings:
+    num_envs: 128
+    net: {hidden: [64], core: gru, post: [64]}
+    algo: {epochs: 2}
+rec_mappo:
+  about: Recurrent PPO for a team, with a centralised critic
+  like: rec_ippo
+  settings:
+    algo: {centralised: true}
+ff_ippo:
+  about: Feed-forward PPO for a team, with independent critics
+  class: shoal.algorithms.ppo:PPO
+  settings:
+    num_envs: 128
+ff_mappo:
+  about: Feed-forward PPO for a team, with a centralised critic
+  like: ff_ippo
+  settings:
+    algo: {centralised: true}
+ppo:
+  about: Proximal policy optimisation
+  class: shoal.algorithms.ppo:PPO
+  settings:
+    num_envs: 32
+    net: {activation: tanh}
+    algo: {rollout_length: 64, lr: 1e-3, normalise_observations: true}
+rec_ppo:
+  about: PPO with a recurrent core
+  like: ppo
+  settings:
+    net: {hidden: [64], core: gru, post: [64]}

@@ -1,0 +1,156 @@
+"""Merges the sources of settings, and then settles those that depend on the environment and the machine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shoal import imports, syntax
+from shoal.algorithm import Algorithm
+from shoal.config import catalogue, schema
+from shoal.envs import registry
+from shoal.errors import UsageError, unknown
+from shoal.settings import Config
+from shoal.types import EnvSpec, Steps
+
+_CODE_KEYS = ("algorithm", "net.encoder", "critic.encoder")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Valid settings, before the environment has been made."""
+
+    kind: type[Algorithm]
+    config: Config
+    given: dict[str, Any]
+    tuned: dict[str, Any]
+
+    @property
+    def env_settings(self) -> dict[str, Any]:
+        return self.config.env.model_dump()
+
+
+def named_code(settings: dict[str, Any]) -> dict[str, str]:
+    """The settings that would import code of their own choosing."""
+    keys = [key for key in settings if key in _CODE_KEYS or key.startswith("algo.")]
+    found = {
+        key: settings[key] for key in keys if isinstance(settings[key], str) and imports.is_reference(settings[key])
+    }
+    environment = str(settings.get("environment", ""))
+    return found | ({"environment": environment} if registry.names_code(environment) else {})
+
+
+def algorithm_class(name: str) -> type[Algorithm]:
+    presets = catalogue.presets()
+    if name not in presets and not imports.is_reference(name):
+        raise unknown("algorithm", name, presets)
+    kind = imports.load(presets[name].reference if name in presets else name)
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise UsageError(f"{name} is not a subclass of shoal.Algorithm.")
+    return kind
+
+
+def request(given: dict[str, Any]) -> Request:
+    """Later sources win: defaults, the algorithm's preset, tuned values, then what the user gave."""
+    if not given.keys() & catalogue.DEFAULT_RUN.keys():
+        given = catalogue.DEFAULT_RUN | given
+    for key in catalogue.DEFAULT_RUN:
+        if not isinstance(given.get(key), str):
+            raise UsageError(f"No {key} is given. Name both, as in: shoal train ppo gymnax/CartPole-v1")
+    given = given | {key: imports.absolute(reference) for key, reference in named_code(given).items()}
+    name, environment = given["algorithm"], given["environment"]
+    kind = algorithm_class(name)
+    preset = kind.defaults | (catalogue.presets()[name].settings if name in catalogue.presets() else {})
+
+    def merged(tuned: dict[str, Any]) -> Config:
+        values = preset | tuned | given
+        inherited = {f"critic.{key[4:]}": value for key, value in values.items() if key.startswith("net.")}
+        return schema.validate(inherited | values, kind.Settings)
+
+    tuned = catalogue.tuned(name, environment) if merged({}).tuned else {}
+    syntax.dump(given)  # Refuses values that could not be stored.
+    return Request(kind, merged(tuned), given, {key: value for key, value in tuned.items() if key not in given})
+
+
+def settle(
+    request: Request, spec: EnvSpec, available: int, earlier: int | None = None
+) -> tuple[Algorithm, dict[str, Any]]:
+    """The algorithm, ready to train, and every setting that applies to it as a definite value.
+
+    Unless told otherwise, it uses as many devices as it did `earlier`, or as many of those `available` as pay.
+    """
+    _check_actions(request, spec)
+    check_greedy(request)
+    config = request.config
+    draft = request.kind(config, spec)
+    unused = _unused(config) | draft.unused()
+    for key in request.given:
+        if reason := _reason(key, unused):
+            raise UsageError(f"{key} has no effect here, because {reason}. Remove it.")
+    metrics = ["return", "length", *spec.metrics]
+    if config.eval.metric not in (None, *metrics):
+        raise unknown("eval.metric", config.eval.metric, metrics)
+    together = vectorises(draft)
+    useful = (
+        max(n for n in range(1, available + 1) if config.num_seeds % n == 0)
+        if together
+        else draft.useful_devices(available)
+    )
+    devices = config.devices or (earlier if earlier and earlier <= available else useful)
+    if together and config.num_seeds % devices:
+        raise UsageError(f"num_seeds={config.num_seeds} does not divide over devices={devices}. Change either.")
+    if not together and isinstance(draft.rollout, Steps) and config.num_envs % devices:
+        raise UsageError(f"num_envs={config.num_envs} does not divide over devices={devices}. Change either.")
+    every = config.eval.every or max(1, config.steps // 10)
+    absolute = config.eval.absolute_episodes
+    values = schema.flat(config) | {
+        "devices": devices,
+        "env.time_limit": spec.time_limit,
+        "eval.every": every,
+        "eval.metric": config.eval.metric or ("win_rate" if "win_rate" in metrics else "return"),
+        "eval.absolute_episodes": 10 * config.eval.episodes if absolute is None else absolute,
+        "checkpoint.every": config.checkpoint.every or every,
+    }
+    if values.get("algo.decay_steps") == 0:
+        values["algo.decay_steps"] = config.steps
+    algorithm = request.kind(
+        schema.validate(values | {"devices": 1 if together else devices}, request.kind.Settings), spec
+    )
+    algorithm.check()
+    return algorithm, {key: value for key, value in values.items() if not _reason(key, unused)}
+
+
+def vectorises(algorithm: Algorithm) -> bool:
+    """Whether several seeds advance in one computation, each whole on a device. Otherwise they take turns."""
+    return algorithm.config.num_seeds > 1 and isinstance(algorithm.rollout, Steps)
+
+
+def check_greedy(request: Request) -> None:
+    if request.kind.deterministic and not request.config.eval.greedy:
+        raise UsageError(
+            f"eval.greedy=false has no effect, because the policy of {request.config.algorithm} is deterministic."
+        )
+
+
+def _check_actions(request: Request, spec: EnvSpec) -> None:
+    if not isinstance(spec.action, request.kind.actions):
+        suited = [name for name in catalogue.presets() if isinstance(spec.action, algorithm_class(name).actions)]
+        kind = {"Box": "continuous", "Discrete": "discrete", "MultiDiscrete": "multi-discrete"}[
+            type(spec.action).__name__
+        ]
+        raise UsageError(
+            f"{request.config.algorithm} cannot learn the {kind} actions of {request.config.environment}. "
+            f"These algorithms can: {', '.join(suited)}."
+        )
+
+
+def _unused(config: Config) -> dict[str, str]:
+    reasons = {} if config.init.run else {"init.checkpoint": "init.run is not set"}
+    for name, net in (("net", config.net), ("critic", config.critic)):
+        if net.core == "none":
+            reasons |= dict.fromkeys([f"{name}.core_size", f"{name}.post"], f"{name}.core is none")
+        if net.encoder != "cnn":
+            reasons[f"{name}.channels"] = f"{name}.encoder is not cnn"
+    return reasons
+
+
+def _reason(key: str, unused: dict[str, str]) -> str | None:
+    return unused.get(key) or unused.get(key.partition(".")[0])

@@ -1,0 +1,67 @@
+"""Checks flat settings against their declarations, and words the errors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pydantic
+from pydantic.fields import FieldInfo
+
+from shoal import syntax
+from shoal.errors import UsageError, unknown
+from shoal.settings import AlgoSettings, Config, Section
+
+
+def fields(algo: type[AlgoSettings]) -> Iterator[tuple[str, FieldInfo]]:
+    """Every declared setting, under its dotted key."""
+    for name, field in Config.model_fields.items():
+        section: Any = algo if name == "algo" else field.annotation
+        if isinstance(section, type) and issubclass(section, Section):
+            yield from ((f"{name}.{key}", inner) for key, inner in section.model_fields.items())
+        else:
+            yield name, field
+
+
+def validate(flat: dict[str, Any], algo: type[AlgoSettings]) -> Config:
+    known = [key for key, _ in fields(algo)]
+    for key, value in flat.items():
+        is_group = any(name.startswith(f"{key}.") for name in known)
+        if is_group and value is not None:
+            raise UsageError(f"'{key}' is a group of settings, not one. Write {key}.NAME=VALUE.")
+        if key not in known and not key.startswith("env.") and not is_group:
+            same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+            remedy = f"`shoal config` lists the settings of {flat['algorithm']}."
+            error = unknown("setting", key, known, remedy)
+            raise (
+                UsageError(f"Unknown setting '{key}'. Did you mean '{same_name[0]}'? {remedy}") if same_name else error
+            )
+    nested = syntax.nest({key: value for key, value in flat.items() if key in known or key.startswith("env.")})
+    return checked(Config, nested | {"algo": checked(algo, nested.get("algo", {}), "algo.")}, "")
+
+
+def checked(section: Any, values: dict[str, Any], prefix: str) -> Any:
+    try:
+        return section.model_validate(values)
+    except pydantic.ValidationError as errors:
+        error = errors.errors()[0]
+        key = prefix + ".".join(part for part in error["loc"] if isinstance(part, str))
+        problem = (
+            error["msg"]
+            .removeprefix("Value error, ")
+            .removeprefix("Input ")
+            .replace("valid tuple", "list, like [64,64]")
+        )
+        raise UsageError(f"Bad value {str(error['input'])[:80]!r} for {key}: it {problem}.") from None
+
+
+def flat(config: Config) -> dict[str, Any]:
+    values = config.model_dump()
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in syntax.flatten(values).items()}
+
+
+def explain(settings: dict[str, Any], algo: type[AlgoSettings]) -> str:
+    """A settings file, with each setting's meaning as a comment."""
+    meanings = {key: " ".join((field.description or "").split()) for key, field in fields(algo)}
+    return "\n".join(
+        f"{f'{key}: {syntax.show(value)}':<38} # {meanings.get(key, 'Passed to the environment.')}"
+        for key, value in settings.items()
+    )

@@ -1,0 +1,1 @@
+"""Environment ids, and one lazily imported adapter per suite."""

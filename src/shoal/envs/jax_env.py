@@ -1,0 +1,118 @@
+"""Completes and checks a JAX environment, so that the rest of shoal meets only one kind."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from shoal import spaces
+from shoal.errors import UsageError
+from shoal.ops import trees
+from shoal.spaces import ArraySpec, Box
+from shoal.types import Env, EnvSpec, TimeStep, Tree
+
+
+class JaxEnv:
+    """Adds the time limit and the team reward, and fills in every field of the spec and of each time step.
+
+    `terminated` and `truncated` are never both true. `info` is flat, and has the same keys at a reset as later.
+    """
+
+    def __init__(self, env: Env, time_limit: int | None, team_reward: bool) -> None:
+        self.inner = env
+        self._team_reward = team_reward
+        self.spec: EnvSpec = dataclasses.replace(env.spec, time_limit=time_limit or env.spec.time_limit)
+        # Under `jit`, the environment's Python runs once however many programs include it.
+        self._reset = jax.jit(lambda key: self._completed(*env.reset(key)))
+        self._step = jax.jit(lambda state, action, key: self._completed(*env.step(state, action, key)))
+
+        key = jax.ShapeDtypeStruct((2,), jnp.uint32)
+        action_type = jnp.float32 if isinstance(env.spec.action, Box) else jnp.int32
+        action = jax.ShapeDtypeStruct((env.spec.num_agents, *env.spec.action.action_shape), action_type)
+        start = _firm(jax.eval_shape(self._reset, key))
+        state, timestep = _firm(jax.eval_shape(self._step, start[0], action, key))
+        _same_shapes("state", start[0], state)
+        _same_shapes("observation", start[1].observation, timestep.observation)
+        _same_shapes("global state", start[1].global_state, timestep.global_state)
+        self.shapes = ((state, jax.ShapeDtypeStruct((), jnp.int32)), timestep)
+        """Of what `reset` and `step` return."""
+        self.spec = dataclasses.replace(
+            self.spec,
+            observation=jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape[1:], leaf.dtype), timestep.observation),
+            global_state=jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape, leaf.dtype), timestep.global_state),
+        )
+        for metric in set(self.spec.metrics) - set(timestep.info):
+            raise UsageError(
+                f"The environment's spec lists the metric '{metric}', but `step` puts no such key in info."
+            )
+
+    def reset(self, key: Array) -> tuple[Tree, TimeStep]:
+        state, timestep = self._reset(_raw(key))
+        blank = trees.zeros(self.shapes[1])
+        info = {name: timestep.info.get(name, zero) for name, zero in blank.info.items()}
+        timestep = timestep._replace(reward=blank.reward, terminated=False, truncated=False, info=info)
+        return trees.cast_like(((state, 0), timestep), self.shapes)
+
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        inner, time = state
+        inner, timestep = self._step(inner, jnp.asarray(action), _raw(key))
+        truncated = (timestep.truncated | (time + 1 >= self.spec.time_limit)) & ~timestep.terminated
+        return trees.cast_like(((inner, time + 1), timestep._replace(truncated=truncated)), self.shapes)
+
+    def close(self) -> None:
+        """A JAX environment holds nothing."""
+
+    def _completed(self, state: Tree, timestep: TimeStep) -> tuple[Tree, TimeStep]:
+        if not isinstance(timestep, TimeStep):
+            raise UsageError("`reset` and `step` must return (state, shoal.TimeStep), in that order.")
+        agents, full_mask = self.spec.num_agents, self.spec.full_mask
+        observation, global_state = jax.tree.map(_stored, spaces.plain((timestep.observation, timestep.global_state)))
+        for leaf in jax.tree.leaves(observation):
+            _expect("observation, whose first axis is the agent's,", leaf, (agents, *leaf.shape[1:]))
+        reward = jnp.asarray(timestep.reward, jnp.float32)
+        if reward.ndim:
+            _expect("reward", reward, (agents,))
+        alive = jnp.ones(agents, bool) if timestep.alive is None else jnp.asarray(timestep.alive, bool)
+        mask = full_mask if timestep.action_mask is None else timestep.action_mask
+        info = dict(spaces.leaves(spaces.plain(timestep.info or {})))
+        return state, TimeStep(
+            observation,
+            jnp.broadcast_to(reward.sum() if self._team_reward else reward, (agents,)),
+            _expect("terminated flag", jnp.asarray(timestep.terminated, bool), ()),
+            _expect("truncated flag", jnp.asarray(timestep.truncated, bool), ()),
+            _expect("alive flags", alive, (agents,)),
+            _expect("action mask", jnp.asarray(mask, bool), full_mask.shape) & full_mask,
+            global_state,
+            {name: jnp.asarray(_raw(value)) for name, value in info.items() if value is not None},
+        )
+
+
+def _raw(value: Any) -> Any:
+    """A typed random key as plain integers, which can be stored."""
+    typed = jax.dtypes.issubdtype(getattr(value, "dtype", int), jax.dtypes.prng_key)
+    return jax.random.key_data(value) if typed else value
+
+
+def _stored(leaf: Any) -> Array:
+    return jnp.asarray(leaf, ArraySpec.of((), jnp.result_type(leaf)).dtype)
+
+
+def _firm(shapes: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+
+
+def _expect(name: str, value: Array, shape: tuple[int, ...]) -> Array:
+    if value.shape != shape:
+        raise UsageError(f"The environment's {name} has shape {value.shape}, but should have {shape}.")
+    return value
+
+
+def _same_shapes(name: str, at_reset: Tree, at_step: Tree) -> None:
+    before, after = (str(jax.tree.map(lambda leaf: list(leaf.shape), tree))[:300] for tree in (at_reset, at_step))
+    shapes = [[leaf.shape for leaf in jax.tree.leaves(tree)] for tree in (at_reset, at_step)]
+    if shapes[0] != shapes[1] or jax.tree.structure(at_reset) != jax.tree.structure(at_step):
+        raise UsageError(
+            f"The environment's {name} must keep its shape, but `reset` gives {before} and `step` {after}."
+        )

@@ -1,0 +1,34 @@
+"""The ways in which a command can end badly, one for each exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """The user's mistake. The message names the cause and the remedy."""
+
+
+class TrainingError(RuntimeError):
+    """Work that started well could not go on: a non-finite loss, a failing environment, a full disk."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, raised once the work so far is saved."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
+def unknown(kind: str, name: object, choices: Iterable[str], remedy: str = "") -> UsageError:
+    """The error for a mistyped name, with the nearest valid one."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.5)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    remedy = remedy or (f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from.")
+    return UsageError(f"Unknown {kind} '{name}'.{hint} {remedy}")
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception, short enough to quote in a message."""
+    return f"{type(error).__name__}: {str(error)[:600]}"

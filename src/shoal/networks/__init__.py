@@ -1,0 +1,1 @@
+"""Encoders, recurrent cores, policies and critics."""

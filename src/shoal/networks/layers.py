@@ -1,0 +1,89 @@
+"""Feed-forward parts. Every layer has an explicit name, which is its name in checkpoints and recordings."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from shoal import imports
+from shoal.errors import UsageError, describe, unknown
+from shoal.settings import NetSettings
+from shoal.types import Tree
+
+
+class Linear(nn.Module):
+    width: int
+    gain: float = 1.0
+
+    @nn.compact
+    def __call__(self, inputs: Float[Array, "row feature"]) -> Float[Array, "row width"]:
+        return _affine(self, inputs, self.width, self.gain)
+
+
+class Hidden(nn.Module):
+    width: int
+    net: NetSettings
+
+    @nn.compact
+    def __call__(self, inputs: Float[Array, "row feature"]) -> Float[Array, "row width"]:
+        summed = _affine(self, inputs, self.width, math.sqrt(2))
+        return getattr(nn, self.net.activation)(nn.LayerNorm(name="norm")(summed) if self.net.layer_norm else summed)
+
+
+def _affine(module: nn.Module, inputs: Array, width: int, gain: float) -> Array:
+    kernel = weight(module, "kernel", (inputs.shape[-1], width), gain)
+    return inputs @ kernel + weight(module, "bias", (width,), 0)
+
+
+def weight(module: nn.Module, name: str, shape: tuple[int, ...], gain: float) -> Array:
+    """An orthogonal parameter, or zeros for a gain of 0."""
+    return module.param(name, nn.initializers.orthogonal(gain) if gain else nn.initializers.zeros, shape)
+
+
+def flatten(observation: Tree) -> Float[Array, "row feature"]:
+    return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(observation)], -1)
+
+
+class Convolutional(nn.Module):
+    """Convolves each image (`height width` or `height width channel`), and passes vectors through."""
+
+    net: NetSettings
+
+    @nn.compact
+    def __call__(self, observation: Tree) -> Float[Array, "row feature"]:
+        parts = jax.tree.leaves(observation)
+        if all(part.ndim < 3 for part in parts):
+            raise UsageError("The cnn encoder needs an image, but the observation has none. Use net.encoder=mlp.")
+        return flatten([self._convolve(part, index) if part.ndim >= 3 else part for index, part in enumerate(parts)])
+
+    @nn.nowrap
+    def _convolve(self, image: Array, index: int) -> Array:
+        image = image.reshape(*image.shape[:3], -1)
+        for depth, channels in enumerate(self.net.channels):
+            strides = tuple(2 if side > 12 else 1 for side in image.shape[1:3])
+            init = nn.initializers.orthogonal(math.sqrt(2))
+            convolution = nn.Conv(channels, (3, 3), strides, kernel_init=init, name=f"conv_{index}_{depth}")
+            image = getattr(nn, self.net.activation)(convolution(image))
+        return image
+
+
+def encode(net: NetSettings, observation: Tree) -> Float[Array, "row feature"]:
+    """Applies `net.encoder`. Call it inside a compact module, which then owns the encoder's parameters."""
+    if net.encoder == "mlp":
+        return flatten(observation)
+    if net.encoder == "cnn":
+        return Convolutional(net, name="encoder")(observation)
+    if not imports.is_reference(net.encoder):
+        raise unknown("encoder", net.encoder, ["mlp", "cnn"], "Use mlp, cnn or file.py:Name.")
+    module = imports.load(net.encoder)
+    try:
+        over_rows = nn.vmap(module, variable_axes={"params": None, "intermediates": 0}, split_rngs={"params": False})
+        return flatten(over_rows(name="encoder")(observation))
+    except Exception as error:
+        shapes = jax.tree.map(lambda leaf: leaf.shape[1:], observation)
+        raise UsageError(
+            f"The encoder {net.encoder} must be a Flax module that maps an input of shape {shapes} to a vector, "
+            f"but it failed with {describe(error)}"
+        ) from error

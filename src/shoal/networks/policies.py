@@ -1,0 +1,117 @@
+"""Policies: a network, its observation statistics, and a way to turn its outputs into an action."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from shoal.networks.network import Head, Network, Output
+from shoal.ops import normalisation, trees
+from shoal.ops.distributions import Categorical, TanhNormal
+from shoal.settings import Config
+from shoal.spaces import Box, MultiDiscrete
+from shoal.types import Carry, Control, EnvSpec, TimeStep, Weights
+
+Extras = dict[str, Array]
+_LOG_STD_RANGE = (-5.0, 2.0)
+
+
+class NetworkPolicy(ABC):
+    """Its weights are `actor`, and `statistics` if observations are normalised."""
+
+    def __init__(self, config: Config, spec: EnvSpec, heads: Sequence[Head], context: int = 0) -> None:
+        self.spec = spec
+        self.network = Network(config.net, config.algo, heads, spec.observation, spec.num_agents, context=context)
+        self._normalise = config.algo.normalise_observations
+
+    def init(self, key: Array) -> Weights:
+        statistics = {"statistics": normalisation.empty(self.spec.observation)} if self._normalise else {}
+        return {"actor": self.network.init(key), **statistics}
+
+    def initial_carry(self) -> Carry:
+        return self.network.initial_carry()
+
+    def forward(
+        self,
+        weights: Weights,
+        timestep: TimeStep,
+        carry: Carry | None = None,
+        first: Array | None = None,
+        context: Array | None = None,
+    ) -> Output:
+        """The network's outputs for a batch. If it is recurrent, the batch is a sequence with time leading."""
+        observation = normalisation.standardise(timestep.observation, weights.get("statistics"))
+        return self.network.apply(weights["actor"], observation, context, carry, first)
+
+    def perceive(
+        self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Array | None = None, capture: bool = False
+    ) -> Output:
+        """The network's outputs for one step of one environment."""
+        observation = normalisation.standardise(timestep.observation, weights.get("statistics"))
+        inputs = trees.take((observation, self.context(carry, timestep)), None)
+        output = self.network.apply(weights["actor"], *inputs, carry, jnp.zeros(1, bool), silence, capture)
+        return trees.take(output, 0)
+
+    def act(
+        self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control
+    ) -> tuple[Carry, Array, Extras]:
+        output = self.perceive(weights, carry, timestep, control.silence)
+        action, extras = self.choose(output.heads, timestep.action_mask, key, control.noise)
+        if control.epsilon is not None:
+            action = self._explore(action, timestep.action_mask, jax.random.fold_in(key, 1), control.epsilon)
+        if isinstance(self.spec.action, Box):
+            action = self.spec.action.from_unit(action)
+        return self.remember(output.carry, action), action, {"hidden": output.hidden, **output.carry, **extras}
+
+    @abstractmethod
+    def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
+        """An action, in [-1, 1] if it is continuous."""
+
+    def context(self, carry: Carry, timestep: TimeStep) -> Array | None:
+        """Inputs other than the observation."""
+        return None
+
+    def remember(self, carry: Carry, action: Array) -> Carry:
+        """The carry, once `action` has been taken."""
+        return carry
+
+    def _explore(self, action: Array, mask: Array, key: Array, epsilon: Array) -> Array:
+        coin, draw = jax.random.split(key)
+        if isinstance(self.spec.action, Box):
+            uniform = jax.random.uniform(draw, action.shape, minval=-1)
+        else:
+            uniform = Categorical(jnp.zeros(mask.shape), mask).sample(draw)
+        return trees.select(jax.random.uniform(coin, (len(action),)) < epsilon, uniform, action)
+
+
+def action_head(spec: EnvSpec, gain: float) -> Head:
+    """One output for each entry of the action mask: a logit, or the mean before the tanh."""
+    return Head("head", spec.action.full_mask.size, gain)
+
+
+class StochasticPolicy(NetworkPolicy):
+    """A masked categorical distribution, or a tanh-Normal for continuous actions."""
+
+    def __init__(self, config: Config, spec: EnvSpec, state_dependent_spread: bool = False) -> None:
+        heads = [action_head(spec, 0.01)]
+        if isinstance(spec.action, Box):
+            heads.append(Head("spread", heads[0].size, 0.01 if state_dependent_spread else None))
+        super().__init__(config, spec, heads)
+
+    def distribution(self, heads: dict[str, Array], mask: Array) -> Categorical | TanhNormal:
+        if isinstance(self.spec.action, Box):
+            return TanhNormal(heads["head"], jnp.clip(heads["spread"], *_LOG_STD_RANGE), mask)
+        return Categorical(heads["head"].reshape(mask.shape), mask, isinstance(self.spec.action, MultiDiscrete))
+
+    def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
+        distribution = self.distribution(heads, mask)
+        sample = distribution.mode() if noise is None else distribution.sample(key)
+        extras = {"sample": sample, "log_prob": distribution.log_prob(sample)}
+        if isinstance(distribution, Categorical):
+            return sample, extras | {"logits": distribution.logits}
+        return jnp.tanh(sample), extras | {
+            "action_mean": distribution.mean,
+            "action_std": jnp.exp(distribution.log_std),
+        }

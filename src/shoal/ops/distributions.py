@@ -1,0 +1,79 @@
+"""Action distributions. Each covers one agent's whole action, over any leading axes."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+_FORBIDDEN = -1e30
+_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
+
+
+def masked(scores: Float[Array, "... choice"], mask: Bool[Array, "... choice"]) -> Float[Array, "... choice"]:
+    return jnp.where(mask, scores, _FORBIDDEN)
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """A choice among legal options, or with `several`, independent choices along the second-last axis."""
+
+    logits: Float[Array, "... choice"]
+    mask: Bool[Array, "... choice"]
+    several: bool = False
+
+    def sample(self, key: Array) -> Int[Array, "..."]:
+        return jax.random.categorical(key, masked(self.logits, self.mask))
+
+    def mode(self) -> Int[Array, "..."]:
+        return masked(self.logits, self.mask).argmax(-1)
+
+    def log_prob(self, sample: Int[Array, "..."]) -> Float[Array, "..."]:
+        chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
+        return self._joint(jnp.where(chosen, self._log_probs(), 0).sum(-1))
+
+    def entropy(self) -> Float[Array, "..."]:
+        log_probs = self._log_probs()
+        return self._joint(-jnp.where(self.mask, jnp.exp(log_probs) * log_probs, 0).sum(-1))
+
+    def _log_probs(self) -> Array:
+        return jax.nn.log_softmax(masked(self.logits, self.mask))
+
+    def _joint(self, each: Array) -> Array:
+        return each.sum(-1) if self.several else each
+
+
+@dataclass(frozen=True)
+class TanhNormal:
+    """The distribution of tanh(u) for Normal u. Samples are the u, since a saturated tanh cannot be inverted."""
+
+    mean: Float[Array, "... size"]
+    log_std: Float[Array, "... size"]
+    mask: Bool[Array, "... size"]
+
+    def sample(self, key: Array) -> Float[Array, "... size"]:
+        return self.from_noise(jax.random.normal(key, self.mean.shape))
+
+    def from_noise(self, noise: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        return self.mean + jnp.exp(self.log_std) * noise
+
+    def mode(self) -> Float[Array, "... size"]:
+        return self.mean
+
+    def log_prob(self, sample: Float[Array, "... size"]) -> Float[Array, "..."]:
+        """log N(u) - log(1 - tanh(u)^2), summed over real entries (Haarnoja et al. 2018, appendix C)."""
+        noise = (sample - self.mean) * jnp.exp(-self.log_std)
+        normal = -0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)
+        return jnp.where(self.mask, normal - _log_tanh_slope(sample), 0).sum(-1)
+
+    def entropy(self) -> Float[Array, "..."]:
+        """The Normal's entropy plus E log(1 - tanh(u)^2), the latter by Gauss-Hermite quadrature."""
+        points = self.mean[..., None] + jnp.exp(self.log_std)[..., None] * _NODES
+        squeeze = (_log_tanh_slope(points) * (_NODE_WEIGHTS / _NODE_WEIGHTS.sum())).sum(-1)
+        return jnp.where(self.mask, self.log_std + 0.5 * math.log(2 * math.pi * math.e) + squeeze, 0).sum(-1)
+
+
+def _log_tanh_slope(u: Array) -> Array:
+    return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))

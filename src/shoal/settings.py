@@ -1,0 +1,135 @@
+"""Every setting outside `algo.*`, declared once with its type, default, range and meaning."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_not_a_flag)
+TRACED = "traced"
+
+Count = Annotated[int, Field(ge=1, lt=2**31), _NUMBER]
+Whole = Annotated[int, Field(ge=0, lt=2**31), _NUMBER]
+StepCount = Annotated[int, Field(ge=1, lt=2**53), _NUMBER]
+Horizon = Annotated[int, Field(ge=0, lt=2**53), _NUMBER, TRACED]
+"""A number of steps that compiled code compares with the clock. Like every float setting, it is a traced value."""
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+NonNegative = Annotated[float, Field(ge=0), _NUMBER]
+Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+
+class AlgoSettings(Section):
+    """The `algo.*` settings that every algorithm has. An algorithm subclasses this to add its own."""
+
+    share_parameters: bool = True
+    """One set of parameters for the whole team, rather than one for each agent."""
+    agent_id: bool = True
+    """Give each agent of a team its one-hot index as an input."""
+    normalise_observations: bool = False
+    """Standardise observations by running statistics, which are saved with the policy."""
+
+
+class NetSettings(Section):
+    encoder: str = "mlp"
+    """`mlp` flattens the observation, `cnn` convolves its images, and `file.py:Name` is your own Flax module."""
+    channels: tuple[Count, ...] = (16, 32)
+    """Channels of each 3 x 3 convolution of the `cnn` encoder."""
+    hidden: tuple[Count, ...] = (64, 64)
+    """Widths of the layers after the encoder and before the core."""
+    core: Literal["none", "gru", "lstm"] = "none"
+    """The recurrent core."""
+    core_size: Count = 64
+    """Width of the core."""
+    post: tuple[Count, ...] = ()
+    """Widths of the layers after a core."""
+    activation: Literal["relu", "tanh", "elu", "gelu", "silu"] = "relu"
+    """The nonlinearity of every hidden layer."""
+    layer_norm: bool = False
+    """Normalise each hidden layer before its nonlinearity."""
+
+
+class EnvSettings(Section):
+    """Any other `env.*` key goes to the environment."""
+
+    model_config = ConfigDict(extra="allow")
+
+    time_limit: Count | None = None
+    """Steps after which an episode is cut. Default: the suite's own limit, or 1,000 if it has none."""
+    team_reward: bool | None = None
+    """Give every agent the sum of the agents' rewards. Default: on for `lbf/`, otherwise off."""
+
+
+class EvalSettings(Section):
+    every: StepCount | None = None
+    """Steps between evaluations. Default: a tenth of the run's first budget."""
+    episodes: Count = 32
+    """Episodes in each evaluation. They are the same ones every time."""
+    greedy: bool = True
+    """Take the most likely action rather than a sample."""
+    metric: str | None = None
+    """What picks the best policy. Default: `win_rate` where the environment has one, otherwise `return`."""
+    absolute_episodes: Whole | None = None
+    """Fresh episodes that the best policy plays at the end, 0 for none. Default: ten times `eval.episodes`."""
+
+
+class CheckpointSettings(Section):
+    every: StepCount | None = None
+    """Steps between checkpoints. Default: `eval.every`."""
+    minutes: Positive = 10.0
+    """Also save whenever this long has passed since the last checkpoint."""
+    keep: Count = 2
+    """How many of the newest checkpoints stay."""
+    replay: bool = True
+    """Save the replay buffer. Without it, a resumed run refills the buffer before it learns."""
+
+
+class InitSettings(Section):
+    run: str | None = None
+    """Start from this run's networks and observation statistics."""
+    checkpoint: str = "last"
+    """Which of its checkpoints: `last`, `best` or a step."""
+
+
+class Config(Section):
+    algorithm: str
+    """A name from `shoal list`, or your own as `file.py:name`."""
+    environment: str
+    """`suite/name`, or your own factory as `file.py:name` or `module:name`."""
+    label: str | None = None
+    """A name for this condition in reports."""
+    tuned: bool = True
+    """Apply the values that shoal has tuned for this algorithm and environment."""
+    steps: StepCount = 1_000_000
+    """Environment steps for each seed. The run does at least this many."""
+    seed: Whole = 0
+    """The seed, or the first of several."""
+    num_seeds: Annotated[Count, Field(le=4096)] = 1
+    """How many seeds to train. Each gets its own run folder, `seed-K`."""
+    num_envs: Count = 16
+    """Parallel environments for each seed, over all devices."""
+    devices: Annotated[Count, Field(le=4096)] | None = None
+    """Devices to use; a CPU core counts as one. Results depend on it. Default: chosen for the algorithm and machine."""
+    algo: SerializeAsAny[AlgoSettings] = Field(default_factory=AlgoSettings)
+    net: NetSettings = Field(default_factory=NetSettings)
+    critic: NetSettings = Field(default_factory=NetSettings)
+    env: EnvSettings = Field(default_factory=EnvSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    init: InitSettings = Field(default_factory=InitSettings)

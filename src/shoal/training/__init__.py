@@ -1,0 +1,1 @@
+"""Collectors, the training cycle, evaluation and the run loop."""

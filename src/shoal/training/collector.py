@@ -1,0 +1,111 @@
+"""What the compiled and host collectors share: their contract, batched acting, and the totals of whole episodes."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from shoal.ops import normalisation, trees
+from shoal.training import keys
+from shoal.types import Behaviour, Carry, Control, EnvSpec, Episodes, Moments, Policy, Transition, Tree, WholeEpisodes
+
+
+class Collector(Protocol):
+    """Runs a policy in a batch of environments, for training, evaluation and recording alike."""
+
+    spec: EnvSpec
+    compiled: bool
+    """Whether `steps` and `episodes` can be traced."""
+    width: int
+    """The batch size of `play`."""
+
+    def init(self, key: Array, count: int) -> Tree:
+        """What `steps` needs to keep for `count` environments, as far as it can be checkpointed."""
+
+    def steps(self, state: Tree, behaviour: Behaviour, key: Array, length: int) -> tuple[Tree, Transition]: ...
+
+    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes: ...
+
+    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, detail: bool) -> Iterator[Transition]:
+        """Consecutive stretches of one episode in each slot. Rows are valid in `wanted` slots, until their end."""
+
+    def restart(self) -> None:
+        """Forgets whatever `steps` keeps outside its state."""
+
+    def close(self) -> None: ...
+
+
+def act(
+    policy: Policy,
+    behaviour: Behaviour,
+    carry: Carry,
+    timestep: Any,
+    key: Array,
+    time: Array,
+    members: int | None = None,
+) -> tuple[Carry, Array, dict[str, Array]]:
+    """One action in each environment. With `members`, each set of weights acts in an equal run of environments."""
+    noise, epsilon, silence = behaviour.control
+    exploration = jax.tree.map(lambda value: jnp.broadcast_to(value, time.shape), (noise, epsilon))
+
+    def one(weights: Tree, inputs: Any) -> Any:
+        carry, timestep, key, time, exploration = inputs
+        return policy.act(weights, carry, timestep, keys.for_action(key, time), Control(*exploration, silence))
+
+    inputs = (carry, timestep._replace(info=None), key, time, exploration)
+    many = jax.vmap(one, (None, 0))
+    if members is None:
+        return many(behaviour.weights, inputs)
+    return trees.merge_axes(
+        jax.vmap(many)(behaviour.weights, trees.split_axis(inputs, (members, len(time) // members))), 2
+    )
+
+
+def finite(tree: Tree, batch: tuple[int, ...], xp: Any = jnp) -> Bool[Array, "*batch"]:
+    """For each entry of the leading axes, whether every float in it is finite."""
+    sound = xp.ones(batch, bool)
+    for leaf in jax.tree.leaves(tree):
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            sound &= xp.isfinite(leaf).reshape(*batch, -1).all(-1)
+    return sound
+
+
+def from_environment(step: Transition) -> Tree:
+    """The numbers in a transition that the environment answers for."""
+    return [(timestep.observation, timestep.global_state, timestep.reward) for timestep in (step.before, step.after)]
+
+
+def episode_keys(behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Array:
+    starts = jnp.arange(rollout.members * rollout.each) if behaviour.starts is None else behaviour.starts
+    return keys.each(key, starts)
+
+
+class Totals(NamedTuple):
+    """Running sums for one episode in each environment. Nothing is added once an episode has ended."""
+
+    running: Array
+    returns: Array
+    lengths: Array
+    moments: Moments | None
+
+    @classmethod
+    def start(cls, spec: EnvSpec, count: int, moments: bool) -> "Totals":
+        empty = trees.repeat(normalisation.empty(spec.observation), count) if moments else None
+        return cls(jnp.ones(count, bool), jnp.zeros(count), jnp.zeros(count, jnp.int32), empty)
+
+    def add(self, step: Transition) -> "Totals":
+        sound = finite((from_environment(step), step.action), self.running.shape)
+        returns = jnp.where(sound, self.returns + step.after.reward.mean(-1), jnp.nan)
+        moments = self.moments
+        if moments is not None:
+            real = step.before.alive & self.running[:, None]
+            moments = jax.vmap(normalisation.absorb)(moments, step.before.observation, real)
+        return Totals(
+            self.running & sound & ~step.after.done,
+            jnp.where(self.running, returns, self.returns),
+            self.lengths + self.running,
+            moments,
+        )

@@ -1,0 +1,154 @@
+"""The collector for JAX environments. All of it but `play` is traced into the training program."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from shoal.ops import parallel, trees
+from shoal.training import collector, keys
+from shoal.training.collector import Totals
+from shoal.training.compiling import Program
+from shoal.types import Behaviour, Carry, Episodes, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
+
+_STRETCH = 25
+
+
+class _Episode(NamedTuple):
+    """One in each environment."""
+
+    state: Tree
+    timestep: TimeStep
+    key: Array
+    time: Array
+
+
+class _Stream(NamedTuple):
+    """Environments whose episodes follow one another.
+
+    Under `vmap` a conditional reset would be computed for every environment at every step. Instead each holds its
+    next start ready, and all are renewed only when one is needed and missing. Start n of an environment depends on
+    nothing but its index and n, so when it is computed makes no difference.
+    """
+
+    episode: _Episode
+    carry: Carry
+    ended: Array
+    spare: _Episode
+    has_spare: Array
+    started: Array
+    key: Array
+
+
+class CompiledCollector:
+    compiled = True
+    width = 32
+
+    def __init__(self, env: Any, policy: Policy) -> None:
+        self.spec = env.spec
+        self._env, self._policy = env, policy
+        self._begin = Program(lambda key: (self._reset(key, info=True), self._fresh_carry(self.width)))
+        self._stretch = Program(self._play_stretch)
+
+    def init(self, key: Array, count: int) -> PerEnv:
+        state, timestep = trees.zeros(self._env.shapes, (count,))
+        zeros, false = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
+        blank = _Episode(state, timestep._replace(info=None), jnp.zeros((count, 2), jnp.uint32), zeros)
+        return PerEnv(
+            _Stream(blank, self._fresh_carry(count), ~false, blank, false, zeros, keys.each(key, jnp.arange(count)))
+        )
+
+    def steps(self, state: PerEnv, behaviour: Behaviour, key: Array, length: int) -> tuple[PerEnv, Transition]:
+        control = jax.tree.map(lambda value: parallel.local(value) if jnp.ndim(value) else value, behaviour.control)
+        behaviour = behaviour._replace(control=control)
+
+        def step(stream: _Stream, _: None) -> tuple[_Stream, Transition]:
+            stream = self._renew(stream)
+            (episode, carry), transition = self._step((stream.episode, stream.carry), behaviour)
+            return stream._replace(episode=episode, carry=carry, ended=transition.after.done), transition
+
+        stream, transitions = jax.lax.scan(step, state.value, length=length)
+        return PerEnv(stream), transitions
+
+    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes:
+        count = rollout.members * rollout.each
+        control = jax.tree.map(lambda value: jnp.broadcast_to(value, count), behaviour.control)
+        by_member = trees.split_axis(
+            (control, collector.episode_keys(behaviour, key, rollout)), (rollout.members, rollout.each)
+        )
+        weights, by_member = parallel.local((behaviour.weights, by_member))
+        members = len(by_member[1])
+        control, key = trees.merge_axes(by_member, 2)
+
+        def step(playing: tuple[_Episode, Carry]) -> tuple[tuple[_Episode, Carry], Transition]:
+            return self._step(playing, Behaviour(weights, control), members)
+
+        def advance(loop: Any) -> Any:
+            playing, totals, kept = loop
+            time = playing[0].time[0]
+            playing, transition = step(playing)
+            if kept is not None:
+                kept = jax.tree.map(
+                    lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, time, 0), kept, transition
+                )
+            return playing, totals.add(transition), kept
+
+        playing = (self._reset(key), self._fresh_carry(len(key)))
+        kept = trees.zeros(jax.eval_shape(step, playing)[1], (self.spec.time_limit,)) if rollout.transitions else None
+        start = (playing, Totals.start(self.spec, len(key), rollout.moments), kept)
+        _, totals, kept = jax.lax.while_loop(lambda loop: loop[1].running.any(), advance, start)
+        totals = trees.take(parallel.gathered(totals), slice(count))
+        kept = trees.take(parallel.gathered(kept, axis=1), (slice(None), slice(count)))
+        return Episodes(totals.returns, totals.lengths, totals.moments, kept)
+
+    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, detail: bool) -> Iterator[Transition]:
+        playing = self._begin(keys.from_seeds(seeds))
+        while True:
+            playing, transitions = self._stretch(playing, behaviour)
+            yield transitions
+
+    def restart(self) -> None:
+        """Everything is in the state."""
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+    def _play_stretch(self, playing: tuple[_Episode, Carry], behaviour: Behaviour) -> Any:
+        length = min(_STRETCH, self.spec.time_limit)
+        return jax.lax.scan(lambda playing, _: self._step(playing, behaviour), playing, length=length)
+
+    def _fresh_carry(self, count: int) -> Carry:
+        return trees.repeat(self._policy.initial_carry(), count)
+
+    def _reset(self, key: Array, info: bool = False) -> _Episode:
+        state, timestep = jax.vmap(lambda key: self._env.reset(keys.for_reset(key)))(key)
+        return _Episode(state, timestep if info else timestep._replace(info=None), key, jnp.zeros(len(key), jnp.int32))
+
+    def _renew(self, stream: _Stream) -> _Stream:
+        """Starts the next episode wherever one has ended."""
+        missing = parallel.across_seeds((stream.ended & ~stream.has_spare).any())
+        spare = jax.lax.cond(
+            missing, lambda: self._reset(jax.vmap(jax.random.fold_in)(stream.key, stream.started)), lambda: stream.spare
+        )
+        return stream._replace(
+            episode=trees.select(stream.ended, spare, stream.episode),
+            carry=trees.select(stream.ended, self._fresh_carry(len(stream.ended)), stream.carry),
+            spare=spare,
+            has_spare=(stream.has_spare | missing) & ~stream.ended,
+            started=stream.started + stream.ended,
+        )
+
+    def _step(
+        self, playing: tuple[_Episode, Carry], behaviour: Behaviour, members: int | None = None
+    ) -> tuple[tuple[_Episode, Carry], Transition]:
+        (state, before, key, time), carry = playing
+        next_carry, action, extras = collector.act(self._policy, behaviour, carry, before, key, time, members)
+        state, after = jax.vmap(self._env.step)(state, action, jax.vmap(keys.for_step)(key, time))
+        if before.info is None:
+            after = after._replace(info=None)
+        return (_Episode(state, after, key, time + 1), next_carry), Transition(
+            before, time == 0, carry, action, extras, after
+        )

@@ -1,0 +1,40 @@
+"""Compiled programs, and the cache that keeps them between runs."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+
+def enable_cache() -> None:
+    """Keeps compiled code in the user's cache folder, unless JAX has been given a folder already."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "shoal" / "compiled"))
+        compilation_cache.reset_cache()
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+class Program:
+    """A function compiled for the shapes of its first call. Other shapes are an error, never a silent recompilation."""
+
+    seconds_compiling = 0.0
+    """Over all programs, so that a caller can time work apart from the compiling inside it."""
+
+    def __init__(self, function: Callable[..., Any], donate: bool = False) -> None:
+        self._jitted = jax.jit(function, donate_argnums=(0,) if donate else ())
+        self._compiled: Any = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._compiled is None:
+            self.compile(*arguments)
+        return self._compiled(*arguments)
+
+    def compile(self, *arguments: Any) -> None:
+        started = time.perf_counter()
+        self._compiled = self._jitted.lower(*arguments).compile()
+        Program.seconds_compiling += time.perf_counter() - started

@@ -1,0 +1,106 @@
+"""Complete episodes with fixed seeds. Training, `eval` and `record` all play them here, so that they agree."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from shoal.errors import TrainingError
+from shoal.ops import trees
+from shoal.training.collector import Collector, finite, from_environment
+from shoal.types import Behaviour, Control, Transition, Weights, WholeEpisodes
+
+
+class Played(NamedTuple):
+    seed: int
+    scores: dict[str, float]
+    """`return`, `length`, and the environment's own metrics."""
+    steps: Transition | None
+    """With a leading time axis, if they were asked for."""
+
+
+class Evaluator:
+    def __init__(
+        self,
+        collector: Collector,
+        greedy: bool,
+        silence: np.ndarray | None = None,
+        strict: bool = True,
+        poll: Callable[[], None] = lambda: None,
+    ) -> None:
+        """A non-finite number from the environment is an error if `strict`, and else gives that episode a NaN return.
+
+        `poll` is called often, and may raise to abandon the work.
+        """
+        self._collector, self._strict, self._poll = collector, strict, poll
+        self._control = Control(noise=None if greedy else np.float32(1), silence=silence)
+
+    def scores(self, weights: Weights, seeds: np.ndarray) -> dict[str, np.ndarray]:
+        """Each score of each episode."""
+        played = [episode.scores for episode in self.play(weights, seeds)]
+        return {name: np.array([scores[name] for scores in played]) for name in played[0]}
+
+    def play(
+        self, weights: Weights, seeds: np.ndarray, keep: bool = False, together: int | None = None
+    ) -> Iterator[Played]:
+        """One episode for each seed, in order, at most `together` at a time.
+
+        Episode i always runs in the same slot of a batch of the same width, so that no rounding depends on the others.
+        """
+        width = self._collector.width
+        behaviour = jax.device_put(Behaviour(weights, self._control), jax.local_devices()[0])
+        for start in range(0, len(seeds), width):
+            batch = seeds[start : start + width]
+            for first in range(0, len(batch), together or width):
+                slots = np.arange(first, min(first + (together or width), len(batch)))
+                yield from self._play_batch(behaviour, np.resize(batch, width), slots, keep)
+
+    def _play_batch(self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, keep: bool) -> Iterator[Played]:
+        running = np.isin(np.arange(len(seeds)), slots)
+        scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *self._collector.spec.metrics)}
+        kept: list[Transition] = []
+        waiting = list(slots)
+        for stretch in self._collector.play(behaviour, seeds, running.copy(), keep):
+            self._poll()
+            stretch = jax.tree.map(np.asarray, stretch)
+            running = self._add(scores, stretch, running)
+            kept += [stretch] if keep else []
+            while waiting and not running[waiting[0]]:
+                slot = waiting.pop(0)
+                own = {name: float(values[slot]) for name, values in scores.items()}
+                yield Played(int(seeds[slot]), own, _column(kept, slot, int(own["length"])) if keep else None)
+            if not waiting:
+                return
+
+    def _add(self, scores: dict[str, np.ndarray], stretch: Transition, running: np.ndarray) -> np.ndarray:
+        """Adds a stretch to the scores, and says which episodes go on."""
+        broken = ~finite(from_environment(stretch), stretch.first.shape, np)
+        ends = stretch.after.done | broken
+        real = running & (np.cumsum(ends, 0) - ends == 0)
+        if self._strict and (real & broken).any():
+            slot = (real & broken).any(0).argmax()
+            raise TrainingError(
+                f"Evaluation environment {slot} returned a non-finite observation or reward (NaN or inf)."
+            )
+        reward = np.where(broken, np.nan, stretch.after.reward.mean(-1, dtype=float))
+        scores["return"] += np.where(real, reward, 0).sum(0)
+        scores["length"] += real.sum(0)
+        for name in self._collector.spec.metrics:
+            scores[name] += np.where(real & ends, stretch.after.info[name].reshape(*real.shape, -1).mean(-1), 0).sum(0)
+        return running & ~ends.any(0)
+
+
+def _column(stretches: list[Transition], slot: int, length: int) -> Transition:
+    columns = [trees.take(stretch, (slice(None), slot)) for stretch in stretches]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:length], *columns)
+
+
+def is_strict(rollout: Any) -> bool:
+    """Evolution survives a non-finite episode, so its evaluation does too."""
+    return not isinstance(rollout, WholeEpisodes)
+
+
+def as_json(score: Any) -> float | None:
+    """JSON has no NaN, so a score that is not a number is `None`."""
+    return float(score) if np.isfinite(score) else None

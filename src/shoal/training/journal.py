@@ -1,0 +1,187 @@
+"""One seed's account of its training: the metrics since the last line, the best policy, and its checkpoints."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from shoal.analysis.curves import save_learning_curve
+from shoal.errors import TrainingError
+from shoal.settings import Config
+from shoal.storage import checkpoints
+from shoal.storage.loggers import Logger
+from shoal.storage.run import RunFolder
+from shoal.training import keys, snapshot
+from shoal.training.cycle import Report, State
+from shoal.training.evaluation import Evaluator, as_json
+from shoal.types import Latest, Weights
+
+Evaluation = dict[str, Any]
+"""`step`, the winning `policy` with its `score` and `return`, and every policy's `scores`."""
+
+
+class Diverged(TrainingError):
+    """This seed cannot go on. Any others can."""
+
+
+@dataclass
+class Progress:
+    """The host's part of a checkpoint."""
+
+    step: int = 0
+    iteration: int = 0
+    seconds: float = 0.0
+    logged_step: int = 0
+    log_bytes: int = 0
+    training_seconds: float = 0.0
+    sums: dict[str, list[float]] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    latest: Evaluation | None = None
+    best: Evaluation | None = None
+    policies: list[str] = field(default_factory=list)
+    final: Evaluation | None = None
+    """A last evaluation that fell between intervals. A resumed run forgets it."""
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, config: Config) -> None:
+        self.folder, self.config = folder, config
+        self.progress = Progress()
+        self.loggers: Sequence[Logger] = ()
+        self._best: Weights = {}
+        self._origin = time.perf_counter()
+
+    def restore(self, step: int, shapes: State, weights: Weights) -> State:
+        """Takes up the checkpoint at `step`. `shapes` and `weights` say how a state and a policy are laid out."""
+        checkpoint = checkpoints.Checkpoint(self.folder.path, step)
+        progress = Progress(**checkpoint.notes() | {"final": None})
+        state = snapshot.restore(checkpoint, shapes)
+        self._best = (
+            checkpoint.restore("policies", dict.fromkeys(progress.policies, weights), "best") if progress.best else {}
+        )
+        self.progress = progress
+        return state
+
+    def begin(self, loggers: Sequence[Logger]) -> None:
+        """Discards whatever was written after the point that training continues from."""
+        self.folder.rewind(self.progress.step, self.progress.log_bytes)
+        self.loggers = loggers
+        self._origin = time.perf_counter() - self.progress.seconds
+
+    def absorb(self, reports: Report, seconds: float) -> None:
+        progress = self.progress
+        self._check(reports)
+        progress.step += int(reports.steps.sum(dtype=np.int64))
+        progress.iteration += len(reports.steps)
+        progress.training_seconds += seconds
+        for name, metric in reports.metrics.items():
+            if isinstance(metric, Latest):
+                progress.values[name] = metric.value[-1].tolist()
+            else:
+                # Strictly one after another, so that where a chunk ends cannot change the rounding.
+                rows = np.vstack([progress.sums.get(name, [0.0, 0.0]), np.column_stack(metric)])
+                progress.sums[name] = np.add.accumulate(rows)[-1].tolist()
+
+    def _check(self, reports: Report) -> None:
+        """Raises for the earliest thing that went wrong, and within an iteration blames the environment first."""
+        faults = {"": reports.faulty >= 0}
+        for name, metric in sorted(reports.metrics.items(), key=lambda item: "loss" not in item[0]):
+            if metric[0].ndim == 1:
+                faults[name] = ~np.isfinite(metric[0])
+        found = [(int(rows.argmax()), name) for name, rows in faults.items() if rows.any()]
+        if found:
+            row, name = min(found, key=lambda fault: fault[0])
+            step = self.progress.step + int(reports.steps[: row + 1].sum(dtype=np.int64))
+            if not name:
+                raise Diverged(
+                    f"Environment {reports.faulty[row]} returned a non-finite observation or reward (NaN or inf) by step {step:,}."
+                )
+            raise Diverged(
+                f"train/{name} became non-finite by step {step:,}. Try a lower learning rate or smaller rewards."
+            )
+
+    def check_weights(self, policies: dict[str, Weights]) -> None:
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(policies)):
+            raise Diverged(f"The weights became non-finite by step {self.progress.step:,}. Try a lower learning rate.")
+
+    def log(
+        self, policies: dict[str, Weights], evaluator: Evaluator, save: Callable[[], None] | None = None
+    ) -> dict[str, Any]:
+        """Evaluates and writes a line.
+
+        With `save`, this is a last evaluation between intervals. It changes nothing that a longer run would see:
+        `save` writes the checkpoint first, and the line falls beyond the log length that the checkpoint holds.
+        """
+        progress = self.progress
+        evaluation, scores = self._evaluate(policies, evaluator)
+        trained = {name: total / count for name, (total, count) in progress.sums.items() if count} | progress.values
+        histograms = {f"train/{name}": trained.pop(name) for name in list(trained) if isinstance(trained[name], list)}
+        line = {
+            "step": progress.step,
+            "seconds": round(time.perf_counter() - self._origin, 3),
+            "steps_per_second": round((progress.step - progress.logged_step) / progress.training_seconds, 1),
+            **scores,
+            **{f"train/{name}": trained[name] for name in sorted(trained)},
+        }
+        if save:
+            progress.final = evaluation
+            save()
+        progress.log_bytes = self.folder.append(line)
+        progress.logged_step, progress.training_seconds, progress.sums, progress.latest = (
+            progress.step,
+            0.0,
+            {},
+            evaluation,
+        )
+        if checkpoints.improves(evaluation, progress.best):
+            progress.best, self._best = evaluation, policies
+        for logger in self.loggers:
+            logger.write(line, histograms)
+        return line
+
+    def _evaluate(self, policies: dict[str, Weights], evaluator: Evaluator) -> tuple[Evaluation, dict[str, Any]]:
+        seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
+        means = {name: _means(evaluator.scores(weights, seeds)) for name, weights in policies.items()}
+        scores = {name: values[str(self.config.eval.metric)] for name, values in means.items()}
+        winner = checkpoints.choose_policy(None, list(policies), scores)
+        line = {f"eval/{metric}": value for metric, value in means[winner].items()}
+        for name in sorted({*policies, *(name.partition(":")[0] for name in policies)}) if len(policies) > 1 else ():
+            own = means[checkpoints.choose_policy(name, list(policies), scores)]
+            line |= {f"eval/{name}/{metric}": value for metric, value in own.items()}
+        outcome = {"policy": winner, "score": scores[winner], "return": means[winner]["return"], "scores": scores}
+        return {"step": self.progress.step, **outcome}, line
+
+    def save(self, state: State, policies: dict[str, Weights]) -> None:
+        self.progress.seconds, self.progress.policies = time.perf_counter() - self._origin, list(policies)
+        items = {
+            "state": snapshot.saved(state, self.config.checkpoint.replay),
+            "policies": {"last": policies, "best": self._best},
+        }
+        notes = dataclasses.asdict(self.progress)
+        checkpoints.save(self.folder.path, self.progress.step, items, notes, self.config.checkpoint.keep)
+
+    def finish(self, evaluator: Evaluator) -> None:
+        latest, best = self.progress.latest, self.progress.best
+        assert latest and best
+        metric = str(self.config.eval.metric)
+        summary: dict[str, Any] = {
+            name: {"step": entry["step"], "return": entry["return"], metric: entry["score"], "policy": entry["policy"]}
+            for name, entry in (("final", latest), ("best", best))
+        }
+        summary["absolute"] = None
+        if episodes := self.config.eval.absolute_episodes:
+            seeds = keys.episode_seeds(self.config.seed, episodes, keys.Purpose.ABSOLUTE)
+            scores = _means(evaluator.scores(self._best[best["policy"]], seeds))
+            summary["absolute"] = {"step": best["step"], **scores, "episodes": episodes}
+        if self.folder.writes:
+            title = f"{self.config.label or self.config.algorithm} on {self.config.environment}"
+            save_learning_curve(self.folder.metrics(), title, self.folder.path / "learning_curve.png")
+        self.folder.write_summary(summary)
+
+
+def _means(scores: dict[str, np.ndarray]) -> dict[str, float | None]:
+    return {name: as_json(values.mean()) for name, values in scores.items()}

@@ -1,0 +1,117 @@
+"""The one run loop: train a chunk, then log, evaluate and save as they fall due."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shoal.errors import Interrupted
+from shoal.training import cluster
+from shoal.training.compiling import Program
+from shoal.training.cycle import MOST_ITERATIONS
+from shoal.training.display import Display
+from shoal.training.evaluation import Evaluator
+from shoal.training.journal import Diverged, Journal, Progress
+from shoal.training.signals import StopRequest
+from shoal.training.trainer import Trainer
+from shoal.types import Weights
+
+_CHUNK_SECONDS = 0.5
+
+
+def _next_multiple(step: int, interval: int | None) -> int:
+    assert interval
+    return (step // interval + 1) * interval
+
+
+class Loop:
+    """Trains seeds that advance together, each with its journal. A seed that diverges is left behind."""
+
+    def __init__(self, trainer: Trainer, evaluator: Evaluator, journals: Sequence[Journal], stop: StopRequest) -> None:
+        self._trainer, self._evaluator, self._stop = trainer, evaluator, stop
+        self._live = dict(enumerate(journals))
+        self._config = journals[0].config
+        self._progress: Progress = journals[0].progress
+        self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
+        self.failures: list[tuple[Journal, Diverged]] = []
+
+    def run(self, iterations: int | None = None) -> None:
+        """Trains to the budget in steps, or to `iterations` if that comes first."""
+        config, most = self._config, 1
+        with Display(config.steps, self._progress.step) as display:
+            try:
+                while self._live:
+                    step, left = self._progress.step, (iterations or 2**62) - self._progress.iteration
+                    finished = step >= config.steps or left <= 0
+                    if step >= _next_multiple(self._progress.logged_step, config.eval.every):
+                        self._evaluate(display)
+                    elif finished and step > self._progress.logged_step:
+                        self._evaluate(display, between_intervals=True)
+                    # Processes must take the same turns, so anything that depends on a clock or a signal is agreed.
+                    overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint.minutes
+                    signal, overdue_anywhere, most = cluster.largest(self._stop.signal, overdue, most)
+                    if (
+                        finished
+                        or overdue_anywhere
+                        or step >= _next_multiple(self._saved_step, config.checkpoint.every)
+                    ):
+                        self._save()
+                    if finished or not self._live:
+                        break
+                    if signal:
+                        raise Interrupted(signal)
+                    most = self._train(min(most, left), display)
+            except Interrupted:
+                self._save()
+                raise
+        for journal in self._live.values():
+            journal.finish(self._evaluator)
+
+    def _train(self, most: int, display: Display) -> int:
+        """Runs one chunk, and returns how many iterations the next should have."""
+        config, step = self._config, self._progress.step
+        until = min(
+            config.steps, _next_multiple(step, config.eval.every), _next_multiple(step, config.checkpoint.every)
+        )
+        started = time.perf_counter() - Program.seconds_compiling
+        reports = self._trainer.advance(step, until, most)
+        seconds = time.perf_counter() - Program.seconds_compiling - started
+        self._unsaved = True
+        self._each(lambda index, journal: journal.absorb(reports[index], seconds))
+        display.advanced(self._progress.step, (self._progress.step - step) / seconds)
+        return int(np.clip(len(reports[0].steps) * _CHUNK_SECONDS / seconds, 1, MOST_ITERATIONS))
+
+    def _evaluate(self, display: Display, between_intervals: bool = False) -> None:
+        policies, states, lines = self._policies(), functools.cache(self._trainer.states), []
+
+        def log(index: int, journal: Journal) -> None:
+            save = (lambda: journal.save(states()[index], policies[index])) if between_intervals else None
+            lines.append(journal.log(policies[index], self._evaluator, save))
+
+        self._each(log)
+        self._unsaved = not between_intervals
+        if lines:
+            score = np.array([line["eval/return"] for line in lines], float).mean()
+            display.evaluated(lines[0]["step"], float(score), lines[0]["steps_per_second"])
+
+    def _save(self) -> None:
+        if self._unsaved:
+            policies, states = self._policies(), self._trainer.states()
+            self._each(lambda index, journal: journal.save(states[index], policies[index]))
+            self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
+
+    def _policies(self) -> list[dict[str, Weights]]:
+        policies = self._trainer.policies()
+        self._each(lambda index, journal: journal.check_weights(policies[index]))
+        return policies
+
+    def _each(self, action: Callable[[int, Journal], Any]) -> None:
+        for index, journal in list(self._live.items()):
+            try:
+                action(index, journal)
+            except Diverged as error:
+                self.failures.append((self._live.pop(index), error))
+        if self._live:
+            self._progress = next(iter(self._live.values())).progress

@@ -1,0 +1,64 @@
+"""Holds the training state of seeds that advance together, and runs the cycle on it a chunk at a time."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from shoal.algorithm import Algorithm
+from shoal.ops import trees
+from shoal.training import keys
+from shoal.training.collector import Collector
+from shoal.training.compiling import Program
+from shoal.training.cycle import Cycle, Report, State, digits
+from shoal.training.placement import Placement
+from shoal.types import Weights
+
+
+class Trainer:
+    def __init__(self, algorithm: Algorithm, collector: Collector, borrowed: Weights) -> None:
+        self._algorithm, self._collector, self._borrowed = algorithm, collector, borrowed
+        self._cycle = Cycle(algorithm, collector)
+        self._coefficients = {name: np.float32(value) for name, value in algorithm.coefficients().items()}
+        self._init = jax.jit(self._cycle.init)
+        self._state: State | None = None
+
+    def shapes(self) -> State:
+        """Of one seed's state."""
+        return self._init.eval_shape(keys.roots(0), self._borrowed)
+
+    def fresh(self, seed: int) -> State:
+        return self._init(keys.roots(seed), self._borrowed)
+
+    def load(self, placement: Placement, states: Sequence[State]) -> None:
+        """Takes up other seeds. If they are placed as the last were, nothing is compiled again."""
+        if self._state is None or placement != self._placement:
+            self._placement: Placement = placement
+            self._chunk = Program(placement.spread(self._cycle.chunk), donate=True)
+            self._policies = Program(placement.each_seed(lambda state: self._algorithm.policies(state.algorithm)))
+        self._state = placement.put(states)
+        self._collector.restart()
+
+    def states(self) -> list[State]:
+        return self._placement.fetch(self._state)
+
+    def policies(self) -> list[dict[str, Weights]]:
+        return self._placement.fetch(self._policies(self._state))
+
+    def advance(self, step: int, until: int, most: int) -> list[Report]:
+        """Trains from `step` until the count reaches `until`, for at most `most` iterations.
+
+        Returns each seed's reports, with a leading iteration axis.
+        """
+        assert self._state is not None
+        if self._collector.compiled:
+            self._state, outcome = self._chunk(self._state, self._coefficients, digits(until), np.int32(most))
+            return [trees.take(reports, slice(int(count))) for count, reports in self._placement.fetch(outcome)]
+        reports: list[Report] = []
+        while step < until and len(reports) < most:
+            self._state, report = self._cycle(self._state, self._coefficients)
+            reports.append(jax.tree.map(np.asarray, report))
+            step += int(reports[-1].steps)
+            if reports[-1].faulty >= 0:
+                break
+        return [jax.tree.map(lambda *rows: np.stack(rows), *reports)]
