@@ -19,6 +19,14 @@ def enable_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def _options() -> dict[str, Any]:
+    """Options for shoal's programs alone. On a CPU they halve the time to compile, and cost no speed."""
+    if jax.default_backend() != "cpu":
+        return {}
+    older_emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 4, **older_emitters}
+
+
 class Program:
     """A function compiled for the shapes of its first call. Other shapes are an error, never a silent recompilation."""
 
@@ -34,7 +42,10 @@ class Program:
             self.compile(*arguments)
         return self._compiled(*arguments)
 
+    def shapes(self, *arguments: Any) -> Any:
+        return self._jitted.eval_shape(*arguments)
+
     def compile(self, *arguments: Any) -> None:
         started = time.perf_counter()
-        self._compiled = self._jitted.lower(*arguments).compile()
+        self._compiled = self._jitted.lower(*arguments).compile(_options())
         Program.seconds_compiling += time.perf_counter() - started

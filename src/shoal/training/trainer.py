@@ -20,12 +20,12 @@ class Trainer:
         self._algorithm, self._collector, self._borrowed = algorithm, collector, borrowed
         self._cycle = Cycle(algorithm, collector)
         self._coefficients = {name: np.float32(value) for name, value in algorithm.coefficients().items()}
-        self._init = jax.jit(self._cycle.init)
+        self._init = Program(self._cycle.init)
         self._state: State | None = None
 
     def shapes(self) -> State:
         """Of one seed's state."""
-        return self._init.eval_shape(keys.roots(0), self._borrowed)
+        return self._init.shapes(keys.roots(0), self._borrowed)
 
     def fresh(self, seed: int) -> State:
         return self._init(keys.roots(seed), self._borrowed)

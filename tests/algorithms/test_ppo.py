@@ -1,0 +1,122 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+from support import Rig, toy, train
+
+import shoal
+from shoal.algorithms import ppo
+from shoal.ops import parallel
+
+SMALL = "net.hidden=[16] num_envs=8 algo.rollout_length=14"
+
+
+def test_losses_match_numbers_worked_by_hand():
+    ratio, advantage = jnp.array([1.5, 1.5, 0.5, 0.5]), jnp.array([2.0, -2.0, 2.0, -2.0])
+    np.testing.assert_allclose(ppo.clipped_surrogate(ratio, advantage, 0.2), [-2.4, 3.0, -1.0, 1.6], rtol=1e-6)
+    value, old, target = jnp.array([1.0, 1.0]), jnp.zeros(2), jnp.array([2.0, -1.0])
+    np.testing.assert_allclose(ppo.clipped_value_loss(value, old, target, 0.2), [0.5 * 1.8**2, 2.0], rtol=1e-6)
+    np.testing.assert_allclose(ppo.clipped_value_loss(value, old, target, None), [0.5, 2.0])
+
+
+def test_chunks_are_consecutive():
+    steps = jnp.arange(8)[:, None] + jnp.array([0, 100])
+    assert ppo.cut(steps, 4).T.tolist() == [[0, 1, 2, 3], [100, 101, 102, 103], [4, 5, 6, 7], [104, 105, 106, 107]]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("rec_ippo", "algo.chunk_length=7 algo.normalise_observations=true env.actions=multi"),
+        ("rec_mappo", "net.core=lstm algo.share_parameters=false env.actions=continuous"),
+    ],
+)
+def test_the_ratio_is_one_before_the_first_update_across_episode_ends(algorithm, settings):
+    rig = Rig(algorithm, toy("Match"), f"{SMALL} net.core_size=19 algo.lr=0.02 {settings}")
+    rig.iterate(2)
+    _, rollout = rig.collect()
+    assert rollout.first[1:].any() and not rollout.first[0].all()
+    _, batch, carries = jax.jit(rig.algorithm.prepare)(rig.learner, rollout)
+    heads = rig.algorithm.policy.forward(
+        rig.algorithm.policies(rig.learner)["policy"], batch.timestep, carries["actor"], batch.first
+    ).heads
+    log_prob = rig.algorithm.policy.distribution(heads, batch.timestep.action_mask).log_prob(batch.sample)
+    np.testing.assert_allclose(log_prob, batch.log_prob, atol=1e-4)
+    view = rig.algorithm.critic.view(rig.learner.statistics, batch.timestep)
+    value, _ = rig.algorithm.critic.value(rig.learner.critic.params, view, carries["critic"], batch.first)
+    np.testing.assert_allclose(value, batch.value, atol=1e-4)
+
+
+def test_a_truncation_bootstraps_from_the_final_observation_with_its_own_episodes_carry():
+    rig = Rig(
+        "rec_ippo", toy("Counter"), f"{SMALL} env.length=9 env.time_limit=3 algo.gae_lambda=0 algo.scale_returns=false"
+    )
+    _, rollout = rig.collect()
+    _, batch, _ = jax.jit(rig.algorithm.prepare)(rig.learner, rollout)
+    episode = jnp.concatenate([rollout.before.observation[3:6], rollout.after.observation[5:6]])
+    fresh = {"hidden": jnp.zeros((8, 1, 64))}
+    value, _ = rig.algorithm.critic.value(rig.learner.critic.params, episode, fresh, jnp.zeros((4, 8), bool))
+    np.testing.assert_allclose(batch.target[5], 1 + 0.99 * value[3], atol=1e-5)
+
+
+def test_a_time_limit_is_not_a_termination():
+    rig = Rig("ff_ippo", toy("Constant"), f"{SMALL} algo.gamma=0.9 algo.lr=0.01 algo.scale_returns=false")
+    rig.iterate(150)
+    value = rig.algorithm.value(rig.algorithm.policies(rig.learner)["policy"], rig.collect()[1])
+    np.testing.assert_allclose(value, 10, atol=0.1)
+
+
+def test_one_and_four_devices_give_the_same_gradient():
+    rig = Rig("rec_mappo", toy("Sacrifice"), SMALL)
+    _, batch, carries = jax.jit(rig.algorithm.prepare)(rig.learner, rig.collect()[1])
+    whole, split = PartitionSpec(), PartitionSpec(parallel.AXIS)
+    on_four = jax.shard_map(
+        rig.algorithm.gradient,
+        mesh=Mesh(jax.devices("cpu")[:4], (parallel.AXIS,)),
+        in_specs=(whole, PartitionSpec(None, parallel.AXIS), split),
+        out_specs=whole,
+        check_vma=False,
+    )
+    results = [jax.jit(gradient)(rig.learner, batch, carries) for gradient in (rig.algorithm.gradient, on_four)]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *results)
+
+
+def test_a_dead_agents_actions_do_not_move_the_actor():
+    rig = Rig("ff_ippo", toy("Sacrifice"), SMALL)
+    _, batch, carries = jax.jit(rig.algorithm.prepare)(rig.learner, rig.collect()[1])
+    dead = ~batch.timestep.alive
+    assert dead.any()
+    other = batch._replace(sample=batch.sample ^ dead, advantage=batch.advantage + 50 * dead)
+    gradient = jax.jit(lambda batch: rig.algorithm.gradient(rig.learner, batch, carries)[0]["actor"])
+    jax.tree.map(np.testing.assert_array_equal, gradient(batch), gradient(other))
+
+
+def test_a_dead_agent_is_credited_with_the_teams_later_reward(tmp_path):
+    result = train("ff_mappo", toy("Sacrifice"), f"{SMALL} steps=6000 eval.every=6000", tmp_path)
+    assert result.summary["final"]["return"] > 0.9
+
+
+def test_the_rate_decays_to_nothing():
+    rig = Rig("ff_ippo", toy("Sacrifice"), f"{SMALL} algo.lr_decay=true steps=224")
+    kernels = []
+    for _ in range(3):
+        rig.iterate()
+        kernels.append(rig.learner.actor.params["head"]["kernel"])
+    assert (kernels[0] != kernels[1]).any() and (kernels[1] == kernels[2]).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"net.encoder={toy('Encoder')}",
+        "env.actions=multi env.state=true algo.normalise_observations=true algo.scale_returns=true",
+        "env.actions=continuous algo.share_parameters=false net.encoder=cnn net.channels=[2] algo.entropy=0",
+    ],
+    ids=["encoder", "multi", "continuous"],
+)
+def test_a_team_learns_each_kind_of_action(settings, tmp_path):
+    common = "net.hidden=[32] num_envs=16 algo.gamma=0 algo.lr=0.01 steps=30000 eval.every=30000 eval.greedy=true"
+    train("ff_mappo", toy("Match"), f"{common} {settings}", tmp_path)
+    scores = shoal.evaluate(tmp_path)
+    assert scores["return"] / scores["length"] > 0.8

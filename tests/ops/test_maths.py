@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import integrate, stats
+
+from shoal.ops import normalisation, returns
+from shoal.ops.distributions import Categorical, TanhNormal
+from shoal.ops.optimiser import Learner
+from shoal.spaces import ArraySpec
+
+
+def test_advantages_match_their_definition_as_a_sum():
+    rng = np.random.default_rng(0)
+    reward, value, next_value = rng.normal(size=(3, 7, 5, 3))
+    terminated = rng.random((7, 5)) < 0.2
+    done = terminated | (rng.random((7, 5)) < 0.2)
+    expected = np.zeros_like(reward)
+    for start, env in np.ndindex(7, 5):
+        for t in range(start, 7):
+            delta = reward[t, env] + 0.9 * next_value[t, env] * (not terminated[t, env]) - value[t, env]
+            expected[start, env] += (0.9 * 0.8) ** (t - start) * delta
+            if done[t, env]:
+                break
+    np.testing.assert_allclose(
+        returns.advantages(reward, value, next_value, terminated, done, 0.9, 0.8), expected, atol=1e-5
+    )
+
+
+def test_the_last_step_of_a_rollout_gets_its_advantage():
+    reward, never = jnp.zeros((3, 1, 1)).at[-1].set(1), jnp.zeros((3, 1), bool)
+    advantage = returns.advantages(reward, 0 * reward, 0 * reward, never, never, 0.5, 1.0)
+    assert advantage.ravel().tolist() == [0.25, 0.5, 1.0]
+
+
+def test_successors_are_evaluated_after_each_truncation_and_at_the_end():
+    values = jnp.arange(8.0).reshape(4, 2)
+    truncated = jnp.array([[True, False], [True, False], [False, False], [False, True]])
+    found = returns.successors(values, truncated, lambda index: 100 + values[index])
+    assert found.tolist() == [[100, 3], [102, 5], [6, 7], [106, 107]]
+
+
+def test_a_masked_choice_is_never_made_and_has_no_entropy():
+    distribution = Categorical(jnp.tile(jnp.log(jnp.array([1.0, 3.0, 1e9])), (4000, 1)), jnp.array([True, True, False]))
+    assert np.bincount(distribution.sample(jax.random.PRNGKey(0)), minlength=3) / 4000 == pytest.approx(
+        [0.25, 0.75, 0], abs=0.02
+    )
+    assert distribution.mode()[0] == 1
+    assert distribution.entropy()[0] == pytest.approx(stats.entropy([0.25, 0.75]), rel=1e-5)
+    assert distribution.log_prob(jnp.zeros(4000, int))[0] == pytest.approx(np.log(0.25), rel=1e-5)
+
+
+def test_tanh_normal_matches_the_change_of_variables():
+    def density(action):
+        return stats.norm.pdf(np.arctanh(action), 0.3, 0.7) / (1 - action**2)
+
+    distribution = TanhNormal(jnp.array([0.3, 5.0]), jnp.log(jnp.array([0.7, 2.0])), jnp.array([True, False]))
+    assert distribution.log_prob(jnp.array([1.1, 9.0])) == pytest.approx(np.log(density(np.tanh(1.1))), abs=1e-5)
+    entropy = integrate.quad(lambda a: -density(a) * np.log(density(a)), -0.99999, 0.99999)[0]
+    assert distribution.entropy() == pytest.approx(entropy, abs=1e-3)
+
+
+def test_a_saturated_action_has_a_finite_log_probability_and_gradient():
+    def log_prob(mean):
+        distribution = TanhNormal(mean, jnp.zeros(1), jnp.ones(1, bool))
+        return distribution.log_prob(distribution.sample(jax.random.PRNGKey(0)))
+
+    value, gradient = jax.value_and_grad(log_prob)(jnp.array([12.0]))
+    assert np.isfinite(value)
+    assert gradient == pytest.approx(2.0)
+
+
+def test_running_moments_equal_those_of_all_real_entries():
+    rng = np.random.default_rng(1)
+    values, real = rng.normal(100, 3, (4, 11, 2)), rng.random((4, 11)) < 0.7
+    moments = normalisation.empty(ArraySpec((2,)))
+    for batch, counted in zip(np.where(real[..., None], values, np.nan), real, strict=True):
+        moments = normalisation.absorb(moments, batch, counted)
+    np.testing.assert_allclose([moments.mean, moments.variance], [values[real].mean(0), values[real].var(0)], rtol=1e-4)
+
+
+def test_adam_steps_on_the_clipped_gradient():
+    learner = Learner.of({"w": jnp.zeros(2)}).step({"w": jnp.array([30.0, -40.0])}, 0.1, max_norm=1.0, epsilon=0.2)
+    np.testing.assert_allclose(learner.params["w"], [-0.1 * 0.6 / 0.8, 0.1 * 0.8 / 1.0], rtol=1e-4)

@@ -1,0 +1,103 @@
+"""Ways to drive shoal that many tests share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import shoal
+from shoal import syntax
+from shoal.config import resolve
+from shoal.envs import registry
+from shoal.storage.checkpoints import Checkpoint
+from shoal.storage.run import checkpoint_steps
+from shoal.training import keys
+from shoal.training.compiled_collector import CompiledCollector
+from shoal.training.cycle import Cycle
+from shoal.types import Clock
+
+TESTS = Path(__file__).parent
+QUIET = "devices=1 eval.absolute_episodes=0"
+
+
+def toy(name):
+    return f"{TESTS / 'toys.py'}:{name}"
+
+
+def words(text):
+    return syntax.read_words(text.split())
+
+
+def train(algorithm, env, settings, out, **options):
+    return shoal.train(algorithm, env, words(f"{QUIET} {settings}"), out=out, **options)
+
+
+class Rig:
+    """An algorithm with its collector and first state, outside the run loop."""
+
+    def __init__(self, algorithm, env, settings=""):
+        request = resolve.request({"algorithm": algorithm, "environment": env} | words(f"devices=1 {settings}"))
+        self.env = registry.make(env, request.env_settings)
+        self.algorithm, _ = resolve.settle(request, self.env.spec, 1)
+        self.collector = CompiledCollector(self.env, self.algorithm.policy)
+        self.cycle = Cycle(self.algorithm, self.collector)
+        self.state = jax.jit(self.cycle.init)(keys.roots(0), {})
+        self._iterate = jax.jit(lambda state: self.cycle(state, self.algorithm.coefficients()))
+
+    @property
+    def learner(self):
+        return self.state.algorithm
+
+    @property
+    def clock(self):
+        return Clock(jax.random.PRNGKey(7), self.state.iteration, self.state.step[1].astype(float))
+
+    def iterate(self, times=1):
+        for _ in range(times):
+            self.state, report = self._iterate(self.state)
+        return report
+
+    def collect(self):
+        """The next iteration's behaviour and experience, without learning from them."""
+
+        def collect(state):
+            state, behaviour, key = self.cycle.ask(state, self.algorithm.coefficients())
+            if state.environments is None:
+                return behaviour, self.collector.episodes(behaviour, key, self.algorithm.rollout)
+            return behaviour, self.collector.steps(state.environments, behaviour, key, self.algorithm.rollout.length)[1]
+
+        return jax.jit(collect)(self.state)
+
+
+def lines(run):
+    """The log without its clock fields."""
+    log = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in line.items() if key not in ("seconds", "steps_per_second")} for line in log]
+
+
+def stored(run, item):
+    return Checkpoint(Path(run), checkpoint_steps(Path(run))[-1]).arrays(item)
+
+
+def assert_same_run(first, second):
+    assert lines(first) == lines(second)
+    assert (first / "summary.json").read_text() == (second / "summary.json").read_text()
+    for item in ("state", "policies"):
+        np.testing.assert_equal(stored(first, item), stored(second, item))
+
+
+def start(*arguments, **options):
+    command = [sys.executable, "-m", "shoal", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_until(condition, process, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

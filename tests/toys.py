@@ -1,0 +1,99 @@
+"""Small JAX environments whose answers are known."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+import shoal
+
+UNIT = shoal.Box([-1.0], [1.0])
+
+
+class Constant:
+    """Reward 1 for ever, with no clock in the observation, so the value is 1 / (1 - gamma)."""
+
+    def __init__(self, continuous=False, limit=5):
+        self.spec = shoal.EnvSpec(1, UNIT if continuous else shoal.Discrete(2), limit)
+
+    def reset(self, key):
+        return (), shoal.TimeStep(jnp.ones((1, 1)))
+
+    def step(self, state, action, key):
+        return (), shoal.TimeStep(jnp.ones((1, 1)), 1.0)
+
+
+class Counter:
+    """Shows the time and a number drawn at the reset. It ends after `length` steps, or `other` in half its episodes."""
+
+    def __init__(self, length=3, other=None, agents=1, continuous=False, nan_at=None, reward=1.0):
+        self.spec = shoal.EnvSpec(agents, shoal.Box([2.0], [6.0]) if continuous else shoal.Discrete(3), 200)
+        self.length, self.other, self.nan_at, self.reward = length, other or length, nan_at, reward
+
+    def observe(self, time, draw):
+        return jnp.tile(jnp.array([time, draw], jnp.float32), (self.spec.num_agents, 1))
+
+    def reset(self, key):
+        draw = jax.random.uniform(key)
+        return (0, draw), shoal.TimeStep(self.observe(0, draw), info={"draw": draw})
+
+    def step(self, state, action, key):
+        time, draw = state[0] + 1, state[1]
+        reward = self.reward if self.nan_at is None else jnp.where(time == self.nan_at, jnp.nan, self.reward)
+        over = time >= jnp.where(draw < 0.5, self.length, self.other)
+        return (time, draw), shoal.TimeStep(self.observe(time, draw), reward, over, info={"draw": draw})
+
+
+class Match:
+    """Each agent is paid for copying a cue. Every axis has its own prime size, and the observation is nested."""
+
+    def __init__(self, actions="discrete", agents=3, state=False):
+        spaces = {
+            "discrete": shoal.Discrete(5),
+            "multi": shoal.MultiDiscrete((5, 2)),
+            "continuous": shoal.Box([0.0, -3.0], [4.0, 3.0]),
+        }
+        self.spec = shoal.EnvSpec(agents, spaces[actions], time_limit=11)
+        self.actions, self.has_state = actions, state
+
+    def show(self, key):
+        cue = jax.random.randint(key, (self.spec.num_agents,), 0, 4)
+        mask = jnp.tile(jnp.arange(5) < 4, (len(cue), 1)) if self.actions == "discrete" else None
+        observation = {"cue": jax.nn.one_hot(cue, 13), "rest": (jnp.full((len(cue), 2, 17), 7, jnp.uint8),)}
+        state = jax.nn.one_hot(cue, 4).ravel() if self.has_state else None
+        return cue, shoal.TimeStep(observation, action_mask=mask, global_state=state, info={"cue": cue})
+
+    def reset(self, key):
+        return self.show(key)
+
+    def step(self, cue, action, key):
+        choice = action if self.actions == "discrete" else action[:, 0]
+        reward = jnp.maximum(0, 1 - jnp.abs(choice - cue)) if self.actions == "continuous" else choice == cue
+        illegal = (choice == 4) & (self.actions == "discrete")
+        cue, timestep = self.show(key)
+        return cue, timestep._replace(
+            reward=jnp.where(illegal, jnp.nan, reward), terminated=jax.random.uniform(key) < 0.1
+        )
+
+
+class Sacrifice:
+    """Agent 0 may die on the first step. If it does, the team is paid two steps later."""
+
+    spec = shoal.EnvSpec(2, shoal.Discrete(2), 10)
+
+    def observe(self, time, died):
+        return jnp.tile(jnp.append(jax.nn.one_hot(time, 4), died), (2, 1))
+
+    def reset(self, key):
+        return (0, False), shoal.TimeStep(self.observe(0, False))
+
+    def step(self, state, action, key):
+        time, died = state[0] + 1, state[1] | ((state[0] == 0) & (action[0] == 1))
+        alive = jnp.array([~died, True])
+        return (time, died), shoal.TimeStep(self.observe(time, died), (time == 3) & died, time == 3, alive=alive)
+
+
+class Encoder(nn.Module):
+    @nn.compact
+    def __call__(self, observation):
+        assert observation["rest"][0].shape == (2, 17)
+        return nn.relu(nn.Dense(6, name="inner")(observation["cue"]))
