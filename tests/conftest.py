@@ -2,7 +2,9 @@ import os
 
 # Before JAX starts. Subprocesses inherit both.
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # For the tests' own small programs.
+os.environ["SDL_VIDEODRIVER"] = "dummy"
 
 import pytest
 

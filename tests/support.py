@@ -17,6 +17,7 @@ from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
 from shoal.training import keys
 from shoal.training.compiled_collector import CompiledCollector
+from shoal.training.compiling import Program
 from shoal.training.cycle import Cycle
 from shoal.types import Clock
 
@@ -26,6 +27,10 @@ QUIET = "devices=1 eval.absolute_episodes=0"
 
 def toy(name):
     return f"{TESTS / 'toys.py'}:{name}"
+
+
+def sim(name):
+    return f"{TESTS / 'sims.py'}:{name}"
 
 
 def words(text):
@@ -42,11 +47,11 @@ class Rig:
     def __init__(self, algorithm, env, settings=""):
         request = resolve.request({"algorithm": algorithm, "environment": env} | words(f"devices=1 {settings}"))
         self.env = registry.make(env, request.env_settings)
-        self.algorithm, _ = resolve.settle(request, self.env.spec, 1)
+        self.algorithm, _ = resolve.settle(request, self.env, 1)
         self.collector = CompiledCollector(self.env, self.algorithm.policy)
         self.cycle = Cycle(self.algorithm, self.collector)
-        self.state = jax.jit(self.cycle.init)(keys.roots(0), {})
-        self._iterate = jax.jit(lambda state: self.cycle(state, self.algorithm.coefficients()))
+        self.state = Program(self.cycle.init)(keys.roots(0), {})
+        self._iterate = Program(lambda state: self.cycle(state, self.algorithm.coefficients()))
 
     @property
     def learner(self):
@@ -70,7 +75,7 @@ class Rig:
                 return behaviour, self.collector.episodes(behaviour, key, self.algorithm.rollout)
             return behaviour, self.collector.steps(state.environments, behaviour, key, self.algorithm.rollout.length)[1]
 
-        return jax.jit(collect)(self.state)
+        return Program(collect)(self.state)
 
 
 def lines(run):

@@ -5,6 +5,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import shoal
@@ -53,6 +54,18 @@ def _eval(args: Arguments) -> None:
         scores = shoal.evaluate(args.run, **_trial_options(args))
     means = ", ".join(f"{name} {value:.6g}" for name, value in scores.items() if isinstance(value, float))
     print(json.dumps(scores) if args.json else f"step {scores['step']:,}, {len(scores['returns'])} episodes: {means}")
+
+
+def _render(args: Arguments) -> None:
+    from shoal.api.rendering import render
+
+    print(f"{args.out}: return {render(args.run, args.out, **_trial_options(args)):.6g}")
+
+
+def _check(args: Arguments) -> None:
+    from shoal.api.checking import check
+
+    print("\n".join(check(args.env, syntax.read_words(args.words))))
 
 
 def _list(args: Arguments) -> None:
@@ -110,6 +123,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("words", nargs="*", metavar="steps=N", help="also devices, workers, checkpoint.* and log.*")
     add = command("eval", _eval, "Score a checkpoint.", trial, trust)
     add("--json", action="store_true", help="print one JSON object")
+    add = command("render", _render, "Draw an episode with the suite's own renderer.", trial, trust)
+    add("--out", type=Path, required=True, metavar="FILE.gif")
+    add = command("check", _check, "Try an environment against the contract.")
+    add("env", metavar="ENV")
+    add("words", nargs="*", metavar="env.key=value")
     command("list", _list, "List the algorithms and environments.")
     command("config", _config, "Print the resolved settings with their meaning.", request, trust)
     return parser, commands.choices

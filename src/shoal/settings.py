@@ -126,6 +126,8 @@ class Config(Section):
     """Parallel environments for each seed, over all devices."""
     devices: Annotated[Count, Field(le=4096)] | None = None
     """Devices to use; a CPU core counts as one. Results depend on it. Default: chosen for the algorithm and machine."""
+    workers: Annotated[Whole, Field(le=1024)] = 0
+    """Processes that step Python environments. With 0 they step in the training process."""
     algo: SerializeAsAny[AlgoSettings] = Field(default_factory=AlgoSettings)
     net: NetSettings = Field(default_factory=NetSettings)
     critic: NetSettings = Field(default_factory=NetSettings)

@@ -71,7 +71,7 @@ class PPOSettings(AlgoSettings):
     """Weight of the entropy bonus."""
     normalise_advantages: bool = True
     """Standardise advantages within each minibatch."""
-    scale_returns: bool = False
+    scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
 
 

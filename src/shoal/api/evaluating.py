@@ -57,7 +57,8 @@ class Trial:
         self.env = registry.make(self.source, self.request.env_settings)
         try:
             _check_fit(self.loaded.spec, self.env.spec, self.config.environment)
-            self.collector = collector_for(self.env, self.algorithm.policy)
+            resolve.refuse_unused(changes, resolve.unused_by(self.env))
+            self.collector = collector_for(self.env, self.source, self.config, self.algorithm.policy)
         except BaseException:
             self.env.close()
             raise

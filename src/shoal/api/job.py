@@ -45,15 +45,16 @@ class Job:
         available = placement.find_devices(request.config.devices, earlier)
         compiling.enable_cache()
         self._root = RunFolder(path, writes=cluster.is_primary())
-        self._env = registry.make(factory or request.config.environment, request.env_settings)
+        source = factory or request.config.environment
+        self._env = registry.make(source, request.env_settings)
         try:
-            self._algorithm, self.settings = resolve.settle(request, self._env.spec, available, earlier)
+            self._algorithm, self.settings = resolve.settle(request, self._env, available, earlier)
             self._config = self._algorithm.config
-            self._collector = collector_for(self._env, self._algorithm.policy)
+            self._collector = collector_for(self._env, source, self._config, self._algorithm.policy)
         except BaseException:
             self._env.close()
             raise
-        self._together = resolve.vectorises(self._algorithm)
+        self._together = resolve.vectorises(self._algorithm, self._env)
 
     def close(self) -> None:
         self._collector.close()
@@ -143,6 +144,8 @@ class Job:
             journals, states = groups[journal.progress.step, journal.progress.logged_step]
             journals.append(journal)
             states.append(state)
+        if any(saved) and not self._collector.compiled:
+            say("A Python environment's state is not in the checkpoint, so its episodes start again.")
         cluster.largest(0)  # Every process has read its checkpoint before any is removed.
         return list(groups.values())
 

@@ -7,8 +7,10 @@ from shoal import imports, syntax
 from shoal.algorithm import Algorithm
 from shoal.config import catalogue, schema
 from shoal.envs import registry
+from shoal.envs.python_env import PythonEnv
 from shoal.errors import UsageError, unknown
 from shoal.settings import Config
+from shoal.spaces import Box
 from shoal.types import EnvSpec, Steps
 
 _CODE_KEYS = ("algorithm", "net.encoder", "critic.encoder")
@@ -59,6 +61,8 @@ def request(given: dict[str, Any]) -> Request:
     name, environment = given["algorithm"], given["environment"]
     kind = algorithm_class(name)
     preset = kind.defaults | (catalogue.presets()[name].settings if name in catalogue.presets() else {})
+    if kind.actions == (Box,):
+        preset |= registry.continuous_settings(environment)
 
     def merged(tuned: dict[str, Any]) -> Config:
         values = preset | tuned | given
@@ -70,25 +74,26 @@ def request(given: dict[str, Any]) -> Request:
     return Request(kind, merged(tuned), given, {key: value for key, value in tuned.items() if key not in given})
 
 
-def settle(
-    request: Request, spec: EnvSpec, available: int, earlier: int | None = None
-) -> tuple[Algorithm, dict[str, Any]]:
+def settle(request: Request, env: Any, available: int, earlier: int | None = None) -> tuple[Algorithm, dict[str, Any]]:
     """The algorithm, ready to train, and every setting that applies to it as a definite value.
 
     Unless told otherwise, it uses as many devices as it did `earlier`, or as many of those `available` as pay.
     """
+    spec = env.spec
     _check_actions(request, spec)
     check_greedy(request)
     config = request.config
     draft = request.kind(config, spec)
-    unused = _unused(config) | draft.unused()
-    for key in request.given:
-        if reason := _reason(key, unused):
-            raise UsageError(f"{key} has no effect here, because {reason}. Remove it.")
+    unused = _unused(config) | unused_by(env) | draft.unused()
+    refuse_unused(request.given, unused)
+    if isinstance(env, PythonEnv):
+        if (config.devices or 1) > 1:
+            raise UsageError("A Python environment trains on one device. Use `workers` to step it in parallel.")
+        available = 1
     metrics = ["return", "length", *spec.metrics]
     if config.eval.metric not in (None, *metrics):
         raise unknown("eval.metric", config.eval.metric, metrics)
-    together = vectorises(draft)
+    together = vectorises(draft, env)
     useful = (
         max(n for n in range(1, available + 1) if config.num_seeds % n == 0)
         if together
@@ -118,9 +123,9 @@ def settle(
     return algorithm, {key: value for key, value in values.items() if not _reason(key, unused)}
 
 
-def vectorises(algorithm: Algorithm) -> bool:
+def vectorises(algorithm: Algorithm, env: Any) -> bool:
     """Whether several seeds advance in one computation, each whole on a device. Otherwise they take turns."""
-    return algorithm.config.num_seeds > 1 and isinstance(algorithm.rollout, Steps)
+    return algorithm.config.num_seeds > 1 and isinstance(algorithm.rollout, Steps) and not isinstance(env, PythonEnv)
 
 
 def check_greedy(request: Request) -> None:
@@ -140,6 +145,16 @@ def _check_actions(request: Request, spec: EnvSpec) -> None:
             f"{request.config.algorithm} cannot learn the {kind} actions of {request.config.environment}. "
             f"These algorithms can: {', '.join(suited)}."
         )
+
+
+def unused_by(env: Any) -> dict[str, str]:
+    return {} if isinstance(env, PythonEnv) else {"workers": "this is a JAX environment"}
+
+
+def refuse_unused(given: dict[str, Any], unused: dict[str, str]) -> None:
+    for key in given:
+        if reason := _reason(key, unused):
+            raise UsageError(f"{key} has no effect here, because {reason}. Remove it.")
 
 
 def _unused(config: Config) -> dict[str, str]:

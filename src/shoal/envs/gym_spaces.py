@@ -41,3 +41,11 @@ def action(space: Any) -> ActionSpace:
         f"No algorithm suits the action space {space}. "
         "Use Discrete, a one-dimensional MultiDiscrete or MultiBinary, or a bounded Box of floats."
     )
+
+
+def cast(action: np.ndarray, space: Any) -> Any:
+    """An action as a Python environment expects it: an `int`, or an array of its space's type and within its bounds."""
+    if not space.shape and hasattr(space, "n"):
+        return int(action)
+    action = np.asarray(action, space.dtype)
+    return action.clip(space.low, space.high) if hasattr(space, "low") else action  # float32 may round past float64.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from pathlib import Path
 from typing import Any
 
 import gymnax
@@ -64,6 +65,11 @@ class Gymnax:
             self.env.is_truncated(state, self.params),
             info=state,
         )
+
+    def animate(self, states: list[Tree], path: Path) -> None:
+        from gymnax.visualize import Visualizer
+
+        Visualizer(self.env, self.params, states).animate(str(path))
 
 
 adapt = Gymnax

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -76,6 +77,9 @@ class Jumanji:
 
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
         return self._convert(*self.env.step(state, self.layout.unpack_action(action)))
+
+    def animate(self, states: list[Tree], path: Path) -> None:
+        self.env.animate(states, save_path=str(path))
 
     def _convert(self, state: Tree, timestep: Any) -> tuple[Tree, TimeStep]:
         mask = self.layout.mask_in(timestep.observation)

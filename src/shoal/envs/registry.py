@@ -1,14 +1,18 @@
 """From an id or a factory to an environment. Suites are imported only when they are used."""
 
 import contextlib
+import functools
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shoal import imports
+from shoal.envs.python_env import PythonEnv
 from shoal.errors import UsageError, describe, unknown
+from shoal.types import EnvSpec
 
 
 class Suite(NamedTuple):
@@ -21,13 +25,29 @@ SUITES = {
     "lbf": Suite("jumanji", None, "2s-8x8-2p-2f-coop, 10x10-3p-3f, or any [2s-]GxG-Pp-Ff[-coop]"),
     "rware": Suite("jumanji", None, "tiny-2ag, tiny-4ag, tiny-4ag-easy, small-4ag"),
     "gymnax": Suite("gymnax", "gymnax", "CartPole-v1, Pendulum-v1, MemoryChain-bsuite, Breakout-MinAtar, ..."),
+    "jaxmarl": Suite(
+        "jaxmarl", "jaxmarl", "MPE_simple_spread_v3, MPE_simple_speaker_listener_v4, halfcheetah_6x1, ..."
+    ),
+    "smax": Suite("jaxmarl", "jaxmarl", "3m, 2s3z, 3s5z, 5m_vs_6m, smacv2_5_units, ..."),
+    "brax": Suite("brax", "brax", "hopper, halfcheetah, walker2d, ant, humanoid, inverted_pendulum, reacher, ..."),
+    "playground": Suite("playground", "playground", "CartpoleBalance, PendulumSwingup, CheetahRun, ..."),
+    "gymnasium": Suite("gymnasium", "gymnasium", "CartPole-v1, Pendulum-v1, or any registered id"),
+    "pettingzoo": Suite("pettingzoo", "pettingzoo", "mpe2.simple_spread_v3, or any module with a parallel_env"),
 }
 
 # A class that a factory may return, and its adapter. Its module is already imported if the result is of that kind.
 _KINDS = {
     ("gymnax.environments.environment", "Environment"): "gymnax",
     ("jumanji", "Environment"): "jumanji",
+    ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv"): "jaxmarl",
+    ("mujoco_playground", "MjxEnv"): "playground",
+    ("brax.envs", "Env"): "brax",
+    ("gymnasium", "Env"): "gymnasium",
+    ("pettingzoo", "ParallelEnv"): "pettingzoo",
+    ("dm_env", "Environment"): "dm_env",
 }
+_PYTHON = ("gymnasium", "pettingzoo", "dm_env")
+_PETTINGZOO_OWN = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.[a-z_]+_v\d+")
 
 Source = str | Callable[..., Any]
 
@@ -39,58 +59,86 @@ def is_suite_id(environment: str) -> bool:
 
 def names_code(environment: str) -> bool:
     """Whether making this environment imports a module that the name itself chooses."""
-    return imports.is_reference(environment)
+    suite, _, task = environment.partition("/")
+    return imports.is_reference(environment) or (suite == "pettingzoo" and not _PETTINGZOO_OWN.fullmatch(task))
+
+
+def continuous_settings(environment: str) -> dict[str, Any]:
+    """What makes a suite that offers both kinds of action give continuous ones."""
+    if environment.startswith("jaxmarl/MPE_") and "facmac" not in environment:
+        return {"env.action_type": "Continuous"}
+    return {"env.continuous_actions": True} if environment.startswith("pettingzoo/mpe2.") else {}
+
+
+def accepts(environment: Source, option: str) -> bool:
+    if isinstance(environment, str) and is_suite_id(environment):
+        return True
+    return option in inspect.signature(_factory(environment)).parameters
 
 
 def make(environment: Source, settings: dict[str, Any]) -> Any:
-    """The environment under shoal's contract. `settings` are the `env.*` settings."""
+    """A `JaxEnv` or a `PythonEnv`. `settings` are the `env.*` settings."""
     options = dict(settings)
     time_limit, team_reward = options.pop("time_limit", None), options.pop("team_reward", None)
-    name = environment if isinstance(environment, str) else imports.reference_to(environment)
-    with _blamed(name):
+    with _blamed(environment if isinstance(environment, str) else imports.reference_to(environment)):
+        rebuild = None
         if isinstance(environment, str) and is_suite_id(environment):
             suite, _, task = environment.partition("/")
             native = getattr(_adapter(SUITES[suite].adapter), f"make_{suite}")(task, options)
             team_reward = suite == "lbf" if team_reward is None else team_reward
         else:
-            native = _factory(environment, options)()
-        env = _adapt(native, time_limit)
-        return importlib.import_module("shoal.envs.jax_env").JaxEnv(env, time_limit, bool(team_reward))
+            native, rebuild = _call(_factory(environment), options)
+        kind = _kind_of(native)
+        if kind not in _PYTHON:
+            adapted = _adapter(kind).adapt(native, time_limit) if kind else native
+            return _adapter("jax_env").JaxEnv(adapted, time_limit, bool(team_reward))
+        try:
+            adapted = (
+                _adapter(kind).DmEnv(native, rebuild) if kind == "dm_env" else _adapter(kind).adapt(native, time_limit)
+            )
+            return PythonEnv(adapted, time_limit, bool(team_reward))
+        except BaseException:
+            native.close()
+            raise
 
 
-def _factory(environment: Source, options: dict[str, Any]) -> Callable[..., Any]:
+def _factory(environment: Source) -> Callable[..., Any]:
     if isinstance(environment, str) and not imports.is_reference(environment):
-        raise unknown(
-            "environment suite",
-            environment.partition("/")[0],
-            SUITES,
-            f"Write suite/name with one of {', '.join(SUITES)}, or your own factory as file.py:name.",
-        )
-    factory = imports.load(environment) if isinstance(environment, str) else environment
+        remedy = f"Write suite/name with one of {', '.join(SUITES)}, or your own factory as file.py:name."
+        raise unknown("environment suite", environment.partition("/")[0], SUITES, remedy)
+    return imports.load(environment) if isinstance(environment, str) else environment
+
+
+def _call(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Callable[..., Any] | None]:
+    """The factory's result, and a way to build another with `seed=`, if it takes a seed that the user left open."""
     parameters = inspect.signature(factory).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         refuse_unknown(options, parameters)
-    return lambda: factory(**options)
+    build = functools.partial(factory, **options)
+    if "seed" not in parameters or "seed" in options:
+        return build(), None
+    return build(seed=0) if parameters["seed"].default in (inspect.Parameter.empty, None) else build(), build
 
 
-def _adapt(native: Any, time_limit: int | None) -> Any:
+def _kind_of(native: Any) -> str | None:
+    """The adapter for an environment, or `None` for shoal's own kind."""
     head = native[0] if isinstance(native, tuple) and native else native  # gymnax.make gives (env, params).
     for (module, name), adapter in _KINDS.items():
         if module in sys.modules and isinstance(head, getattr(sys.modules[module], name)):
-            return _adapter(adapter).adapt(native, time_limit)
-    if hasattr(getattr(native, "spec", None), "num_agents"):
-        return native
+            return adapter
+    if isinstance(getattr(native, "spec", None), EnvSpec):
+        return None
     raise UsageError(
-        f"The factory returned a {type(native).__name__}, which is no environment that shoal knows. Return a shoal, "
-        "gymnax, Jumanji, JaxMARL, Brax, Gymnasium, PettingZoo parallel or dm_env environment."
+        f"The factory returned a {type(native).__name__}, which is no environment that shoal knows. Return one shoal, "
+        "gymnax, Jumanji, JaxMARL, Brax, Playground, Gymnasium, PettingZoo parallel or dm_env environment."
     )
 
 
-def _adapter(name: str) -> Any:
+def _adapter(name: Any) -> Any:
     try:
         return importlib.import_module(f"shoal.envs.{name}")
     except ModuleNotFoundError as error:
-        extra = next((suite.extra for suite in SUITES.values() if suite.adapter == name), name)
+        extra = next((suite.extra for suite in SUITES.values() if suite.adapter == name and suite.extra), "all")
         raise UsageError(
             f"This suite needs the package '{error.name}', which is not installed. "
             f"In shoal's checkout, run: pip install '.[{extra}]'"

@@ -29,8 +29,11 @@ class Collector(Protocol):
 
     def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes: ...
 
-    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, detail: bool) -> Iterator[Transition]:
-        """Consecutive stretches of one episode in each slot. Rows are valid in `wanted` slots, until their end."""
+    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
+        """Consecutive stretches of one episode in each slot. Rows are valid in `wanted` slots, until their end.
+
+        With a true `watch`, Python environments report their info, their timings, and what an observer sees.
+        """
 
     def restart(self) -> None:
         """Forgets whatever `steps` keeps outside its state."""
@@ -78,9 +81,13 @@ def from_environment(step: Transition) -> Tree:
     return [(timestep.observation, timestep.global_state, timestep.reward) for timestep in (step.before, step.after)]
 
 
-def episode_keys(behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Array:
-    starts = jnp.arange(rollout.members * rollout.each) if behaviour.starts is None else behaviour.starts
-    return keys.each(key, starts)
+def sound(step: Transition, xp: Any = jnp) -> Bool[Array, " env"]:
+    return finite((from_environment(step), step.action), step.first.shape, xp)
+
+
+def starts(behaviour: Behaviour, rollout: WholeEpisodes) -> Any:
+    """For each environment, the number that its episode's key derives from."""
+    return np.arange(rollout.members * rollout.each) if behaviour.starts is None else behaviour.starts
 
 
 class Totals(NamedTuple):
@@ -97,14 +104,14 @@ class Totals(NamedTuple):
         return cls(jnp.ones(count, bool), jnp.zeros(count), jnp.zeros(count, jnp.int32), empty)
 
     def add(self, step: Transition) -> "Totals":
-        sound = finite((from_environment(step), step.action), self.running.shape)
-        returns = jnp.where(sound, self.returns + step.after.reward.mean(-1), jnp.nan)
+        healthy = sound(step)
+        returns = jnp.where(healthy, self.returns + step.after.reward.mean(-1), jnp.nan)
         moments = self.moments
         if moments is not None:
             real = step.before.alive & self.running[:, None]
             moments = jax.vmap(normalisation.absorb)(moments, step.before.observation, real)
         return Totals(
-            self.running & sound & ~step.after.done,
+            self.running & healthy & ~step.after.done,
             jnp.where(self.running, returns, self.returns),
             self.lengths + self.running,
             moments,

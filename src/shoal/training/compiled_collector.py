@@ -77,7 +77,7 @@ class CompiledCollector:
         count = rollout.members * rollout.each
         control = jax.tree.map(lambda value: jnp.broadcast_to(value, count), behaviour.control)
         by_member = trees.split_axis(
-            (control, collector.episode_keys(behaviour, key, rollout)), (rollout.members, rollout.each)
+            (control, keys.each(key, collector.starts(behaviour, rollout))), (rollout.members, rollout.each)
         )
         weights, by_member = parallel.local((behaviour.weights, by_member))
         members = len(by_member[1])
@@ -104,7 +104,7 @@ class CompiledCollector:
         kept = trees.take(parallel.gathered(kept, axis=1), (slice(None), slice(count)))
         return Episodes(totals.returns, totals.lengths, totals.moments, kept)
 
-    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, detail: bool) -> Iterator[Transition]:
+    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
         playing = self._begin(keys.from_seeds(seeds))
         while True:
             playing, transitions = self._stretch(playing, behaviour)

@@ -42,9 +42,9 @@ class Evaluator:
         return {name: np.array([scores[name] for scores in played]) for name in played[0]}
 
     def play(
-        self, weights: Weights, seeds: np.ndarray, keep: bool = False, together: int | None = None
+        self, weights: Weights, seeds: np.ndarray, watch: Any = None, together: int | None = None
     ) -> Iterator[Played]:
-        """One episode for each seed, in order, at most `together` at a time.
+        """One episode for each seed, in order, at most `together` at a time. With a true `watch`, their steps too.
 
         Episode i always runs in the same slot of a batch of the same width, so that no rounding depends on the others.
         """
@@ -54,22 +54,22 @@ class Evaluator:
             batch = seeds[start : start + width]
             for first in range(0, len(batch), together or width):
                 slots = np.arange(first, min(first + (together or width), len(batch)))
-                yield from self._play_batch(behaviour, np.resize(batch, width), slots, keep)
+                yield from self._play_batch(behaviour, np.resize(batch, width), slots, watch)
 
-    def _play_batch(self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, keep: bool) -> Iterator[Played]:
+    def _play_batch(self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, watch: Any) -> Iterator[Played]:
         running = np.isin(np.arange(len(seeds)), slots)
         scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *self._collector.spec.metrics)}
         kept: list[Transition] = []
         waiting = list(slots)
-        for stretch in self._collector.play(behaviour, seeds, running.copy(), keep):
+        for stretch in self._collector.play(behaviour, seeds, running.copy(), watch):
             self._poll()
             stretch = jax.tree.map(np.asarray, stretch)
             running = self._add(scores, stretch, running)
-            kept += [stretch] if keep else []
+            kept += [stretch] if watch else []
             while waiting and not running[waiting[0]]:
                 slot = waiting.pop(0)
                 own = {name: float(values[slot]) for name, values in scores.items()}
-                yield Played(int(seeds[slot]), own, _column(kept, slot, int(own["length"])) if keep else None)
+                yield Played(int(seeds[slot]), own, _column(kept, slot, int(own["length"])) if watch else None)
             if not waiting:
                 return
 

@@ -1,0 +1,95 @@
+"""Completes and checks a Python environment, so that the rest of shoal meets only one kind. It does not import JAX."""
+
+import copy
+import time
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from shoal.spaces import Layout
+from shoal.types import EnvSpec, TimeStep
+
+
+class Adapter(Protocol):
+    """One suite's environment. Its time steps are in the suite's own layout, apart from `reward` and `alive`."""
+
+    env: Any
+    layout: Layout
+    time_limit: int | None
+    global_state: Any
+    seedable: bool
+
+    def reset(self, seed: int | None) -> TimeStep: ...
+
+    def step(self, action: Any) -> TimeStep: ...
+
+    def info(self, timestep: TimeStep) -> Any: ...
+
+
+@dataclass
+class Detail:
+    """What only a recording needs. It travels in place of `info`."""
+
+    info: Any
+    seconds: float
+    constants: dict[str, Any] = field(default_factory=dict)
+
+
+class PythonEnv:
+    """Adds the time limit and the team reward. `reset(seed)` and `step(action)` give time steps of NumPy arrays."""
+
+    def __init__(self, adapter: Adapter, time_limit: int | None, team_reward: bool) -> None:
+        self.inner, self._team_reward, self._time = adapter, team_reward, 0
+        layout = adapter.layout
+        limit = time_limit or adapter.time_limit or EnvSpec.time_limit
+        self.spec = EnvSpec(
+            len(layout.agents), layout.action, limit, (), layout.observation, adapter.global_state, layout
+        )
+        self._everyone, self._full_mask = np.ones(self.spec.num_agents, bool), self.spec.full_mask
+
+    def reset(self, seed: int | None = None) -> TimeStep:
+        self._time = 0
+        return self._completed(self.inner.reset(seed))
+
+    def step(self, action: np.ndarray) -> TimeStep:
+        self._time += 1
+        return self._completed(self.inner.step(self.inner.layout.unpack_action(np.array(action))))
+
+    def close(self) -> None:
+        self.inner.env.close()
+
+    def call(self, method: str, argument: Any, watch: Any) -> TimeStep:
+        """`reset` or `step` for a collector. If `watch` is true or an observer, `info` is a `Detail`, and else `None`."""
+        started = time.perf_counter()
+        timestep = getattr(self, method)(argument)
+        if not watch:
+            return timestep._replace(info=None)
+        seconds = time.perf_counter() - started
+        detail = Detail(dict(self.inner.info(timestep) or {}), seconds)
+        if hasattr(watch, "step"):
+            detail.info |= watch.step(self.inner.env)
+        if hasattr(watch, "episode") and method == "reset":
+            detail.constants = watch.episode(self.inner.env)
+        return timestep._replace(info=copy.deepcopy(detail))  # The environment may go on to change these in place.
+
+    def _completed(self, raw: TimeStep) -> TimeStep:
+        layout, agents = self.inner.layout, self.spec.num_agents
+        if raw.observation is None:
+            raise ValueError("its observation is None")
+        reward = np.asarray(raw.reward, np.float32)
+        if reward.size != agents and self._time:
+            raise ValueError(f"its reward has shape {reward.shape}, but should be one number for each agent")
+        if raw.global_state is not None and raw.global_state.shape != self.spec.global_state.shape:
+            raise ValueError(f"its state has shape {raw.global_state.shape}, but had {self.spec.global_state.shape}")
+        terminated = bool(raw.terminated)
+        return TimeStep(
+            layout.pack_observation(raw.observation),
+            np.full(agents, reward.sum() if self._team_reward else reward.ravel(), np.float32),
+            np.bool_(terminated),
+            np.bool_(not terminated and (raw.truncated or self._time >= self.spec.time_limit)),
+            self._everyone if raw.alive is None else raw.alive,
+            self._full_mask if raw.action_mask is None else layout.pack_mask(raw.action_mask),
+            raw.global_state,
+            raw.info,
+        )

@@ -1,0 +1,150 @@
+"""The collector for Python environments: one compiled, batched action at each step of a loop on the host."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from shoal.ops import trees
+from shoal.training import collector, keys
+from shoal.training.collector import Totals
+from shoal.training.compiling import Program
+from shoal.types import Behaviour, Carry, EnvSpec, Episodes, Policy, TimeStep, Transition, Tree, WholeEpisodes
+
+
+class Pool(Protocol):
+    def run(self, calls: Sequence[tuple[str, int, str, Any]], watch: Any = None) -> list[TimeStep]:
+        """Carries out each `(group, slot, method, argument)`."""
+
+    def close(self) -> None: ...
+
+
+def _stack(rows: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *leaves: np.array(leaves), *rows)
+
+
+def _seeds(key: np.ndarray) -> list[int]:
+    return (key[:, 1] & 0x7FFFFFFF).tolist()
+
+
+class _Batch:
+    """A fixed number of environments. One that is not stepped repeats its last time step."""
+
+    def __init__(self, pool: Pool, group: str, policy: Policy, count: int, members: int | None = None) -> None:
+        self._pool, self._group = pool, group
+        self._fresh = jax.tree.map(np.asarray, trees.repeat(policy.initial_carry(), count))
+        self._act = Program(partial(self._act_afresh, policy, members))
+        self._carry = self._fresh
+        self._rows: list[Any] = [None] * count
+        self._batch: TimeStep | None = None
+        self._first = np.ones(count, bool)
+
+    def _act_afresh(
+        self, policy: Policy, members: int | None, behaviour: Behaviour, carry: Carry, first: Array, *inputs: Any
+    ) -> Any:
+        carry = trees.select(first, self._fresh, carry)
+        return carry, *collector.act(policy, behaviour, carry, *inputs, members)
+
+    def reset(self, slots: np.ndarray, seeds: Sequence[int | None], watch: Any = None) -> None:
+        self._run("reset", slots, seeds, watch)
+        self._first[slots] = True
+
+    def step(
+        self, behaviour: Behaviour, key: np.ndarray, moment: int, slots: np.ndarray, watch: Any = None
+    ) -> Transition:
+        assert self._batch is not None
+        before, first, started = self._batch, self._first, time.perf_counter()
+        moments = np.full(len(first), moment, np.int32)
+        carry, self._carry, action, extras = self._act(
+            behaviour, self._carry, first, before._replace(info=None), key, moments
+        )
+        action = np.asarray(action)
+        if watch:
+            extras["seconds"] = np.full(len(first), (time.perf_counter() - started) / len(slots))
+        self._first = np.zeros_like(first)
+        return Transition(before, first, carry, action, extras, self._run("step", slots, action, watch))
+
+    def _run(self, method: str, slots: np.ndarray, arguments: Any, watch: Any) -> TimeStep:
+        results = self._pool.run([(self._group, slot, method, arguments[slot]) for slot in slots.tolist()], watch)
+        for slot, timestep in zip(slots, results, strict=True):
+            self._rows[slot] = timestep
+        usable = [row if row and (row.info is None) == (results[0].info is None) else results[0] for row in self._rows]
+        self._batch = _stack(usable)
+        return self._batch
+
+
+class HostCollector:
+    """The environments' state cannot be checkpointed, so after a resume their episodes start again."""
+
+    compiled = False
+    width = 16
+
+    def __init__(self, pool: Pool, spec: EnvSpec, policy: Policy) -> None:
+        self.spec, self._pool, self._policy = spec, pool, policy
+        self._evaluating = _Batch(pool, "Evaluation environment", policy, self.width)
+        self._training: _Batch | None = None
+        self._ended: np.ndarray | None = None
+        self._add = Program(Totals.add)
+        self._count = 0
+
+    def init(self, key: Array, count: int) -> None:
+        self._count = count
+
+    def restart(self) -> None:
+        self._ended = None
+
+    def steps(self, state: None, behaviour: Behaviour, key: Array, length: int) -> tuple[None, Transition]:
+        self._training = batch = self._training or _Batch(self._pool, "Environment", self._policy, self._count)
+        slots, transitions = np.arange(self._count), []
+        each = np.asarray(_each_key(key, slots))
+        if self._ended is None:
+            batch.reset(slots, _seeds(each))  # Later resets take no seed: each environment's own generator runs on.
+        for moment in range(length):
+            if self._ended is not None and self._ended.any():
+                batch.reset(slots[self._ended], [None] * self._count)
+            transitions.append(batch.step(behaviour, each, moment, slots))
+            self._ended = transitions[-1].after.done
+        return None, _stack(transitions)
+
+    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes:
+        count = rollout.members * rollout.each
+        self._training = batch = self._training or _Batch(
+            self._pool, "Environment", self._policy, count, rollout.members
+        )
+        each = np.asarray(_each_key(key, collector.starts(behaviour, rollout)))
+        totals, kept = Totals.start(self.spec, count, rollout.moments), []
+        for transition in self._play(batch, behaviour, each, np.ones(count, bool), None):
+            totals = self._add(totals, transition)
+            kept += [transition] if rollout.transitions else []
+
+        def padded(rows: np.ndarray) -> np.ndarray:
+            return np.pad(rows, [(0, self.spec.time_limit - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+        return Episodes(
+            totals.returns, totals.lengths, totals.moments, jax.tree.map(padded, _stack(kept)) if kept else None
+        )
+
+    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
+        for transition in self._play(self._evaluating, behaviour, keys.from_seeds(seeds), wanted, watch):
+            yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], transition)
+
+    def _play(
+        self, batch: _Batch, behaviour: Behaviour, key: np.ndarray, running: np.ndarray, watch: Any
+    ) -> Iterator[Transition]:
+        batch.reset(np.flatnonzero(running), _seeds(key), watch)
+        for moment in range(self.spec.time_limit):
+            transition = batch.step(behaviour, key, moment, np.flatnonzero(running), watch)
+            yield transition
+            running = running & ~transition.after.done & collector.sound(transition, np)
+            if not running.any():
+                return
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+_each_key = jax.jit(keys.each)
