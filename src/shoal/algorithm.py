@@ -28,6 +28,8 @@ class Algorithm(ABC):
     """If true, `tell` sees only its device's environments and sums over devices itself. Otherwise it sees them all."""
     deterministic: ClassVar[bool] = False
     """Whether its policy has no distribution to sample from."""
+    replays: ClassVar[bool] = False
+    """Whether its state holds a replay buffer."""
 
     policy: Policy
     rollout: Steps | WholeEpisodes

@@ -20,7 +20,7 @@ from shoal.envs.registry import Source
 from shoal.errors import TrainingError, UsageError
 from shoal.storage.checkpoints import Damaged
 from shoal.storage.run import RunFolder, checkpoint_steps
-from shoal.training import cluster, compiling, keys, placement
+from shoal.training import cluster, compiling, keys, placement, snapshot
 from shoal.training.cycle import State
 from shoal.training.evaluation import Evaluator, is_strict
 from shoal.training.journal import Journal
@@ -67,7 +67,9 @@ class Job:
         borrowed = borrowing.borrow(self._config.init, weights) if self._config.init.run and unstarted else {}
         trainer = Trainer(self._algorithm, self._collector, borrowed)
         shapes = trainer.shapes()
-        placement.check_memory(shapes, self.settings["devices"], len(pending) if self._together else 1)
+        placement.check_memory(
+            shapes, snapshot.rings(shapes), self.settings["devices"], len(pending) if self._together else 1
+        )
 
         failures = []
         with contextlib.ExitStack() as stack, StopRequest() as stop:

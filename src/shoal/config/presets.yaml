@@ -33,3 +33,21 @@ rec_ppo:
   like: ppo
   settings:
     net: {hidden: [64], core: gru, post: [64]}
+sac:
+  about: Soft actor-critic
+  class: shoal.algorithms.sac:SAC
+isac:
+  about: SAC for a team, with independent critics
+  like: sac
+  settings:
+    steps: 250_000
+    num_envs: 32
+    algo: {updates: 4}
+masac:
+  about: SAC for a team, with centralised critics
+  like: isac
+  settings:
+    algo: {centralised: true}
+td3:
+  about: Twin delayed DDPG
+  class: shoal.algorithms.td3:TD3

@@ -85,6 +85,8 @@ def settle(request: Request, env: Any, available: int, earlier: int | None = Non
     config = request.config
     draft = request.kind(config, spec)
     unused = _unused(config) | unused_by(env) | draft.unused()
+    if not draft.replays:
+        unused["checkpoint.replay"] = f"{config.algorithm} has no replay"
     refuse_unused(request.given, unused)
     if isinstance(env, PythonEnv):
         if (config.devices or 1) > 1:

@@ -4,3 +4,14 @@
   settings:
     num_envs: 64
     algo: {epochs: 4, entropy: 0.03, gae_lambda: 0.9, lr_decay: true}
+- algorithms: [masac, isac, sac, td3]
+  environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
+  settings:
+    algo: {gamma: 0.9, tau: 0.02}
+- algorithms: [sac, td3]
+  environments: ["brax/*", "playground/*"]
+  settings:
+    steps: 1_000_000
+    num_envs: 64
+    net: {hidden: [128, 128]}
+    algo: {updates: 16, lr: 6e-4, critic_lr: 6e-4, alpha_lr: 1e-3, tau: 0.005, warmup_steps: 8000, normalise_observations: true}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from shoal.networks.network import Head, Network
-from shoal.ops import normalisation
+from shoal.ops import normalisation, trees
 from shoal.settings import Config
 from shoal.types import Carry, EnvSpec, TimeStep, Tree, Weights
 
@@ -46,3 +46,42 @@ class Critic:
         """V along sequences, and the carry after each step."""
         output = self.network.apply(params, view, None, carry, first)
         return output.heads["head"].reshape(*first.shape, -1), output.carry
+
+
+class QCritics(Critic):
+    """Several action-value critics, whose parameters are a tuple. Actions lie in [-1, 1]."""
+
+    def __init__(self, config: Config, spec: EnvSpec, centralised: bool, count: int) -> None:
+        super().__init__(config, spec, centralised, action_size=spec.action.action_shape[0])
+        self._count, self._real = count, spec.full_mask
+
+    def init(self, key: Array) -> tuple[Tree, ...]:
+        stacked = jax.vmap(self.network.init)(jax.random.split(key, self._count))
+        return tuple(trees.take(stacked, index) for index in range(self._count))
+
+    def values(
+        self,
+        params: tuple[Tree, ...],
+        statistics: Weights,
+        timestep: TimeStep,
+        action: Float[Array, "*batch agent size"],
+    ) -> Float[Array, "critic *batch agent"]:
+        """Padding and the actions of dead agents are hidden from the critics."""
+        action = jnp.where(self._real & timestep.alive[..., None], action, 0)
+        context = action.reshape(*action.shape[:-2], 1, -1) if self.centralised else action
+        view = self.view(statistics, timestep)
+        return jnp.stack(
+            [self.network.apply(own, view, context).heads["head"].reshape(action.shape[:-1]) for own in params]
+        )
+
+    def values_if(
+        self, params: tuple[Tree, ...], statistics: Weights, timestep: TimeStep, taken: Array, instead: Array
+    ) -> Float[Array, "critic batch agent"]:
+        """Each agent's value if it alone had acted `instead`, while its teammates kept the actions `taken`."""
+        agents = taken.shape[-2]
+        if not self.centralised or agents == 1:
+            return self.values(params, statistics, timestep, instead)
+        alone = jnp.eye(agents, dtype=bool)
+        joint = jnp.where(alone[:, None, :, None], instead, taken)
+        values = self.values(params, statistics, trees.repeat(timestep, agents), joint)
+        return jnp.where(alone[:, None], values, 0).sum(1)

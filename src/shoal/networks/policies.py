@@ -115,3 +115,19 @@ class StochasticPolicy(NetworkPolicy):
             "action_mean": distribution.mean,
             "action_std": jnp.exp(distribution.log_std),
         }
+
+
+class DeterministicPolicy(NetworkPolicy):
+    """The tanh of its output, or the legal choice with the largest one."""
+
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        super().__init__(config, spec, [action_head(spec, 0.01)])
+
+    def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
+        output = heads["head"].reshape(mask.shape)
+        if not isinstance(self.spec.action, Box):
+            return Categorical(output, mask).mode(), {"logits": output}
+        action = jnp.tanh(output)
+        if noise is not None:
+            action = jnp.clip(action + noise * jax.random.normal(key, action.shape), -1, 1)
+        return action, {"action_mean": output}

@@ -1,10 +1,16 @@
-"""Adam with an optional clip on the gradient's norm."""
+"""Gradient steps: Adam with an optional clip on the gradient's norm, and runs of updates."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import optax
+from jaxtyping import Array
 
-from shoal.types import Tree
+from shoal.ops import trees
+from shoal.ops.parallel import across_seeds
+from shoal.types import Mean, Metrics, Tree
 
 
 class Learner(NamedTuple):
@@ -22,3 +28,23 @@ class Learner(NamedTuple):
             gradient, _ = optax.clip_by_global_norm(max_norm).update(gradient, optax.EmptyState())
         direction, adam = optax.scale_by_adam(eps=epsilon).update(gradient, self.adam)
         return Learner(optax.tree.add_scale(self.params, -rate, direction), adam)
+
+
+def repeat(
+    update: Callable[[Array, Tree], tuple[Tree, Metrics]], count: Array, state: Tree
+) -> tuple[Tree, dict[str, Mean]]:
+    """Applies `update(index, state)` a traced number of times, which may be zero, and averages its metrics."""
+
+    @jax.jit  # So that finding the metrics' names does not trace it a second time.
+    def counted(index: Array, state: Tree) -> tuple[Tree, dict[str, Mean]]:
+        state, metrics = update(index, state)
+        return state, {
+            name: value if isinstance(value, Mean) else Mean(value, jnp.int32(1)) for name, value in metrics.items()
+        }
+
+    def advance(index: Array, loop: tuple[Tree, dict[str, Mean]]) -> tuple[Tree, dict[str, Mean]]:
+        state, metrics = counted(index, loop[0])
+        return state, jax.tree.map(jnp.add, loop[1], metrics)
+
+    nothing = trees.zeros(counted.eval_shape(jnp.int32(0), state)[1])
+    return jax.lax.fori_loop(jnp.int32(0), across_seeds(jnp.int32(count)), advance, (state, nothing))

@@ -50,15 +50,17 @@ def find_devices(wanted: int | None, earlier: int | None = None) -> int:
     return min(present, max(cores(), wanted or earlier or 1)) if jax.default_backend() == "cpu" else present
 
 
-def check_memory(shapes: Tree, devices: int, seeds: int) -> None:
-    """Refuses a state that cannot fit, before any of it is allocated."""
-    needed = trees.size_in_bytes(shapes) * max(seeds, devices)
+def check_memory(shapes: Tree, replay: Tree, devices: int, seeds: int) -> None:
+    """Refuses a state that cannot fit, before any of it is allocated. `replay` is the part that is replay buffers."""
+    needed, buffers = (trees.size_in_bytes(part) * max(seeds, devices) for part in (shapes, replay))
     accelerator = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     room = accelerator * devices if accelerator else psutil.virtual_memory().available
     if needed > room:
+        what, remedy = ("training state", "num_envs, num_seeds or the size of the networks")
+        if buffers > needed / 2:
+            what, remedy = "replay buffer", "algo.buffer_size"
         raise UsageError(
-            f"The training state needs {needed / 1e9:,.1f} GB, but {room / 1e9:,.1f} GB of memory is free. "
-            "Lower num_envs, num_seeds or the size of the networks."
+            f"The {what} needs {needed / 1e9:,.1f} GB, but {room / 1e9:,.1f} GB of memory is free. Lower {remedy}."
         )
 
 
