@@ -66,6 +66,10 @@ class Algorithm(ABC):
         """Settings, or groups of them, that have no effect here, each with the reason. Giving one is an error."""
         return {}
 
+    def derived(self) -> dict[str, Any]:
+        """Definite values for settings whose defaults depend on others. They are stored when the run is created."""
+        return {}
+
     def useful_devices(self, available: int) -> int:
         """How many devices to use when the user does not say."""
         return 1
@@ -86,4 +90,7 @@ class Algorithm(ABC):
     def with_coefficients(self, coefficients: dict[str, Array]) -> Self:
         traced = copy.copy(self)
         traced.settings = self.settings.model_copy(update=coefficients)
+        for name, part in vars(self).items():
+            if isinstance(part, Algorithm):  # One that this is composed from.
+                setattr(traced, name, part.with_coefficients(coefficients))
         return traced

@@ -118,6 +118,8 @@ class Config(Section):
     """Apply the values that shoal has tuned for this algorithm and environment."""
     steps: StepCount = 1_000_000
     """Environment steps for each seed. The run does at least this many."""
+    episodes: StepCount | None = None
+    """A budget in training episodes, for evolution. If `steps` is given too, the first to be reached ends the run."""
     seed: Whole = 0
     """The seed, or the first of several."""
     num_seeds: Annotated[Count, Field(le=4096)] = 1

@@ -48,6 +48,7 @@ def test_the_folder_holds_what_is_promised(seven):
         "approx_kl",
         "clip_fraction",
         "explained_variance",
+        "episodes",
         "return",
         "length",
     ]

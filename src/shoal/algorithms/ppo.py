@@ -286,6 +286,9 @@ class PPO(Algorithm):
                 "Change num_envs, algo.minibatches or devices."
             )
 
+    def derived(self) -> dict[str, int]:
+        return {"algo.decay_steps": self.settings.decay_steps or self.config.steps}
+
     def unused(self) -> dict[str, str]:
         reasons = {} if self._recurrent else {"algo.chunk_length": "no network is recurrent"}
         return reasons | ({} if self.settings.lr_decay else {"algo.decay_steps": "algo.lr_decay is off"})

@@ -18,6 +18,7 @@ from shoal.console import say
 from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.errors import TrainingError, UsageError
+from shoal.settings import Config
 from shoal.storage.checkpoints import Damaged
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.training import cluster, compiling, keys, placement, snapshot
@@ -31,9 +32,11 @@ from shoal.training.trainer import Trainer
 _PACKAGES = ("shoal-rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "jumanji")
 
 
-def is_complete(folder: RunFolder, steps: int) -> bool:
+def is_complete(folder: RunFolder, config: Config) -> bool:
     summary = folder.summary()
-    return summary is not None and summary["final"]["step"] >= steps
+    if summary is None:
+        return False
+    return summary["final"]["step"] >= config.steps or summary["final"]["episodes"] >= (config.episodes or math.inf)
 
 
 class Job:
@@ -49,8 +52,8 @@ class Job:
         self._env = registry.make(source, request.env_settings)
         try:
             self._algorithm, self.settings = resolve.settle(request, self._env, available, earlier)
-            self._config = self._algorithm.config
-            self._collector = collector_for(self._env, source, self._config, self._algorithm.policy)
+            self.config = self._algorithm.config
+            self._collector = collector_for(self._env, source, self.config, self._algorithm.policy)
         except BaseException:
             self._env.close()
             raise
@@ -61,10 +64,10 @@ class Job:
 
     def run(self) -> None:
         journals = self._journals()
-        pending = [journal for journal in journals if not is_complete(journal.folder, self._config.steps)]
+        pending = [journal for journal in journals if not is_complete(journal.folder, self.config)]
         weights = jax.eval_shape(self._algorithm.init_weights, keys.roots(0)[0])
         unstarted = any(not checkpoint_steps(journal.folder.path) for journal in pending)
-        borrowed = borrowing.borrow(self._config.init, weights) if self._config.init.run and unstarted else {}
+        borrowed = borrowing.borrow(self.config.init, weights) if self.config.init.run and unstarted else {}
         trainer = Trainer(self._algorithm, self._collector, borrowed)
         shapes = trainer.shapes()
         placement.check_memory(
@@ -75,7 +78,7 @@ class Job:
         with contextlib.ExitStack() as stack, StopRequest() as stop:
             self._open(stack, journals, pending)
             evaluator = Evaluator(
-                self._collector, self._config.eval.greedy, strict=is_strict(self._algorithm.rollout), poll=stop.check
+                self._collector, self.config.eval.greedy, strict=is_strict(self._algorithm.rollout), poll=stop.check
             )
             for cohort in [pending] if self._together else [[journal] for journal in pending]:
                 for group, states in self._restore(cohort, trainer, shapes, weights):
@@ -94,7 +97,7 @@ class Job:
                 self._root.write_summary(_pooled([journal.folder.summary() for journal in journals]))
 
     def _journals(self) -> list[Journal]:
-        config = self._config
+        config = self.config
         if config.num_seeds == 1:
             return [Journal(self._root, config)]
         return [
@@ -126,7 +129,7 @@ class Job:
                 folder.check_free()
                 folder.create(settings, self._env.spec, provenance)
         say(
-            f"Training {self._config.algorithm} on {self._config.environment} in {self._root.path}, on {self.settings['devices']} device(s)."
+            f"Training {self.config.algorithm} on {self.config.environment} in {self._root.path}, on {self.settings['devices']} device(s)."
         )
 
     def _restore(
@@ -188,6 +191,7 @@ def _pooled(summaries: list[Any]) -> dict[str, Any]:
             return None
         returns = [entry["return"] for entry in entries]
         mean = None if None in returns else float(np.mean(returns))
-        return {"step": min(entry["step"] for entry in entries), "return": mean, "returns": returns}
+        reached = {key: min(entry[key] for entry in entries) for key in ("step", "episodes") if key in entries[0]}
+        return {**reached, "return": mean, "returns": returns}
 
     return {name: pool([summary[name] for summary in summaries]) for name in ("final", "best", "absolute")}

@@ -78,7 +78,7 @@ def train(
                 f"{key}={syntax.show(value)}" for key, value in request.tuned.items() if key in job.settings
             )
             say(f"Tuned for this environment (tuned=false skips them): {values}")
-        if not _says_complete(RunFolder(path), request.config):
+        if not _says_complete(RunFolder(path), job.config):
             job.run()
     return _result(RunFolder(path))
 
@@ -92,10 +92,13 @@ def resume(
     """
     folder, changes = RunFolder(run), syntax.flatten(settings or {})
     saved = folder.settings()
-    for key in stored.without(changes, "steps", *_MAY_CHANGE):
+    for key in stored.without(changes, "steps", "episodes", *_MAY_CHANGE):
         raise UsageError(
             f"{key} cannot change when a run is resumed. To build on its weights, train with init.run={run}."
         )
+    if changes.keys() & {"steps", "episodes"} and saved.get("episodes"):
+        # A new budget replaces the old one, whichever unit that was in.
+        changes = {"steps": changes.get("episodes", 0) * saved["env.time_limit"], "episodes": None} | changes
     stored.require_trust(stored.without(saved, "environment") if env else saved, folder.path, trust)
     request = resolve.request(
         stored.without(saved, "devices") | changes | ({"environment": env} if isinstance(env, str) else {})
@@ -139,7 +142,7 @@ def _refuse_changes(folder: RunFolder, settings: dict[str, Any]) -> None:
 
 
 def _says_complete(folder: RunFolder, config: Config) -> bool:
-    if complete := is_complete(folder, config.steps):
+    if complete := is_complete(folder, config):
         say(f"{folder.path} is already complete. To extend it: shoal resume {folder.path} steps=N")
     return complete
 

@@ -51,3 +51,29 @@ masac:
 td3:
   about: Twin delayed DDPG
   class: shoal.algorithms.td3:TD3
+es:
+  about: Canonical evolution strategy
+  class: shoal.algorithms.es:ES
+openes:
+  about: OpenAI's evolution strategy
+  like: es
+  settings:
+    algo: {strategy: openes, mirrored: true}
+ars:
+  about: Augmented random search
+  like: es
+  settings:
+    algo: {strategy: ars}
+cma_es:
+  about: Covariance matrix adaptation, for small networks
+  like: es
+  settings:
+    algo: {strategy: cma_es}
+sep_cma_es:
+  about: CMA-ES with a diagonal covariance
+  like: es
+  settings:
+    algo: {strategy: sep_cma_es}
+erl_es:
+  about: An evolution strategy and TD3 learners that share their experience
+  class: shoal.algorithms.erl:ERL

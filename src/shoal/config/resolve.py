@@ -87,6 +87,10 @@ def settle(request: Request, env: Any, available: int, earlier: int | None = Non
     unused = _unused(config) | unused_by(env) | draft.unused()
     if not draft.replays:
         unused["checkpoint.replay"] = f"{config.algorithm} has no replay"
+    if isinstance(draft.rollout, Steps):
+        unused["episodes"] = f"{config.algorithm} does not play whole episodes"
+    elif config.episodes and "steps" not in request.given:
+        config = config.model_copy(update={"steps": config.episodes * spec.time_limit})
     refuse_unused(request.given, unused)
     if isinstance(env, PythonEnv):
         if (config.devices or 1) > 1:
@@ -108,16 +112,18 @@ def settle(request: Request, env: Any, available: int, earlier: int | None = Non
         raise UsageError(f"num_envs={config.num_envs} does not divide over devices={devices}. Change either.")
     every = config.eval.every or max(1, config.steps // 10)
     absolute = config.eval.absolute_episodes
-    values = schema.flat(config) | {
-        "devices": devices,
-        "env.time_limit": spec.time_limit,
-        "eval.every": every,
-        "eval.metric": config.eval.metric or ("win_rate" if "win_rate" in metrics else "return"),
-        "eval.absolute_episodes": 10 * config.eval.episodes if absolute is None else absolute,
-        "checkpoint.every": config.checkpoint.every or every,
-    }
-    if values.get("algo.decay_steps") == 0:
-        values["algo.decay_steps"] = config.steps
+    values = (
+        schema.flat(config)
+        | draft.derived()
+        | {
+            "devices": devices,
+            "env.time_limit": spec.time_limit,
+            "eval.every": every,
+            "eval.metric": config.eval.metric or ("win_rate" if "win_rate" in metrics else "return"),
+            "eval.absolute_episodes": 10 * config.eval.episodes if absolute is None else absolute,
+            "checkpoint.every": config.checkpoint.every or every,
+        }
+    )
     algorithm = request.kind(
         schema.validate(values | {"devices": 1 if together else devices}, request.kind.Settings), spec
     )

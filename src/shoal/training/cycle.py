@@ -36,6 +36,7 @@ class Report(NamedTuple):
     """What one iteration tells the host."""
 
     steps: Array
+    episodes: Array
     faulty: Array
     """The first environment that returned a non-finite number, or -1."""
     metrics: Metrics
@@ -136,7 +137,7 @@ def _report_steps(so_far: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
     returns, lengths, ended, faulty = parallel.gathered(jnp.concatenate(columns, -1, jnp.float32)).T
     metrics = {"return": Mean(returns.sum(), ended.sum()), "length": Mean(lengths.sum(), ended.sum())}
     return PerEnv(last), Report(
-        jnp.int32(len(done) * len(ended)), jnp.where(faulty.any(), faulty.argmax(), -1), metrics
+        jnp.int32(len(done) * len(ended)), jnp.int32(ended.sum()), jnp.where(faulty.any(), faulty.argmax(), -1), metrics
     )
 
 
@@ -147,4 +148,4 @@ def _report_episodes(episodes: Episodes) -> Report:
         "length": Mean(jnp.where(sound, episodes.lengths, 0).sum(), sound.sum()),
         "non_finite_episodes": Mean((~sound).sum(), len(sound)),
     }
-    return Report(episodes.lengths.sum(), jnp.int32(-1), metrics)
+    return Report(episodes.lengths.sum(), jnp.int32(len(sound)), jnp.int32(-1), metrics)

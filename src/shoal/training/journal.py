@@ -33,7 +33,7 @@ class Progress:
     """The host's part of a checkpoint."""
 
     step: int = 0
-    iteration: int = 0
+    episodes: int = 0
     seconds: float = 0.0
     logged_step: int = 0
     log_bytes: int = 0
@@ -76,7 +76,7 @@ class Journal:
         progress = self.progress
         self._check(reports)
         progress.step += int(reports.steps.sum(dtype=np.int64))
-        progress.iteration += len(reports.steps)
+        progress.episodes += int(reports.episodes.sum(dtype=np.int64))
         progress.training_seconds += seconds
         for name, metric in reports.metrics.items():
             if isinstance(metric, Latest):
@@ -125,6 +125,7 @@ class Journal:
             "seconds": round(time.perf_counter() - self._origin, 3),
             "steps_per_second": round((progress.step - progress.logged_step) / progress.training_seconds, 1),
             **scores,
+            "train/episodes": progress.episodes,
             **{f"train/{name}": trained[name] for name in sorted(trained)},
         }
         if save:
@@ -172,7 +173,7 @@ class Journal:
             name: {"step": entry["step"], "return": entry["return"], metric: entry["score"], "policy": entry["policy"]}
             for name, entry in (("final", latest), ("best", best))
         }
-        summary["absolute"] = None
+        summary["final"]["episodes"], summary["absolute"] = self.progress.episodes, None
         if episodes := self.config.eval.absolute_episodes:
             seeds = keys.episode_seeds(self.config.seed, episodes, keys.Purpose.ABSOLUTE)
             scores = _means(evaluator.scores(self._best[best["policy"]], seeds))

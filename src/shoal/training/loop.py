@@ -37,13 +37,12 @@ class Loop:
         self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
         self.failures: list[tuple[Journal, Diverged]] = []
 
-    def run(self, iterations: int | None = None) -> None:
-        """Trains to the budget in steps, or to `iterations` if that comes first."""
+    def run(self) -> None:
         config, most = self._config, 1
         with Display(config.steps, self._progress.step) as display:
             try:
                 while self._live:
-                    step, left = self._progress.step, (iterations or 2**62) - self._progress.iteration
+                    step, left = self._progress.step, self._generations_left()
                     finished = step >= config.steps or left <= 0
                     if step >= _next_multiple(self._progress.logged_step, config.eval.every):
                         self._evaluate(display)
@@ -68,6 +67,12 @@ class Loop:
                 raise
         for journal in self._live.values():
             journal.finish(self._evaluator)
+
+    def _generations_left(self) -> int:
+        """Under a budget in episodes."""
+        if self._config.episodes is None:
+            return MOST_ITERATIONS
+        return -((self._progress.episodes - self._config.episodes) // self._trainer.episodes_per_iteration)
 
     def _train(self, most: int, display: Display) -> int:
         """Runs one chunk, and returns how many iterations the next should have."""

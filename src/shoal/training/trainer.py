@@ -12,7 +12,7 @@ from shoal.training.collector import Collector
 from shoal.training.compiling import Program
 from shoal.training.cycle import Cycle, Report, State, digits
 from shoal.training.placement import Placement
-from shoal.types import Weights
+from shoal.types import Weights, WholeEpisodes
 
 
 class Trainer:
@@ -22,6 +22,12 @@ class Trainer:
         self._coefficients = {name: np.float32(value) for name, value in algorithm.coefficients().items()}
         self._init = Program(self._cycle.init)
         self._state: State | None = None
+
+    @property
+    def episodes_per_iteration(self) -> int:
+        rollout = self._algorithm.rollout
+        assert isinstance(rollout, WholeEpisodes)
+        return rollout.members * rollout.each
 
     def shapes(self) -> State:
         """Of one seed's state."""
