@@ -51,6 +51,7 @@ class Rig:
         self.collector = CompiledCollector(self.env, self.algorithm.policy)
         self.cycle = Cycle(self.algorithm, self.collector)
         self.state = Program(self.cycle.init)(keys.roots(0), {})
+        self._collect = Program(self._ask_and_collect)
         self._iterate = Program(lambda state: self.cycle(state, self.algorithm.coefficients()))
 
     @property
@@ -69,13 +70,13 @@ class Rig:
     def collect(self):
         """The next iteration's behaviour and experience, without learning from them."""
 
-        def collect(state):
-            state, behaviour, key = self.cycle.ask(state, self.algorithm.coefficients())
-            if state.environments is None:
-                return behaviour, self.collector.episodes(behaviour, key, self.algorithm.rollout)
-            return behaviour, self.collector.steps(state.environments, behaviour, key, self.algorithm.rollout.length)[1]
+        return self._collect(self.state)
 
-        return Program(collect)(self.state)
+    def _ask_and_collect(self, state):
+        state, behaviour, key = self.cycle.ask(state, self.algorithm.coefficients())
+        if state.environments is None:
+            return behaviour, self.collector.episodes(behaviour, key, self.algorithm.rollout)
+        return behaviour, self.collector.steps(state.environments, behaviour, key, self.algorithm.rollout.length)[1]
 
 
 def lines(run):
@@ -93,6 +94,12 @@ def assert_same_run(first, second):
     assert (first / "summary.json").read_text() == (second / "summary.json").read_text()
     for item in ("state", "policies"):
         np.testing.assert_equal(stored(first, item), stored(second, item))
+
+
+def assert_close_weights(first, second):
+    ours, theirs = stored(first, "policies"), stored(second, "policies")
+    for name in (name for name in ours if name.startswith("last")):
+        np.testing.assert_allclose(ours[name], theirs[name], atol=2e-3, rtol=2e-3, err_msg=name)
 
 
 def start(*arguments, **options):

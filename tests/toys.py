@@ -97,3 +97,36 @@ class Encoder(nn.Module):
     def __call__(self, observation):
         assert observation["rest"][0].shape == (2, 17)
         return nn.relu(nn.Dense(6, name="inner")(observation["cue"]))
+
+
+class Balance:
+    """One step. Two agents share -(a + b - 1)^2 - (a - b - 0.4)^2, which is best, at 0, for a = 0.7 and b = 0.3."""
+
+    spec = shoal.EnvSpec(2, UNIT, 1)
+
+    def reset(self, key):
+        return (), shoal.TimeStep(jnp.ones((2, 1)))
+
+    def step(self, state, action, key):
+        a, b = action[:, 0]
+        return (), shoal.TimeStep(jnp.ones((2, 1)), -((a + b - 1) ** 2) - (a - b - 0.4) ** 2, terminated=True)
+
+
+class Cliff:
+    """Pays its action for four steps, but one above `edge` makes everything NaN."""
+
+    spec = shoal.EnvSpec(1, UNIT, 4)
+
+    def __init__(self, edge=0.0):
+        self.edge = edge
+
+    def reset(self, key):
+        return (), shoal.TimeStep(jnp.ones((1, 2)))
+
+    def step(self, state, action, key):
+        scale = jnp.where(action[0, 0] > self.edge, jnp.nan, 1.0)
+        return (), shoal.TimeStep(jnp.ones((1, 2)) * scale, action[0, 0] * scale)
+
+
+def negate_rewards(sequences, key):
+    return sequences._replace(after=sequences.after._replace(reward=-sequences.after.reward))

@@ -45,7 +45,7 @@ def _resume(args: Arguments) -> None:
 
 
 def _trial_options(args: Arguments) -> dict[str, Any]:
-    names = ("checkpoint", "policy", "env", "episodes", "seed", "trust")
+    names = ("checkpoint", "policy", "env", "episodes", "seed", "silence", "trust")
     return {"settings": syntax.read_words(args.words)} | {name: getattr(args, name) for name in names}
 
 
@@ -54,6 +54,16 @@ def _eval(args: Arguments) -> None:
         scores = shoal.evaluate(args.run, **_trial_options(args))
     means = ", ".join(f"{name} {value:.6g}" for name, value in scores.items() if isinstance(value, float))
     print(json.dumps(scores) if args.json else f"step {scores['step']:,}, {len(scores['returns'])} episodes: {means}")
+
+
+def _record(args: Arguments) -> None:
+    print(shoal.record(args.run, args.out, layers=args.layers or (), replay=args.replay, **_trial_options(args)))
+
+
+def _inspect(args: Arguments) -> None:
+    print(
+        shoal.inspect(args.file, args.out, decode=args.decode, event=args.event, agent=args.agent, export=args.export)
+    )
 
 
 def _render(args: Arguments) -> None:
@@ -114,6 +124,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         add("--env", help="play in another environment, without the run's env.* settings")
         add("--episodes", type=int, metavar="N")
         add("--seed", type=int, metavar="N", help="picks the episodes (default: the run's seed)")
+        add("--silence", metavar="UNITS", help="hold these hidden units at zero, like 3,7,10-20 or all")
+
+    def page(add: Any) -> None:
+        add("--out", required=True, metavar="PAGE.html")
+        add("--export", metavar="DIR", help="also write each figure as PDF and its numbers as CSV")
 
     add = command("train", _train, "Train an algorithm on an environment.", request, trust)
     add("--out", metavar="RUN", help="the run folder (default: a new one under runs/)")
@@ -123,6 +138,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("words", nargs="*", metavar="steps=N", help="also devices, workers, checkpoint.* and log.*")
     add = command("eval", _eval, "Score a checkpoint.", trial, trust)
     add("--json", action="store_true", help="print one JSON object")
+    add = command("record", _record, "Record episodes with the network's activity.", trial, trust)
+    add("--out", required=True, metavar="FILE.h5")
+    add("--layers", metavar="NAME,...", help="also record these layers, such as hidden_0 or encoder.conv_0_0")
+    add("--replay", metavar="FILE.h5", help="feed the policy this recording's observations, open-loop")
+    add = command("inspect", _inspect, "Analyse a recording.", page)
+    add("file", metavar="FILE.h5")
+    add("--decode", default="action", metavar="NAME", help="the variable for tuning and decoding (default: action)")
+    add("--event", metavar="NAME", help="average around steps where this becomes non-zero (default: reward)")
+    add("--agent", type=int, default=0, metavar="N")
     add = command("render", _render, "Draw an episode with the suite's own renderer.", trial, trust)
     add("--out", type=Path, required=True, metavar="FILE.gif")
     add = command("check", _check, "Try an environment against the contract.")

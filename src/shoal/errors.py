@@ -12,6 +12,10 @@ class TrainingError(RuntimeError):
     """Work that started well could not go on: a non-finite loss, a failing environment, a full disk."""
 
 
+class Diverged(TrainingError):
+    """One seed met a non-finite number. Any others can go on."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM, raised once the work so far is saved."""
 

@@ -9,6 +9,7 @@ from shoal.cli import main
 from shoal.config import resolve
 
 BASE = ["ppo", toy("Counter")]
+CONTINUOUS = [toy("Counter"), "env.continuous=true"]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,28 @@ BASE = ["ppo", toy("Counter")]
         ([*BASE, f"net.encoder={toy('Encoder')}"], "must be a Flax module"),
         ([*BASE, "init.run=nowhere"], "not a run folder"),
         ([*BASE, "num_envs=2e9", "algo.rollout_length=1", "net.core=lstm"], "GB"),
+        ([*BASE, "workers=2"], "JAX environment"),
+        ([*BASE, "checkpoint.replay=false"], "has no replay"),
+        ([*BASE, "num_seeds=3", "devices=2"], "does not divide"),
+        (["sac", toy("Counter")], "These algorithms can: rec_ippo"),
+        (["r2d2", *CONTINUOUS], "continuous actions"),
+        (
+            ["sac", toy("Match"), "env.actions=continuous", "algo.buffer_size=2e9"],
+            "GB of memory is free. Lower algo.buffer_size",
+        ),
+        (["sac", *CONTINUOUS, "algo.buffer_size=10"], "must hold the warm-up"),
+        (["sac", *CONTINUOUS, "net.core=gru"], "cannot train a core"),
+        (["sac", *CONTINUOUS, "algo.alpha=0.2"], "no effect"),
+        (["td3", *CONTINUOUS, "eval.greedy=false"], "deterministic"),
+        (["openes", *CONTINUOUS, "algo.population=7"], "Make it even"),
+        (["openes", *CONTINUOUS, "algo.elites=7"], "no effect"),
+        (["es", *CONTINUOUS, "algo.elites=129"], "only 128"),
+        (["es", *CONTINUOUS, "critic.hidden=[3]"], "no critic"),
+        (["cma_es", *CONTINUOUS, "net.hidden=[64,64]"], "sep_cma_es"),
+        (["erl_es", *CONTINUOUS, "algo.actors=5", "algo.elites=4"], "more than algo.elites"),
+        (["erl_es", *CONTINUOUS, "algo.buffer_size=100"], "one generation"),
+        (["r2d2", toy("Counter"), "algo.period=20"], "never be trained"),
+        (["r2d2", toy("Counter"), "algo.transform=builtins:max"], "algo.transform must return"),
         ([*BASE, "--config", "absent.yaml"], "Cannot read"),
     ],
 )

@@ -128,7 +128,9 @@ class ERL(Algorithm):
             state.evolution.statistics, steps.before._replace(alive=steps.before.alive & real[..., None])
         )
 
-        fitness = jax.ops.segment_sum(episodes.returns, self._player) / np.bincount(self._player)
+        fitness = jax.ops.segment_sum(
+            episodes.returns, self._player, settings.population + settings.actors
+        ) / np.bincount(self._player)
         members, actors = jnp.split(fitness, [settings.population])
         weights = self.selection(members, jnp.where(clock.iteration >= settings.warmup_generations, actors, jnp.nan))
         first_played = np.searchsorted(self._player, np.arange(len(fitness))) // self.rollout.each

@@ -135,9 +135,12 @@ class OffPolicy(Algorithm):
             return sum(losses, jnp.zeros(())), metrics
 
         gradient, metrics = jax.grad(loss, has_aux=True)(agent.critics.params)
-        return agent._replace(
-            critics=agent.critics.step(gradient, self.settings.critic_lr, self.settings.max_grad_norm)
-        ), metrics
+        rate, max_norm, separate = self.settings.critic_lr, self.settings.max_grad_norm, self.critics.network.separate
+        return agent._replace(critics=agent.critics.step(gradient, rate, max_norm, separate=separate)), metrics
+
+    def step_actor(self, agent: Agent, gradient: Tree) -> Agent:
+        rate, max_norm, separate = self.settings.lr, self.settings.max_grad_norm, self.policy.network.separate
+        return agent._replace(actor=agent.actor.step(gradient, rate, max_norm, separate=separate))
 
     def follow(self, agent: Agent) -> Agent:
         """Polyak averaging of the target networks."""

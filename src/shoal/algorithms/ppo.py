@@ -246,8 +246,8 @@ class PPO(Algorithm):
         critic_lr = settings.lr if settings.critic_lr is None else settings.critic_lr
         limits = settings.max_grad_norm, settings.adam_epsilon
         return state._replace(
-            actor=state.actor.step(gradient["actor"], settings.lr * left, *limits),
-            critic=state.critic.step(gradient["critic"], critic_lr * left, *limits),
+            actor=state.actor.step(gradient["actor"], settings.lr * left, *limits, self.policy.network.separate),
+            critic=state.critic.step(gradient["critic"], critic_lr * left, *limits, self.critic.network.separate),
         )
 
     def _minibatches(self, key: Array) -> Array:

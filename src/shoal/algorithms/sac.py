@@ -85,7 +85,7 @@ class SAC(OffPolicy):
         (loss, log_prob), gradient = jax.value_and_grad(self.actor_loss, has_aux=True)(
             agent.actor.params, agent, statistics, batch, noise
         )
-        agent = agent._replace(actor=agent.actor.step(gradient, settings.lr, settings.max_grad_norm))
+        agent = self.step_actor(agent, gradient)
         metrics = {"actor_loss": loss, "entropy": -alive_mean(log_prob, alive), "alpha": self.alpha(agent).mean()}
         if agent.temperature is None:
             return agent, metrics

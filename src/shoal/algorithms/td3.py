@@ -71,5 +71,4 @@ class TD3(OffPolicy):
 
     def update_actor(self, agent: Agent, statistics: Weights, batch: Batch, noise: Array) -> tuple[Agent, Metrics]:
         loss, gradient = jax.value_and_grad(self.actor_loss)(agent.actor.params, agent, statistics, batch)
-        actor = agent.actor.step(gradient, self.settings.lr, self.settings.max_grad_norm)
-        return self.follow(agent._replace(actor=actor)), {"actor_loss": loss}
+        return self.follow(self.step_actor(agent, gradient)), {"actor_loss": loss}

@@ -9,6 +9,7 @@ from shoal import syntax
 from shoal.api import stored
 from shoal.api.environments import collector_for, name_of
 from shoal.api.loading import load
+from shoal.api.probing import Units, silence_mask
 from shoal.config import resolve
 from shoal.envs import registry
 from shoal.envs.registry import Source
@@ -88,6 +89,7 @@ def evaluate(
     env: Source | None = None,
     episodes: int | None = None,
     seed: int | None = None,
+    silence: Units = None,
     trust: bool = False,
 ) -> dict[str, Any]:
     """Scores a checkpoint. With no options, this reproduces the score that was logged at its step.
@@ -99,7 +101,7 @@ def evaluate(
         run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
     )
     with contextlib.closing(trial):
-        scores = trial.evaluator().scores(trial.loaded.params, trial.seeds)
+        scores = trial.evaluator(silence=silence_mask(trial.loaded, silence)).scores(trial.loaded.params, trial.seeds)
     return {
         "step": trial.loaded.step,
         **{name: as_json(values.mean()) for name, values in scores.items()},

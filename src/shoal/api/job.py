@@ -77,8 +77,10 @@ class Job:
         failures = []
         with contextlib.ExitStack() as stack, StopRequest() as stop:
             self._open(stack, journals, pending)
+            # Several processes can stop only where they agree to, which is between chunks.
+            poll = stop.check if jax.process_count() == 1 else lambda: None
             evaluator = Evaluator(
-                self._collector, self.config.eval.greedy, strict=is_strict(self._algorithm.rollout), poll=stop.check
+                self._collector, self.config.eval.greedy, strict=is_strict(self._algorithm.rollout), poll=poll
             )
             for cohort in [pending] if self._together else [[journal] for journal in pending]:
                 for group, states in self._restore(cohort, trainer, shapes, weights):

@@ -19,3 +19,12 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"Cannot make the folder {path}: {error.strerror}.") from None
+
+
+def export_folder(path: str | Path | None) -> Path | None:
+    if path is None:
+        return None
+    if any(Path(path).glob("*.pdf")) or any(Path(path).glob("*.csv")):
+        raise UsageError(f"{path} already holds PDF or CSV files, which could be overwritten. Choose another --export.")
+    make_folder(Path(path))
+    return Path(path)

@@ -12,6 +12,7 @@ import numpy as np
 
 from shoal.api.evaluating import Trial
 from shoal.api.outputs import check_new
+from shoal.api.probing import Units, silence_mask
 from shoal.envs import registry
 from shoal.envs.animation import save_gif
 from shoal.envs.jax_env import JaxEnv
@@ -19,13 +20,17 @@ from shoal.errors import UsageError, describe
 from shoal.training import keys
 
 
-def render(run: str, out: Path, **options: Any) -> float:
+def render(run: str, out: Path, silence: Units = None, **options: Any) -> float:
     """Draws the first episode that `eval` would play, and returns its return."""
     check_new(out, ".gif")
     with contextlib.closing(Trial(run, **options)) as trial, contextlib.redirect_stdout(sys.stderr):
         if options.get("episodes") not in (None, 1):
             raise UsageError("render draws one episode. Choose which with --seed, and leave out --episodes.")
-        episode = next(trial.evaluator().play(trial.loaded.params, trial.seeds[:1], watch=True))
+        episode = next(
+            trial.evaluator(silence=silence_mask(trial.loaded, silence)).play(
+                trial.loaded.params, trial.seeds[:1], watch=True
+            )
+        )
         assert episode.steps is not None
         draw = _draw_jax if isinstance(trial.env, JaxEnv) else _draw_python
         with tempfile.TemporaryDirectory(dir=out.parent) as scratch:

@@ -51,6 +51,9 @@ masac:
 td3:
   about: Twin delayed DDPG
   class: shoal.algorithms.td3:TD3
+r2d2:
+  about: Recurrent Q-learning with prioritised sequence replay
+  class: shoal.algorithms.r2d2:R2D2
 es:
   about: Canonical evolution strategy
   class: shoal.algorithms.es:ES

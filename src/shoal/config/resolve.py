@@ -84,7 +84,7 @@ def settle(request: Request, env: Any, available: int, earlier: int | None = Non
     check_greedy(request)
     config = request.config
     draft = request.kind(config, spec)
-    unused = _unused(config) | unused_by(env) | draft.unused()
+    unused = _unused(config, spec.num_agents) | unused_by(env) | draft.unused()
     if not draft.replays:
         unused["checkpoint.replay"] = f"{config.algorithm} has no replay"
     if isinstance(draft.rollout, Steps):
@@ -165,8 +165,12 @@ def refuse_unused(given: dict[str, Any], unused: dict[str, str]) -> None:
             raise UsageError(f"{key} has no effect here, because {reason}. Remove it.")
 
 
-def _unused(config: Config) -> dict[str, str]:
+def _unused(config: Config, agents: int) -> dict[str, str]:
     reasons = {} if config.init.run else {"init.checkpoint": "init.run is not set"}
+    if agents == 1:
+        reasons |= dict.fromkeys(["algo.share_parameters", "algo.agent_id"], "there is only one agent")
+    elif not config.algo.share_parameters:
+        reasons["algo.agent_id"] = "each agent has its own parameters"
     for name, net in (("net", config.net), ("critic", config.critic)):
         if net.core == "none":
             reasons |= dict.fromkeys([f"{name}.core_size", f"{name}.post"], f"{name}.core is none")

@@ -18,6 +18,7 @@ class Critic:
         self._sees_state = centralised and spec.global_state is not None
         self._state_spec = spec.global_state if self._sees_state and config.algo.normalise_observations else None
         together = spec.num_agents if centralised else 1
+        self._adds_axis = self._sees_state or together > 1  # The one "agent" that sees everything.
         self.network = Network(
             config.critic,
             config.algo,
@@ -38,7 +39,7 @@ class Critic:
         else:
             seen = normalisation.standardise(timestep.observation, statistics.get("statistics"))
         batch = timestep.alive.ndim - 1
-        return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, batch), seen) if self.centralised else seen
+        return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, batch), seen) if self._adds_axis else seen
 
     def value(
         self, params: Tree, view: Tree, carry: Carry, first: Array

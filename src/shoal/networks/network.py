@@ -80,7 +80,7 @@ class Network:
     ) -> None:
         self._stack = _Stack(net, tuple(heads))
         self._observation, self._agents, self._views, self._context = observation, agents, views, context
-        self._separate = agents > 1 and not team.share_parameters
+        self.separate = agents > 1 and not team.share_parameters
         self._identify = agents > 1 and team.share_parameters and team.agent_id
         self._remembers = CORES[net.core].remembers if net.core != "none" else ()
         self._core_size = net.core_size
@@ -96,7 +96,7 @@ class Network:
         def init(key: Array) -> Tree:
             return self._stack.init(key, views, context, carry, first, None)["params"]
 
-        return jax.vmap(init)(jax.random.split(key, self._agents)) if self._separate else init(key)
+        return jax.vmap(init)(jax.random.split(key, self._agents)) if self.separate else init(key)
 
     def apply(
         self,
@@ -122,7 +122,7 @@ class Network:
         starts = jnp.broadcast_to(first[..., None], leading) if memory and first is not None else None
 
         def run(params: Tree, views: Tree, contexts: list[Array], memory: Carry, starts: Any) -> Output:
-            shape = leading[:-1] if self._separate else leading
+            shape = leading[:-1] if self.separate else leading
             output, captured = self._stack.apply(
                 {"params": params},
                 *trees.merge_axes((views, contexts), len(shape)),
@@ -135,7 +135,7 @@ class Network:
             layers = _layers(captured.get("intermediates", {}), math.prod(shape))
             return trees.split_axis(output._replace(layers=layers), shape)  # type: ignore[attr-defined]
 
-        if not self._separate:
+        if not self.separate:
             return run(params, views, contexts, memory, starts)
         agent = len(leading) - 1
         return jax.vmap(run, (0, agent, agent, agent - 1, agent), agent)(params, views, contexts, memory, starts)

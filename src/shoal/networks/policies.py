@@ -131,3 +131,46 @@ class DeterministicPolicy(NetworkPolicy):
         if noise is not None:
             action = jnp.clip(action + noise * jax.random.normal(key, action.shape), -1, 1)
         return action, {"action_mean": output}
+
+
+class QPolicy(NetworkPolicy):
+    """The legal action of highest value, under a duelling head (Wang et al. 2016).
+
+    With `feedback`, the network also sees the previous action, which the carry holds, and the previous reward.
+    """
+
+    def __init__(self, config: Config, spec: EnvSpec, feedback: bool) -> None:
+        self._feedback, self._choices = feedback, spec.action.full_mask.size
+        super().__init__(config, spec, [action_head(spec, 0.1), Head("value", 1, 0.1)], feedback * (self._choices + 1))
+
+    def initial_carry(self) -> Carry:
+        no_action = {"previous_action": jnp.zeros((self.spec.num_agents, self._choices))} if self._feedback else {}
+        return super().initial_carry() | no_action
+
+    def remember(self, carry: Carry, action: Array) -> Carry:
+        return carry | {"previous_action": jax.nn.one_hot(action, self._choices)} if self._feedback else carry
+
+    def context(self, carry: Carry, timestep: TimeStep) -> Array | None:
+        return (
+            jnp.concatenate([carry["previous_action"], jnp.tanh(timestep.reward)[..., None]], -1)
+            if self._feedback
+            else None
+        )
+
+    def contexts(self, carry: Carry, first: Array, timesteps: TimeStep, actions: Array) -> Array | None:
+        """The context at each step of sequences that began from `carry`."""
+        if not self._feedback:
+            return None
+        previous = jnp.concatenate([carry["previous_action"][None], jax.nn.one_hot(actions[:-1], self._choices)])
+        return self.context({"previous_action": jnp.where(trees.expand(first, previous), 0, previous)}, timesteps)
+
+    def q_values(self, heads: dict[str, Array], mask: Array) -> Array:
+        """V + A - mean A, with the mean over legal actions."""
+        legal_mean = jnp.where(mask, heads["head"], 0).sum(-1, keepdims=True) / jnp.maximum(
+            mask.sum(-1, keepdims=True), 1
+        )
+        return heads["value"] + heads["head"] - legal_mean
+
+    def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
+        q_values = self.q_values(heads, mask)
+        return Categorical(q_values, mask).mode(), {"q_values": q_values}

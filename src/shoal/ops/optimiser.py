@@ -23,9 +23,13 @@ class Learner(NamedTuple):
     def of(cls, params: Tree) -> "Learner":
         return cls(params, optax.scale_by_adam().init(params))
 
-    def step(self, gradient: Tree, rate: float, max_norm: float | None = None, epsilon: float = 1e-8) -> "Learner":
+    def step(
+        self, gradient: Tree, rate: float, max_norm: float | None = None, epsilon: float = 1e-8, separate: bool = False
+    ) -> "Learner":
+        """If `separate`, each leaf's first axis runs over agents with parameters of their own, which are clipped apart."""
         if max_norm is not None:
-            gradient, _ = optax.clip_by_global_norm(max_norm).update(gradient, optax.EmptyState())
+            clip = optax.clip_by_global_norm(max_norm).update
+            gradient, _ = (jax.vmap(clip) if separate else clip)(gradient, optax.EmptyState())
         direction, adam = optax.scale_by_adam(eps=epsilon).update(gradient, self.adam)
         return Learner(optax.tree.add_scale(self.params, -rate, direction), adam)
 

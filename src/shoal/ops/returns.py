@@ -10,6 +10,8 @@ from shoal.ops import trees
 from shoal.ops.parallel import across_seeds
 from shoal.types import Tree
 
+_SLOPE = 1e-3
+
 
 def advantages(
     reward: Float[Array, "time env agent"],
@@ -52,3 +54,32 @@ def successors(
 
     shifted = jax.tree.map(lambda rows: jnp.roll(rows, -1, 0), values)
     return jax.lax.while_loop(lambda loop: across_seeds(loop[1].any()), fill, (shifted, truncated.at[-1].set(True)))[0]
+
+
+def n_step(
+    reward: Float[Array, "time env agent"],
+    next_value: Float[Array, "time env agent"],
+    terminated: Bool[Array, "time env"],
+    truncated: Bool[Array, "time env"],
+    gamma: float,
+    n: int,
+) -> Float[Array, "time env agent"]:
+    """r_t + ... + gamma^(n-1) r_{t+n-1} + gamma^n V'_{t+n-1}, or fewer steps where the episode or the rows end."""
+    stops = truncated.at[-1].set(True)[..., None]
+    future = next_value
+    for _ in range(n):
+        total = reward + gamma * jnp.where(terminated[..., None], 0, future)
+        future = jnp.where(stops, next_value, jnp.roll(total, -1, 0))
+    return total
+
+
+def compress(x: Array) -> Array:
+    """h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x (Pohlen et al. 2018)."""
+    return x / (jnp.sqrt(jnp.abs(x) + 1) + 1) + _SLOPE * x
+
+
+def expand(y: Array) -> Array:
+    """The inverse of h, arranged so that float32 loses nothing to cancellation."""
+    linear = 1 + 2 * _SLOPE
+    root = 2 * jnp.abs(y) / (linear + jnp.sqrt(linear**2 + 4 * _SLOPE * jnp.abs(y)))
+    return jnp.sign(y) * root * (root + 2)

@@ -53,19 +53,23 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
     checksums = {item: _checksum(leaves) for item, leaves in arrays.items()} | {"notes": _notes_checksum(notes)}
     parts = {item: ocp.args.PyTreeSave(leaves) for item, leaves in arrays.items()}
     index = ocp.args.JsonSave({"notes": notes, "checksums": checksums})
+    folder = run.resolve() / "checkpoints"
     try:
         with _checkpointer() as checkpointer:
-            checkpointer.save(
-                run.resolve() / "checkpoints" / str(step), ocp.args.Composite(**parts, index=index), force=True
-            )
+            checkpointer.save(folder / f"{step}.new-tmp", ocp.args.Composite(**parts, index=index))
     except (OSError, ValueError) as error:  # The array store reports a full disk as a ValueError.
         raise TrainingError(
             f"Could not write the checkpoint for step {step:,}. Is the disk full? {describe(error)}"
         ) from error
     if jax.process_index() == 0:
+        # A step's name only ever comes and goes by renaming, so it never stands for half a checkpoint.
+        if (folder / str(step)).exists():
+            (folder / str(step)).rename(folder / f"{step}.old-tmp")
+        (folder / f"{step}.new-tmp").rename(folder / str(step))
         for old in checkpoint_steps(run)[:-keep]:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-            shutil.rmtree((run / "checkpoints" / str(old)).rename(run / "checkpoints" / f"{old}.old-tmp"))
+            (folder / str(old)).rename(folder / f"{old}.old-tmp")
+        for discarded in folder.glob("*.old-tmp"):
+            shutil.rmtree(discarded)
 
 
 class Checkpoint:

@@ -30,8 +30,12 @@ def _options() -> dict[str, Any]:
 class Program:
     """A function compiled for the shapes of its first call. Other shapes are an error, never a silent recompilation."""
 
-    seconds_compiling = 0.0
-    """Over all programs, so that a caller can time work apart from the compiling inside it."""
+    _seconds_compiling = 0.0
+
+    @staticmethod
+    def working_clock() -> float:
+        """Seconds on a clock that stands still while any program compiles."""
+        return time.perf_counter() - Program._seconds_compiling
 
     def __init__(self, function: Callable[..., Any], donate: bool = False) -> None:
         self._jitted = jax.jit(function, donate_argnums=(0,) if donate else ())
@@ -48,4 +52,4 @@ class Program:
     def compile(self, *arguments: Any) -> None:
         started = time.perf_counter()
         self._compiled = self._jitted.lower(*arguments).compile(_options())
-        Program.seconds_compiling += time.perf_counter() - started
+        Program._seconds_compiling += time.perf_counter() - started

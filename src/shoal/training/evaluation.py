@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.errors import TrainingError
+from shoal.errors import Diverged
 from shoal.ops import trees
 from shoal.training.collector import Collector, finite, from_environment
+from shoal.training.compiling import Program
 from shoal.types import Behaviour, Control, Transition, Weights, WholeEpisodes
 
 
@@ -16,6 +17,8 @@ class Played(NamedTuple):
     seed: int
     scores: dict[str, float]
     """`return`, `length`, and the environment's own metrics."""
+    seconds: float
+    """Its share, by steps, of the time that playing took."""
     steps: Transition | None
     """With a leading time axis, if they were asked for."""
 
@@ -60,18 +63,25 @@ class Evaluator:
         running = np.isin(np.arange(len(seeds)), slots)
         scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *self._collector.spec.metrics)}
         kept: list[Transition] = []
-        waiting = list(slots)
+        waiting, seconds, resumed = list(slots), 0.0, Program.working_clock()
         for stretch in self._collector.play(behaviour, seeds, running.copy(), watch):
             self._poll()
             stretch = jax.tree.map(np.asarray, stretch)
             running = self._add(scores, stretch, running)
             kept += [stretch] if watch else []
+            seconds += Program.working_clock() - resumed
             while waiting and not running[waiting[0]]:
                 slot = waiting.pop(0)
                 own = {name: float(values[slot]) for name, values in scores.items()}
-                yield Played(int(seeds[slot]), own, _column(kept, slot, int(own["length"])) if watch else None)
+                yield Played(
+                    int(seeds[slot]),
+                    own,
+                    seconds * own["length"] / scores["length"].sum(),
+                    _column(kept, slot, int(own["length"])) if watch else None,
+                )
             if not waiting:
                 return
+            resumed = Program.working_clock()
 
     def _add(self, scores: dict[str, np.ndarray], stretch: Transition, running: np.ndarray) -> np.ndarray:
         """Adds a stretch to the scores, and says which episodes go on."""
@@ -80,9 +90,7 @@ class Evaluator:
         real = running & (np.cumsum(ends, 0) - ends == 0)
         if self._strict and (real & broken).any():
             slot = (real & broken).any(0).argmax()
-            raise TrainingError(
-                f"Evaluation environment {slot} returned a non-finite observation or reward (NaN or inf)."
-            )
+            raise Diverged(f"Evaluation environment {slot} returned a non-finite observation or reward (NaN or inf).")
         reward = np.where(broken, np.nan, stretch.after.reward.mean(-1, dtype=float))
         scores["return"] += np.where(real, reward, 0).sum(0)
         scores["length"] += real.sum(0)

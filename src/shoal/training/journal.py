@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from shoal.analysis.curves import save_learning_curve
-from shoal.errors import TrainingError
+from shoal.errors import Diverged
 from shoal.settings import Config
 from shoal.storage import checkpoints
 from shoal.storage.loggers import Logger
@@ -22,10 +22,8 @@ from shoal.types import Latest, Weights
 
 Evaluation = dict[str, Any]
 """`step`, the winning `policy` with its `score` and `return`, and every policy's `scores`."""
-
-
-class Diverged(TrainingError):
-    """This seed cannot go on. Any others can."""
+Outcome = tuple[Evaluation, dict[str, Any]]
+"""An evaluation, and its part of a line of metrics."""
 
 
 @dataclass
@@ -109,15 +107,15 @@ class Journal:
             raise Diverged(f"The weights became non-finite by step {self.progress.step:,}. Try a lower learning rate.")
 
     def log(
-        self, policies: dict[str, Weights], evaluator: Evaluator, save: Callable[[], None] | None = None
+        self, policies: dict[str, Weights], outcome: Outcome, save: Callable[[], None] | None = None
     ) -> dict[str, Any]:
-        """Evaluates and writes a line.
+        """Writes the line for an evaluation.
 
         With `save`, this is a last evaluation between intervals. It changes nothing that a longer run would see:
         `save` writes the checkpoint first, and the line falls beyond the log length that the checkpoint holds.
         """
         progress = self.progress
-        evaluation, scores = self._evaluate(policies, evaluator)
+        evaluation, scores = outcome
         trained = {name: total / count for name, (total, count) in progress.sums.items() if count} | progress.values
         histograms = {f"train/{name}": trained.pop(name) for name in list(trained) if isinstance(trained[name], list)}
         line = {
@@ -144,7 +142,7 @@ class Journal:
             logger.write(line, histograms)
         return line
 
-    def _evaluate(self, policies: dict[str, Weights], evaluator: Evaluator) -> tuple[Evaluation, dict[str, Any]]:
+    def evaluate(self, policies: dict[str, Weights], evaluator: Evaluator) -> Outcome:
         seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
         means = {name: _means(evaluator.scores(weights, seeds)) for name, weights in policies.items()}
         scores = {name: values[str(self.config.eval.metric)] for name, values in means.items()}

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from shoal.errors import Interrupted
+from shoal.errors import Diverged, Interrupted
 from shoal.training import cluster
 from shoal.training.compiling import Program
 from shoal.training.cycle import MOST_ITERATIONS
 from shoal.training.display import Display
 from shoal.training.evaluation import Evaluator
-from shoal.training.journal import Diverged, Journal, Progress
+from shoal.training.journal import Journal, Progress
 from shoal.training.signals import StopRequest
 from shoal.training.trainer import Trainer
 from shoal.types import Weights
@@ -80,9 +80,9 @@ class Loop:
         until = min(
             config.steps, _next_multiple(step, config.eval.every), _next_multiple(step, config.checkpoint.every)
         )
-        started = time.perf_counter() - Program.seconds_compiling
+        started = Program.working_clock()
         reports = self._trainer.advance(step, until, most)
-        seconds = time.perf_counter() - Program.seconds_compiling - started
+        seconds = Program.working_clock() - started
         self._unsaved = True
         self._each(lambda index, journal: journal.absorb(reports[index], seconds))
         display.advanced(self._progress.step, (self._progress.step - step) / seconds)
@@ -90,10 +90,13 @@ class Loop:
 
     def _evaluate(self, display: Display, between_intervals: bool = False) -> None:
         policies, states, lines = self._policies(), functools.cache(self._trainer.states), []
+        # All are scored before any is logged, so that a stop in between leaves the seeds at the same point.
+        outcomes: dict[int, Any] = {}
+        self._each(lambda index, journal: outcomes.update({index: journal.evaluate(policies[index], self._evaluator)}))
 
         def log(index: int, journal: Journal) -> None:
             save = (lambda: journal.save(states()[index], policies[index])) if between_intervals else None
-            lines.append(journal.log(policies[index], self._evaluator, save))
+            lines.append(journal.log(policies[index], outcomes[index], save))
 
         self._each(log)
         self._unsaved = not between_intervals

@@ -26,7 +26,7 @@ class StopRequest:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.signal == number == signal.SIGINT:
-            raise Interrupted(number)
+            raise KeyboardInterrupt  # At no safe moment, so nothing is saved.
         self.signal = number
 
     def check(self) -> None:

@@ -1,0 +1,201 @@
+"""`record`: episodes with the network's activity, played in an environment or replayed open-loop."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from shoal import spaces
+from shoal.api import stimuli
+from shoal.api.evaluating import Trial
+from shoal.api.loading import LoadedPolicy, load
+from shoal.api.outputs import check_new
+from shoal.api.probing import Probe, Units, silence_mask
+from shoal.config import schema
+from shoal.envs.registry import Source
+from shoal.errors import TrainingError, UsageError, describe
+from shoal.ops import trees
+from shoal.storage import ragged
+from shoal.storage.recording import RecordingWriter, Variable
+from shoal.storage.run import RunFolder
+from shoal.training import compiling
+from shoal.training.evaluation import Played
+from shoal.training.signals import StopRequest
+from shoal.types import Transition
+
+Episode = dict[str, Variable]
+_EACH_AGENT = ("time", "agent")
+_ACTIVITY = ("hidden", "cell", "logits", "q_values", "action_mean", "action_std", "value", "layer", "chosen_action")
+_INTERNAL = ("sample", "log_prob", "seconds")
+
+
+def record(
+    run: str | Path,
+    out: str | Path,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    checkpoint: str | int = "last",
+    policy: str | None = None,
+    env: Source | None = None,
+    episodes: int | None = None,
+    seed: int | None = None,
+    silence: Units = None,
+    layers: str | Sequence[str] = (),
+    replay: Any = None,
+    observer: Any = None,
+    trust: bool = False,
+) -> Path:
+    """Writes the episodes that `evaluate` would play to the HDF5 file `out`, each as it finishes.
+
+    With `replay`, no environment is used: the policy is fed a recording's observations, or an array of stimuli with
+    axes `episode time agent`. An `observer` may have methods `step` and `episode`, which return dictionaries of
+    per-step values and per-episode constants. They are given the Python environment, or a JAX environment's info.
+    """
+    out, layers = Path(out), layers.split(",") if isinstance(layers, str) else list(layers)
+    check_new(out)
+    if observer is not None and not (hasattr(observer, "step") or hasattr(observer, "episode")):
+        raise UsageError("An observer needs a method `step`, a method `episode`, or both.")
+    with contextlib.ExitStack() as stack:
+        if replay is None:
+            trial = Trial(
+                run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
+            )
+            stack.callback(trial.close)
+            loaded, in_force = (
+                trial.loaded,
+                {key: value for key, value in schema.flat(trial.config).items() if key in trial.request.given},
+            )
+        elif settings or env or observer or seed is not None or (episodes is not None and episodes < 1):
+            raise UsageError(
+                "A replay uses no environment, so it takes no --env, --seed, settings or observer, and at least one episode."
+            )
+        else:
+            compiling.enable_cache()
+            loaded, in_force = load(run, checkpoint, policy, trust=trust), RunFolder(run).settings()
+        mask = silence_mask(loaded, silence)
+        probe, stop = Probe(loaded, mask, layers), stack.enter_context(StopRequest())
+        if replay is None:
+            source = _played(trial, probe, mask, observer, stop)
+        else:
+            source = itertools.islice(
+                _replayed(loaded, probe, stack.enter_context(stimuli.episodes(replay, loaded.spec))), episodes
+            )
+        attributes = {
+            "run": str(run),
+            "settings": json.dumps(in_force),
+            "checkpoint_step": loaded.step,
+            "policy": loaded.name,
+            "silenced": "" if mask is None else ",".join(map(str, np.flatnonzero(mask))),
+            "open_loop": int(replay is not None),
+        }
+        writer = stack.enter_context(contextlib.closing(RecordingWriter(out, attributes)))
+        for episode in source:
+            writer.append(episode)
+            stop.check()
+    return out
+
+
+def _named(tree: Any, name: str, axes: tuple[str, ...]) -> Episode:
+    return {path: Variable(np.asarray(leaf), axes) for path, leaf in spaces.leaves(tree, name) if leaf is not None}
+
+
+def _activity(extras: dict[str, Any]) -> Episode:
+    shared_axis = {"hidden": ("unit",), "cell": ("unit",)}
+    return {
+        name: Variable(values, _EACH_AGENT + shared_axis.get(name, ()))
+        for name, values in extras.items()
+        if name not in _INTERNAL
+    }
+
+
+def _totals(**values: Any) -> Episode:
+    return {name: Variable(np.asarray(value), complete=True) for name, value in values.items()}
+
+
+def _played(trial: Trial, probe: Probe, mask: np.ndarray | None, observer: Any, stop: StopRequest) -> Iterator[Episode]:
+    on_host = not trial.collector.compiled
+    # A Python environment can be slow, so no more episodes are under way than there are processes to step them.
+    together = max(1, trial.config.workers) if on_host else None
+    critic_fits = trial.env.spec.global_state == trial.loaded.spec.global_state
+    evaluator = trial.evaluator(silence=mask, poll=stop.check)
+    for played in evaluator.play(trial.loaded.params, trial.seeds, True if observer is None else observer, together):
+        steps = played.steps
+        assert steps is not None
+        before, last = steps.before, trees.take(steps.after._replace(info=None), -1)
+        yield {
+            **_named(before.observation, "observation", _EACH_AGENT),
+            **_named(
+                {
+                    "action": steps.action,
+                    "reward": steps.after.reward,
+                    "alive": before.alive,
+                    "action_mask": before.action_mask,
+                },
+                "",
+                _EACH_AGENT,
+            ),
+            **_named(before.global_state, "global_state", ("time",)),
+            **_activity(steps.extras | probe.read_out(steps, critic_fits)),
+            **_named(last.observation, "final_observation", ("agent",)),
+            **(_python_details(steps) if on_host else _jax_details(steps, observer)),
+            **_outcome(played, bool(last.terminated)),
+        }
+
+
+def _outcome(played: Played, terminated: bool) -> Episode:
+    length = int(played.scores["length"])
+    return _totals(
+        length=length,
+        episode_return=played.scores["return"],
+        terminated=terminated,
+        episode_seed=played.seed,
+        steps_per_second=length / played.seconds,
+    )
+
+
+def _loose(rows: list[Any], constants: Any) -> Episode:
+    """Values of no fixed form: a row for each observation, the final one included, and the episode's constants."""
+    each_step = {name: Variable(values, ("time",)) for name, values in ragged.stack(rows[:-1], "info").items()}
+    once = ragged.single(rows[-1], "final_info") | ragged.single(constants, "episode")
+    return each_step | {name: Variable(values) for name, values in once.items()}
+
+
+def _python_details(steps: Transition) -> Episode:
+    details = [*steps.before.info, steps.after.info[-1]]
+    timings = _totals(
+        seconds_reset=details[0].seconds,
+        seconds_acting=steps.extras["seconds"].sum(),
+        seconds_stepping=sum(detail.seconds for detail in details[1:]),
+    )
+    return _loose([detail.info for detail in details], details[0].constants) | timings
+
+
+def _jax_details(steps: Transition, observer: Any) -> Episode:
+    final = trees.take(steps.after.info, -1)
+    own = _named(steps.before.info, "info", ("time",)) | _named(final, "final_info", ())
+    if observer is None:
+        return own
+    infos = [*(trees.take(steps.before.info, time) for time in range(len(steps.first))), final]
+    try:
+        rows = [observer.step(info) if hasattr(observer, "step") else {} for info in infos]
+        added = _loose(rows, observer.episode(infos[0]) if hasattr(observer, "episode") else {})
+    except Exception as error:
+        raise TrainingError(f"The observer failed with {describe(error)}") from error
+    return own | added
+
+
+def _replayed(loaded: LoadedPolicy, probe: Probe, episodes: Iterator[Episode]) -> Iterator[Episode]:
+    """The source's variables stay, apart from its activity. `chosen_action` is what the policy would now have done."""
+    for episode in episodes:
+        given = stimuli.as_steps(episode, loaded.spec)
+        response = probe.open_loop(given, forced="action" in episode)
+        judged = response._replace(action=given.action) if "action" in episode else response
+        critic_fits = jax.tree.structure(given.before.global_state) == jax.tree.structure(loaded.spec.global_state)
+        activity = _activity(response.extras | probe.read_out(judged, critic_fits) | {"chosen_action": response.action})
+        kept = {name: variable for name, variable in episode.items() if name.partition(".")[0] not in _ACTIVITY}
+        yield {"action": activity["chosen_action"]} | kept | activity

@@ -1,0 +1,183 @@
+"""Recordings: one HDF5 file, laid out as netCDF-4 so that xarray sees named dimensions."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
+
+import h5py
+import numpy as np
+
+from shoal.errors import UsageError, describe, unknown
+
+FORMAT = 1
+_CHUNK_BYTES = 2**18
+
+
+class Variable(NamedTuple):
+    """One episode's part of a variable."""
+
+    values: np.ndarray
+    axes: tuple[str, ...] = ()
+    """Names for its leading axes. Any others are named after the variable."""
+    complete: bool = False
+    """Every episode has all of it, so it needs no fill value."""
+
+
+def _storage(variable: Variable) -> tuple[Any, Any]:
+    """The type to store, and the value that marks absence. Whole numbers are widened to make room for it."""
+    dtype = variable.values.dtype
+    if dtype.kind in "OU":
+        return h5py.string_dtype(), None
+    if dtype.kind == "f":
+        return np.promote_types(dtype, np.float32), np.nan
+    dtype = np.promote_types(dtype, np.int8)
+    return dtype, None if variable.complete else np.iinfo(dtype).min
+
+
+class RecordingWriter:
+    """Appends whole episodes. Dimensions grow as longer episodes and larger values arrive."""
+
+    def __init__(self, path: Path, attributes: Mapping[str, Any]) -> None:
+        self._file = h5py.File(path, "x", rdcc_nbytes=0)
+        self._file.attrs.update({"format_version": FORMAT, **attributes})
+        self._sizes: dict[str, int] = {}
+        self._variables: dict[str, tuple[h5py.Dataset, tuple[str, ...]]] = {}
+        self._grow("episode", 0)
+        self.episodes = 0
+
+    def close(self) -> None:
+        self._file.close()
+
+    def append(self, variables: Mapping[str, Variable]) -> None:
+        placed = [
+            self._place(name.replace("%", "%25").replace("/", "%2F"), variable) for name, variable in variables.items()
+        ]
+        self._grow("episode", self.episodes + 1)
+        for dataset, axes in self._variables.values():
+            dataset.resize([self._sizes[axis] for axis in axes])
+        for dataset, values in placed:
+            if values.size:
+                dataset[(self.episodes, *map(slice, values.shape))] = values if values.ndim else values[()]
+        self.episodes += 1
+        self._file.flush()
+
+    def _place(self, name: str, variable: Variable) -> tuple[h5py.Dataset, np.ndarray]:
+        """The dataset for a variable, with dimensions that are large enough, and its values at that dataset's rank."""
+        values, is_text = variable.values, variable.values.dtype.kind in "OU"
+        if name in self._variables and (self._variables[name][0].dtype.kind == "O") != is_text:
+            name += ".text" if is_text else ".number"
+        earlier, earlier_axes = self._variables.get(name, (None, ()))
+        values = values.reshape(values.shape + (1,) * (len(earlier_axes) - 1 - values.ndim))
+        axes = (
+            "episode",
+            *variable.axes,
+            *(f"{name}_dim_{index}" for index in range(values.ndim - len(variable.axes))),
+        )
+        for axis, size in zip(axes[1:], values.shape, strict=True):
+            self._grow(axis, max(1, size))
+        if len(axes) > len(earlier_axes):
+            self._create(name, variable._replace(values=values), axes, earlier, earlier_axes)
+        return self._variables[name][0], values.astype(object if is_text else self._variables[name][0].dtype)
+
+    def _create(
+        self, name: str, variable: Variable, axes: tuple[str, ...], earlier: Any, earlier_axes: tuple[str, ...]
+    ) -> None:
+        """A value that gains an axis, such as 0 becoming a position, takes its `earlier` dataset's content along."""
+        dtype, fill = _storage(variable)
+        chunk = [1 if variable.values.ndim else 256, *(max(1, size) for size in variable.values.shape)]
+        if "time" in axes:
+            chunk[1] = int(np.clip(_CHUNK_BYTES // (np.prod(chunk[2:]) * np.dtype(dtype).itemsize), 1, 64))
+        shape = [self._sizes[axis] for axis in axes]
+        dataset = self._file.create_dataset(
+            None,
+            shape,
+            dtype,
+            maxshape=[None] * len(axes),
+            chunks=tuple(chunk),
+            fillvalue=fill,
+            compression="gzip",
+            compression_opts=1,
+        )
+        if earlier is not None:
+            for episode, values in enumerate(earlier):
+                dataset[(episode, *map(slice, np.shape(values)), *[0] * (len(axes) - len(earlier_axes)))] = values
+            for dimension, axis in zip(earlier.dims, earlier_axes, strict=True):
+                dimension.detach_scale(self._file[axis])
+            del self._file[name]
+        self._file[name] = dataset
+        if fill is not None:
+            dataset.attrs["_FillValue"] = np.array([fill], dtype)
+        for dimension, axis in zip(dataset.dims, axes, strict=True):
+            dimension.attach_scale(self._file[axis])
+        self._variables[name] = dataset, axes
+
+    def _grow(self, axis: str, size: int) -> None:
+        if axis not in self._sizes:
+            self._file.create_dataset(
+                axis, (0,), np.int32, maxshape=(None,), chunks=(256,), compression="gzip"
+            ).make_scale(axis)
+        old = self._sizes.setdefault(axis, 0)
+        if size > old:
+            self._file[axis].resize((size,))
+            self._file[axis][old:] = np.arange(old, size)
+            self._sizes[axis] = size
+
+
+class Recording:
+    """Reads a recording, a variable or an episode at a time."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        try:
+            self._file = h5py.File(path, "r")
+        except OSError as error:
+            raise UsageError(f"Cannot open the recording {path}: {describe(error)[:160]}") from None
+        self.attributes = dict(self._file.attrs)
+        version = self.attributes.get("format_version")
+        if version is None or "length" not in self._file:
+            raise UsageError(f"{path} is not a shoal recording, or holds no episode.")
+        if version != FORMAT:
+            raise UsageError(
+                f"{path} has format version {version}, but this shoal reads only up to version {FORMAT}. Upgrade shoal."
+            )
+        self.settings = json.loads(self.attributes["settings"])
+        self.names = [name for name, dataset in self._file.items() if not dataset.is_scale]
+        self.lengths: np.ndarray = self._file["length"][:]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def axes(self, name: str) -> tuple[str, ...]:
+        if name not in self.names:
+            raise unknown("variable", name, self.names)
+        return tuple(dimension[0].name[1:] for dimension in self._file[name].dims)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._file[name].shape
+
+    def read(self, name: str, index: Any = ()) -> np.ndarray:
+        """Text as text, and numbers as floats with NaN where they are absent."""
+        dataset = self._file[name]
+        if dataset.dtype.kind == "O":
+            return dataset.asstr()[index]
+        values = dataset[index]
+        return (
+            values
+            if dataset.dtype.kind == "f"
+            else np.where(values == dataset.attrs.get("_FillValue", np.nan), np.nan, values)
+        )
+
+    def episode(self, index: int) -> dict[str, Variable]:
+        """As it was appended."""
+        variables = {}
+        for name in self.names:
+            dataset, axes = self._file[name], self.axes(name)[1:]
+            at = (index, slice(self.lengths[index])) if "time" in axes else index
+            values = np.asarray(dataset.asstr()[at], object) if dataset.dtype.kind == "O" else np.asarray(dataset[at])
+            variables[unquote(name)] = Variable(values, axes, "_FillValue" not in dataset.attrs)
+        return variables

@@ -1,0 +1,35 @@
+"""One tiny run for each family of algorithms: `(algorithm, environment, settings)`."""
+
+from support import sim, toy
+
+_COMMON = "net.hidden=[6] eval.episodes=3 algo.normalise_observations=true"
+_REPLAY = "algo.batch_size=4 algo.buffer_size=150"
+_CONTINUOUS = "env.actions=continuous env.state=true"
+_SEQUENCES = "net.core_size=5 net.post=[] num_envs=4 algo.burn_in=2 algo.trace=4 algo.period=4 algo.warmup_steps=20 algo.updates_per_step=0.1"
+
+FAMILIES = {
+    "ppo": (
+        "rec_mappo",
+        toy("Match"),
+        f"{_COMMON} net.core=lstm net.core_size=5 net.post=[] num_envs=4 algo.rollout_length=8 algo.minibatches=1",
+    ),
+    "sac": ("masac", toy("Match"), f"{_COMMON} {_REPLAY} {_CONTINUOUS} num_envs=4 algo.updates=3 algo.warmup_steps=20"),
+    "td3": ("td3", toy("Match"), f"{_COMMON} {_REPLAY} {_CONTINUOUS} num_envs=4 algo.updates=3 algo.warmup_steps=20"),
+    "r2d2": ("r2d2", toy("Match"), f"{_COMMON} {_REPLAY} {_SEQUENCES} algo.target_period=3"),
+    "es": ("es", toy("Match"), f"{_COMMON} net.core=gru net.core_size=5 algo.population=5 algo.elites=2"),
+    "erl": (
+        "erl_es",
+        toy("Match"),
+        f"{_COMMON} {_REPLAY} {_CONTINUOUS} algo.population=5 algo.elites=3 algo.actors=2 algo.updates=3",
+    ),
+}
+
+ON_PYTHON = {
+    "sac": ("sac", "gymnasium/Pendulum-v1", f"{_COMMON} {_REPLAY} env.time_limit=9 num_envs=4 algo.warmup_steps=20"),
+    "es": ("openes", sim("Fish"), f"{_COMMON} algo.population=4"),
+    "erl": (
+        "erl_es",
+        "gymnasium/Pendulum-v1",
+        f"{_COMMON} {_REPLAY} env.time_limit=9 algo.population=4 algo.updates=3",
+    ),
+}
