@@ -1,13 +1,18 @@
 """Ways to drive shoal that many tests share."""
 
 import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.parse import unquote
 
 import jax
 import numpy as np
+import pytest
 
 import shoal
 from shoal import syntax
@@ -50,7 +55,7 @@ class Rig:
         self.algorithm, _ = resolve.settle(request, self.env, 1)
         self.collector = CompiledCollector(self.env, self.algorithm.policy)
         self.cycle = Cycle(self.algorithm, self.collector)
-        self.state = Program(self.cycle.init)(keys.roots(0), {})
+        self.state = Program(self.cycle.init)(keys.roots(0), {}, {})
         self._collect = Program(self._ask_and_collect)
         self._iterate = Program(lambda state: self.cycle(state, self.algorithm.coefficients()))
 
@@ -113,3 +118,21 @@ def wait_until(condition, process, seconds=300):
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def in_browser(page, scratch):
+    """What a real browser makes of a page: its title, its text, and the width of each image."""
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if browser is None and not os.environ.get("CI"):
+        pytest.skip("needs Chromium")
+    probe = (
+        "<script>onload = () => document.body.dataset.seen = encodeURIComponent(JSON.stringify("
+        "[document.title, document.body.innerText, [...document.images].map(image => image.naturalWidth)]))</script>"
+    )
+    (scratch / "probed.html").write_text(page.read_text("utf-8") + probe, "utf-8")
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    offline = ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={scratch / 'profile'}"]
+    command = [browser, *flags.split(), *offline, "--dump-dom", (scratch / "probed.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    return json.loads(unquote(re.search(r'data-seen="([^"]*)"', dom)[1]))

@@ -14,11 +14,15 @@ _PUBLIC = {
     "api.evaluating": ("evaluate",),
     "api.recording": ("record",),
     "api.inspecting": ("inspect",),
+    "api.reporting": ("report",),
     "analysis.activity": ("principal_components", "event_average", "tuning", "decode"),
     "api.environments": ("make_env",),
     "errors": ("UsageError", "TrainingError"),
     "spaces": ("Discrete", "MultiDiscrete", "Box"),
-    "types": ("EnvSpec", "TimeStep"),
+    "types": ("EnvSpec", "TimeStep", "Steps", "WholeEpisodes", "Behaviour", "Control"),
+    "algorithm": ("Algorithm",),
+    "algorithms.ppo": ("PPO",),
+    "networks.policies": ("StochasticPolicy", "DeterministicPolicy"),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = list(_HOMES)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import shoal
 from shoal import syntax
 from shoal.console import say
-from shoal.errors import Interrupted, TrainingError, UsageError
+from shoal.errors import Interrupted, TrainingError, UsageError, describe
 
 Arguments = argparse.Namespace
 
@@ -34,10 +35,8 @@ def _report_result(result: Any) -> None:
 
 
 def _train(args: Arguments) -> None:
-    names_and_settings = _names_and_settings(args.words)
-    _report_result(
-        shoal.train(*names_and_settings, config=args.config, out=args.out, resume=args.resume, trust=args.trust)
-    )
+    names = ("config", "out", "resume", "trust", "coordinator", "num_processes", "process_id")
+    _report_result(shoal.train(*_names_and_settings(args.words), **{name: getattr(args, name) for name in names}))
 
 
 def _resume(args: Arguments) -> None:
@@ -64,6 +63,26 @@ def _inspect(args: Arguments) -> None:
     print(
         shoal.inspect(args.file, args.out, decode=args.decode, event=args.event, agent=args.agent, export=args.export)
     )
+
+
+def _report(args: Arguments) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    report = shoal.report(args.runs, args.out, metric=args.metric, export=args.export, marl_eval=args.marl_eval)
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 240)
+    for title, rows in report.tables.items():
+        table = Table(
+            *(Column(name, overflow="fold") for name in rows[0]),
+            title=title,
+            title_justify="left",
+            box=None,
+            min_width=30,
+        )
+        for row in rows:
+            table.add_row(*row.values())
+        console.print(table, "")
+    print(*report.notes, report.path, sep="\n")
 
 
 def _render(args: Arguments) -> None:
@@ -133,6 +152,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add = command("train", _train, "Train an algorithm on an environment.", request, trust)
     add("--out", metavar="RUN", help="the run folder (default: a new one under runs/)")
     add("--resume", action="store_true", help="start the run, continue it, or find it complete")
+    add("--coordinator", metavar="HOST:PORT", help="for several machines: the address of process 0")
+    add("--num-processes", type=int, metavar="N", help="how many processes train this run (under srun, Slurm says)")
+    add("--process-id", type=int, metavar="I", help="which of them this is, from 0")
     add = command("resume", _resume, "Continue a stopped run, or extend a finished one.", trust)
     add("run", metavar="RUN")
     add("words", nargs="*", metavar="steps=N", help="also devices, workers, checkpoint.* and log.*")
@@ -147,6 +169,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--decode", default="action", metavar="NAME", help="the variable for tuning and decoding (default: action)")
     add("--event", metavar="NAME", help="average around steps where this becomes non-zero (default: reward)")
     add("--agent", type=int, default=0, metavar="N")
+    add = command("report", _report, "Compare runs across seeds.", page)
+    add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
+    add("--metric", default="eval/return", metavar="NAME", help="a key of metrics.jsonl (default: eval/return)")
+    add("--marl-eval", metavar="FILE.json", help="also write the JSON of Gorsane et al. 2022")
     add = command("render", _render, "Draw an episode with the suite's own renderer.", trial, trust)
     add("--out", type=Path, required=True, metavar="FILE.gif")
     add = command("check", _check, "Try an environment against the contract.")
@@ -158,6 +184,19 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = _run(argv)
+    if status in (1, 2) and _in_cluster():
+        # An orderly exit would wait for the other processes, which may be dead, or waiting for this one.
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _in_cluster() -> bool:
+    return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
+
+
+def _run(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser, commands = _parsers()
     # Only a parser without subcommands lets key=value words stand on either side of a flag.
@@ -177,4 +216,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as stop:
         say("shoal: stopped.")
         return 128 + stop.signal if isinstance(stop, Interrupted) else 130
+    except Exception as error:
+        if not _in_cluster():
+            raise
+        say(f"shoal: stopped, perhaps because another process died. Repeat with --resume. {describe(error)}")
+        return 1
     return 0

@@ -100,6 +100,13 @@ class CheckpointSettings(Section):
     """Save the replay buffer. Without it, a resumed run refills the buffer before it learns."""
 
 
+class LogSettings(Section):
+    tensorboard: bool = False
+    """Write TensorBoard event files in the run folder."""
+    wandb: bool = False
+    """Log to Weights & Biases, which its `WANDB_*` variables configure."""
+
+
 class InitSettings(Section):
     run: str | None = None
     """Start from this run's networks and observation statistics."""
@@ -136,4 +143,5 @@ class Config(Section):
     env: EnvSettings = Field(default_factory=EnvSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    log: LogSettings = Field(default_factory=LogSettings)
     init: InitSettings = Field(default_factory=InitSettings)

@@ -84,9 +84,19 @@ def test_shared_seeds_are_new_in_each_generation_and_frozen_statistics_stay():
     for generation in range(2):
         draws.append(np.reshape(rig.collect()[1].moments.mean[:, 1], (8, 2)))
         rig.iterate()
-        assert (draws[-1] == draws[-1][0]).all() and rig.learner.statistics["statistics"].count == 48
+        assert rig.learner.statistics["statistics"].count == 48
         assert (rig.learner.search.mean == centre).all() == (generation == 0)
-    assert len(np.unique(draws)) == 4
+    later = np.reshape(rig.collect()[1].moments.mean[:, 1], (8, 2))
+    assert len(np.unique(draws[0])) == 16, "the warm-up shares none"
+    assert (later == later[0]).all() and len(np.unique([draws[1], later])) == 4
+
+
+@pytest.mark.parametrize("algorithm", ["openes", "sep_cma_es"])
+def test_a_plateau_shrinks_neither_sigma_nor_the_network(algorithm):
+    rig = Rig(algorithm, toy("Constant"), "net.hidden=[16] algo.population=32")
+    size = np.linalg.norm(rig.learner.search.mean)
+    rig.iterate(50)
+    assert rig.learner.search.std > 0.03 and np.linalg.norm(rig.learner.search.mean) > 0.99 * size
 
 
 @pytest.mark.parametrize("algorithm", ["es", "cma_es"])

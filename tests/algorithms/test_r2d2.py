@@ -21,7 +21,7 @@ def test_a_time_limit_is_not_a_termination(settings, value):
     rig = Rig(
         "r2d2",
         toy("Constant"),
-        f"{SMALL} algo.gamma=0.9 algo.lr=0.005 algo.target_period=20 algo.updates_per_step=0.375 {settings}",
+        f"{SMALL} algo.gamma=0.9 algo.lr=0.005 algo.target_period=10 algo.updates_per_step=0.375 {settings}",
     )
     metrics = rig.iterate(200).metrics
     assert metrics["q_value"].total / metrics["q_value"].count == pytest.approx(value, abs=0.3)

@@ -38,7 +38,7 @@ def test_dimensions_rows_and_pairing(team, tmp_path):
     for name in ("action", "hidden", "alive", "info.cue", "observation.rest.0"):
         assert np.isnan(few[name].values[~real]).all() and not np.isnan(few[name].values[real]).any()
     np.testing.assert_array_equal(few["observation.cue"].values[real].argmax(-1), few["info.cue"].values[real])
-    np.testing.assert_array_equal(few.reward.values[real], (few.action == few["info.cue"]).values[real])
+    np.testing.assert_array_equal(few.reward.values[real], (few.action.values == few["info.cue"].values)[real])
 
     many = xarray.open_dataset(shoal.record(team, tmp_path / "many.h5", episodes=40))
     assert len(set(many.episode_seed.values)) == 40

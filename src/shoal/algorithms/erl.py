@@ -60,7 +60,13 @@ class ERLState(NamedTuple):
 
 class ERL(Algorithm):
     Settings = ERLSettings
-    defaults = {"algo.population": 16, "algo.sigma": 0.02, "algo.updates": 512, "algo.warmup_generations": 2}
+    defaults = {
+        "algo.population": 16,
+        "algo.sigma": 0.02,
+        "algo.updates": 512,
+        "algo.warmup_generations": 2,
+        "algo.share_seeds": False,
+    }
     actions = (Box,)
     deterministic = True
     replays = True

@@ -43,7 +43,7 @@ class PopulationSettings(AlgoSettings):
     episodes: Count = 1
     """Episodes that each member plays. Its fitness is their mean return."""
     share_seeds: bool = True
-    """The members of a generation play the same episodes."""
+    """The members of a generation play the same episodes, with the same action noise."""
     mirrored: bool = False
     """Sample in pairs, m + e and m - e."""
     sigma: Positive = 0.1
@@ -60,7 +60,7 @@ class ESSettings(PopulationSettings):
     lr: Positive = 0.02
     """Adam's learning rate, for `openes` and `ars`."""
     weight_decay: NonNegative = 0.005
-    """The L2 penalty, for `openes` and `ars`."""
+    """Decoupled weight decay, for `openes` and `ars`."""
     freeze_statistics: bool = False
     """Take the observation statistics from a random warm-up, and then keep them fixed."""
     warmup_steps: Horizon = 10_000
@@ -98,7 +98,7 @@ def observed(statistics: dict[str, Moments], episodes: Episodes) -> dict[str, Mo
 
 class ES(Algorithm):
     Settings = ESSettings
-    defaults = {"steps": 10_000_000, "net.hidden": [16, 16], "net.core_size": 16, "net.activation": "tanh"}
+    defaults = {"steps": 10_000_000, "net.hidden": [16, 16], "net.core_size": 16}
     deterministic = True
     policy: DeterministicPolicy
 
@@ -138,7 +138,9 @@ class ES(Algorithm):
         population, search = strategies.make(settings, self.size).ask(clock.key, state.search)
         weights = {"actor": jax.vmap(self.to_actor)(population), **trees.repeat(state.statistics, settings.population)}
         control = Control(epsilon=jnp.float32(self._warming_up(clock)) if self._frozen else None)
-        starts = jnp.tile(jnp.arange(settings.episodes), settings.population) if settings.share_seeds else None
+        # In the warm-up, shared seeds would give every member the same random episode.
+        starts = jnp.arange(settings.population * settings.episodes)
+        starts = jnp.where(settings.share_seeds & ~self._warming_up(clock), starts % settings.episodes, starts)
         return state._replace(search=search), Behaviour(weights, control, starts)
 
     def tell(self, state: ESState, behaviour: Behaviour, episodes: Episodes, clock: Clock) -> tuple[ESState, Metrics]:

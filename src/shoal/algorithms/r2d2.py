@@ -190,7 +190,7 @@ class R2D2(Algorithm):
             return batch
         transform = imports.load(self.settings.transform)
         try:
-            return jax.tree.map(lambda old, new: new.reshape(old.shape).astype(old.dtype), batch, transform(batch, key))
+            return jax.tree.map(_same_form, batch, transform(batch, key))
         except Exception as error:
             raise UsageError(
                 f"algo.transform must return sequences like those it is given, but: {describe(error)}"
@@ -266,6 +266,12 @@ class R2D2(Algorithm):
 
     def unused(self) -> dict[str, str]:
         return {"critic": "r2d2 has no separate critic"}
+
+
+def _same_form(old: Array, new: Array) -> Array:
+    if new.shape != old.shape:
+        raise ValueError(f"an array of shape {old.shape} became {new.shape}")
+    return new.astype(old.dtype)
 
 
 def _chosen(q: Float[Array, "... choice"], action: Array) -> Float[Array, "..."]:

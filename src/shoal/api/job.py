@@ -4,6 +4,8 @@ import contextlib
 import math
 import platform
 from collections import defaultdict
+from collections.abc import Callable
+from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.errors import TrainingError, UsageError
 from shoal.settings import Config
+from shoal.storage import loggers
 from shoal.storage.checkpoints import Damaged
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.training import cluster, compiling, keys, placement, snapshot
@@ -43,6 +46,7 @@ class Job:
     """Making one checks everything that can be checked, and writes nothing."""
 
     def __init__(self, request: resolve.Request, path: Path, factory: Source | None = None) -> None:
+        loggers.check(request.config.log)
         self._continuing = RunFolder(path).exists()
         earlier = RunFolder(path).settings().get("devices") if self._continuing else None
         available = placement.find_devices(request.config.devices, earlier)
@@ -51,7 +55,7 @@ class Job:
         source = factory or request.config.environment
         self._env = registry.make(source, request.env_settings)
         try:
-            self._algorithm, self.settings = resolve.settle(request, self._env, available, earlier)
+            self._algorithm, self.settings = resolve.settle(request, self._env, available, earlier, jax.process_count())
             self.config = self._algorithm.config
             self._collector = collector_for(self._env, source, self.config, self._algorithm.policy)
         except BaseException:
@@ -62,7 +66,7 @@ class Job:
     def close(self) -> None:
         self._collector.close()
 
-    def run(self) -> None:
+    def run(self, on_metrics: Callable[[dict[str, Any]], Any] | None = None) -> None:
         journals = self._journals()
         pending = [journal for journal in journals if not is_complete(journal.folder, self.config)]
         weights = jax.eval_shape(self._algorithm.init_weights, keys.roots(0)[0])
@@ -88,15 +92,22 @@ class Job:
                     shared = math.gcd(devices, len(group)) if self._together else devices
                     trainer.load(placement.Placement(shared, len(group)), states)
                     states.clear()  # The trainer has its own copy, and a replay buffer is large.
-                    for journal in group:
-                        journal.begin(())
-                    loop = Loop(trainer, evaluator, group, stop)
-                    loop.run()
+                    with contextlib.ExitStack() as open_loggers:
+                        for journal in group:
+                            journal.begin(
+                                [
+                                    open_loggers.enter_context(contextlib.closing(one))
+                                    for one in _loggers(journal, on_metrics)
+                                ]
+                            )
+                        loop = Loop(trainer, evaluator, group, stop)
+                        loop.run()
                     failures += loop.failures
             if failures:
                 raise TrainingError("\n".join(f"{error} {_what_stays(journal.folder)}" for journal, error in failures))
             if len(journals) > 1 and self._root.writes:
                 self._root.write_summary(_pooled([journal.folder.summary() for journal in journals]))
+            cluster.wait_for_all()
 
     def _journals(self) -> list[Journal]:
         config = self.config
@@ -116,12 +127,13 @@ class Job:
             own = {"seed": journal.config.seed, "num_seeds": 1, "devices": journal.config.devices}
             folders[journal.folder] = self.settings | own
         provenance = {
+            "created": datetime.now(UTC).isoformat(),
             "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
             "devices": [
                 f"{device.platform}:{device.device_kind}" for device in jax.devices()[: self.settings["devices"]]
             ],
         }
-        cluster.largest(0)  # Every process has looked at the folder before any changes it.
+        cluster.wait_for_all()  # Every process has looked at the folder before any changes it.
         for folder, settings in folders.items():
             stack.enter_context(folder.locked())
             if self._continuing and folder.exists():
@@ -153,8 +165,15 @@ class Job:
             states.append(state)
         if any(saved) and not self._collector.compiled:
             say("A Python environment's state is not in the checkpoint, so its episodes start again.")
-        cluster.largest(0)  # Every process has read its checkpoint before any is removed.
+        cluster.wait_for_all()  # Every process has read its checkpoint before any is removed.
         return list(groups.values())
+
+
+def _loggers(journal: Journal, on_metrics: Callable[[dict[str, Any]], Any] | None) -> list[loggers.Logger]:
+    if not journal.folder.writes:
+        return []
+    callbacks = [loggers.Callback(on_metrics, journal.config.seed)] if on_metrics else []
+    return [*loggers.open_all(journal.folder, journal.config.log, journal.progress.logged_step), *callbacks]
 
 
 def _newest_good(journal: Journal, steps: list[int], shapes: State, weights: Any) -> State:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from shoal.envs.registry import Source
 from shoal.errors import UsageError
 from shoal.settings import Config
 from shoal.storage.run import RunFolder
+from shoal.training.cluster import Cluster
 
 # They change how a run is carried out, not what it is.
 _MAY_CHANGE = ("devices", "workers", "checkpoint", "log")
@@ -33,6 +34,13 @@ class Result:
     """With `num_seeds`, each seed's result. `metrics` then holds all their lines, each with a `seed`."""
 
 
+def _storable(value: Any) -> Any:
+    """A path, a class or function, or a NumPy number, as a settings file would give it."""
+    if isinstance(value, Path):
+        return str(value)
+    return name_of(value) if callable(value) else value.tolist() if hasattr(value, "tolist") else value
+
+
 def gather(
     algorithm: Any, env: Source | None, settings: Mapping[str, Any] | None, config: str | Path | None, trust: bool
 ) -> dict[str, Any]:
@@ -41,7 +49,7 @@ def gather(
     typed |= {
         key: name_of(value) for key, value in (("algorithm", algorithm), ("environment", env)) if value is not None
     }
-    typed = {key: str(value) if isinstance(value, Path) else value for key, value in typed.items()}
+    typed = {key: _storable(value) for key, value in typed.items()}
     from_file = syntax.read_file(Path(config)) if config else {}
     if config and (Path(config).parent / "run.json").exists():
         stored.require_trust(stored.without(from_file, *typed), Path(config), trust)
@@ -56,12 +64,17 @@ def train(
     config: str | Path | None = None,
     out: str | Path | None = None,
     resume: bool = False,
+    on_metrics: Callable[[dict[str, Any]], Any] | None = None,
     trust: bool = False,
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
 ) -> Result:
     """Trains `algorithm` on `env`, an id or a factory, in the folder `out`.
 
     `settings` is a dictionary with dotted or nested keys, and wins over the file `config`. With `resume`, the same
-    call starts the run, continues it, or finds it complete.
+    call starts the run, continues it, or finds it complete. `on_metrics` is given each line of metrics, with its
+    `seed`. The last three arguments join several processes into one run.
     """
     if resume and out is None:
         raise UsageError("--resume needs --out, to know which run to continue.")
@@ -69,6 +82,8 @@ def train(
     if out is not None and not continuing:
         RunFolder(out).check_free()
     request = resolve.request(gather(algorithm, env, settings, config, trust))
+    if cluster := Cluster.find(coordinator, num_processes, process_id):
+        _join(cluster, request.config, out)
     path = Path(out) if out is not None else _new_path(request.config.algorithm, request.config.environment)
     with contextlib.closing(Job(request, path, env if callable(env) else None)) as job:
         if continuing:
@@ -79,12 +94,17 @@ def train(
             )
             say(f"Tuned for this environment (tuned=false skips them): {values}")
         if not _says_complete(RunFolder(path), job.config):
-            job.run()
+            job.run(on_metrics)
     return _result(RunFolder(path))
 
 
 def resume(
-    run: str | Path, settings: Mapping[str, Any] | None = None, *, env: Source | None = None, trust: bool = False
+    run: str | Path,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    env: Source | None = None,
+    on_metrics: Callable[[dict[str, Any]], Any] | None = None,
+    trust: bool = False,
 ) -> Result:
     """Continues a stopped run, or with `{"steps": N}` extends a finished one to N steps in all.
 
@@ -105,7 +125,7 @@ def resume(
     )
     if not _says_complete(folder, request.config):
         with contextlib.closing(Job(request, folder.path, env if callable(env) else None)) as job:
-            job.run()
+            job.run(on_metrics)
     return _result(folder)
 
 
@@ -116,6 +136,15 @@ def explain(
     request = resolve.request(gather(algorithm, env, settings, config, trust))
     with contextlib.closing(Job(request, _new_path("", ""))) as job:
         return schema.explain(job.settings, request.kind.Settings)
+
+
+def _join(cluster: Cluster, config: Config, out: str | Path | None) -> None:
+    remedy = "To run separate trainings in one Slurm step, pass --num-processes 1."
+    if config.num_seeds > 1:
+        raise UsageError(f"Several processes train one seed together, not num_seeds={config.num_seeds}. {remedy}")
+    if out is None:
+        raise UsageError(f"Several processes need the same --out, on a file system that they share. {remedy}")
+    cluster.join(config.devices)
 
 
 def _new_path(algorithm: str, environment: str) -> Path:

@@ -74,7 +74,9 @@ def request(given: dict[str, Any]) -> Request:
     return Request(kind, merged(tuned), given, {key: value for key, value in tuned.items() if key not in given})
 
 
-def settle(request: Request, env: Any, available: int, earlier: int | None = None) -> tuple[Algorithm, dict[str, Any]]:
+def settle(
+    request: Request, env: Any, available: int, earlier: int | None = None, processes: int = 1
+) -> tuple[Algorithm, dict[str, Any]]:
     """The algorithm, ready to train, and every setting that applies to it as a definite value.
 
     Unless told otherwise, it uses as many devices as it did `earlier`, or as many of those `available` as pay.
@@ -92,6 +94,10 @@ def settle(request: Request, env: Any, available: int, earlier: int | None = Non
     elif config.episodes and "steps" not in request.given:
         config = config.model_copy(update={"steps": config.episodes * spec.time_limit})
     refuse_unused(request.given, unused)
+    if processes > 1:
+        if isinstance(env, PythonEnv):
+            raise UsageError("Several processes can train only on a JAX environment. For a Python one, use `workers`.")
+        config = config.model_copy(update={"devices": available})
     if isinstance(env, PythonEnv):
         if (config.devices or 1) > 1:
             raise UsageError("A Python environment trains on one device. Use `workers` to step it in parallel.")

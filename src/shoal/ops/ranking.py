@@ -20,11 +20,15 @@ def by_rank(fitness: Fitness, weights: Float[Array, " rank"]) -> Fitness:
     return jnp.zeros_like(weights).at[order].set(totals[group] / sizes[group])
 
 
-def elite_weights(fitness: Fitness, elites: int) -> Fitness:
-    """w_k proportional to ln(mu + 0.5) - ln k for the best mu (Chrabaszcz et al. 2018), and 0 for a non-finite fitness."""
-    ladder = jnp.maximum(0, jnp.log(elites + 0.5) - jnp.log(jnp.arange(1, len(fitness) + 1)))
+def selection_weights(fitness: Fitness, ladder: Float[Array, " rank"]) -> Fitness:
+    """`by_rank`, with nothing for a non-finite fitness, scaled to sum to one. If none is finite, all are zero."""
     weights = jnp.where(jnp.isfinite(fitness), by_rank(fitness, ladder), 0)
     return weights / jnp.maximum(weights.sum(), 1e-30)
+
+
+def elite_weights(fitness: Fitness, elites: int) -> Fitness:
+    """w_k proportional to ln(mu + 0.5) - ln k for the best mu (Chrabaszcz et al. 2018)."""
+    return selection_weights(fitness, jnp.maximum(0, jnp.log(elites + 0.5) - jnp.log(jnp.arange(1, len(fitness) + 1))))
 
 
 def elite_weights_with(members: Fitness, guests: Fitness, elites: int) -> Fitness:

@@ -1,9 +1,95 @@
 """Where metrics go besides `metrics.jsonl`."""
 
+import hashlib
+import importlib.util
+from collections.abc import Callable
 from typing import Any, Protocol
+
+import numpy as np
+
+from shoal.errors import UsageError
+from shoal.settings import LogSettings
+from shoal.storage.run import RunFolder
+
+Line = dict[str, Any]
 
 
 class Logger(Protocol):
-    def write(self, line: dict[str, Any], histograms: dict[str, list[float]]) -> None: ...
+    def write(self, line: Line, histograms: dict[str, list[float]]) -> None: ...
 
     def close(self) -> None: ...
+
+
+def _finite(histograms: dict[str, list[float]]) -> dict[str, np.ndarray]:
+    kept = {name: np.array(values)[np.isfinite(values)] for name, values in histograms.items()}
+    return {name: values for name, values in kept.items() if values.size}
+
+
+class TensorBoard:
+    def __init__(self, folder: RunFolder, resumed_at: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        # TensorBoard hides what a killed run logged after its last checkpoint.
+        self._writer = SummaryWriter(
+            str(folder.path.resolve() / "tensorboard"), purge_step=resumed_at + 1, filename_suffix=f".{resumed_at}"
+        )
+
+    def write(self, line: Line, histograms: dict[str, list[float]]) -> None:
+        for name, value in line.items():
+            if name != "step" and value is not None:
+                self._writer.add_scalar(name, value, line["step"])
+        for name, values in _finite(histograms).items():
+            self._writer.add_histogram(name, values, line["step"], bins="sqrt")
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """The project, entity and mode come from wandb's own `WANDB_*` variables."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        import wandb
+
+        self._histogram, settings = wandb.Histogram, folder.settings()
+        identity = hashlib.sha256(f"{folder.description['created']} {settings['seed']}".encode()).hexdigest()[:16]
+        self._run = wandb.init(
+            dir=folder.path,
+            id=identity,
+            resume="allow",
+            reinit="create_new",
+            name=folder.path.name,
+            group=settings["label"],
+            config=settings,
+        )
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, line: Line, histograms: dict[str, list[float]]) -> None:
+        self._run.log(line | {name: self._histogram(values.tolist()) for name, values in _finite(histograms).items()})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Callback:
+    def __init__(self, function: Callable[[Line], Any], seed: int) -> None:
+        self._function, self._seed = function, seed
+
+    def write(self, line: Line, histograms: dict[str, list[float]]) -> None:
+        self._function({"seed": self._seed} | line)
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+
+def check(settings: LogSettings) -> None:
+    if settings.wandb and not importlib.util.find_spec("wandb"):
+        raise UsageError("log.wandb needs the package 'wandb'. In shoal's checkout, run: pip install '.[wandb]'")
+
+
+def open_all(folder: RunFolder, settings: LogSettings, resumed_at: int) -> list[Logger]:
+    return [
+        *([TensorBoard(folder, resumed_at)] if settings.tensorboard else []),
+        *([WeightsAndBiases(folder)] if settings.wandb else []),
+    ]

@@ -52,14 +52,15 @@ class Cycle:
         stage = (lambda function: function) if collector.compiled else (lambda function: Program(function, donate=True))
         self._ask, self._tell = stage(self.ask), stage(self.tell)
 
-    def init(self, roots: Array, borrowed: Weights) -> State:
-        weights = self._algorithm.init_weights(roots[Purpose.WEIGHTS]) | borrowed
+    def init(self, roots: Array, borrowed: Weights, coefficients: dict[str, Array]) -> State:
+        algorithm = self._algorithm.with_coefficients(coefficients)
+        weights = algorithm.init_weights(roots[Purpose.WEIGHTS]) | borrowed
         environments, so_far = None, None
         if isinstance(self._algorithm.rollout, Steps):
             count = self._algorithm.config.num_envs
             environments = self._collector.init(roots[Purpose.ENVIRONMENTS], count)
             so_far = PerEnv(jnp.zeros((count, 2)))
-        learner = self._algorithm.init(weights, roots[Purpose.ALGORITHM])
+        learner = algorithm.init(weights, roots[Purpose.ALGORITHM])
         state = State(learner, environments, so_far, roots, jnp.uint32(0), jnp.zeros(2, jnp.int32))
         return trees.cast_like(state, jax.tree.map(jnp.asarray, state))
 

@@ -38,6 +38,10 @@ def find_devices(wanted: int | None, earlier: int | None = None) -> int:
     """How many devices are worth using: those `wanted`, or as many as a resumed run had `earlier`, or all."""
     offer_cpu_devices(max(cores(), wanted or earlier or 1))
     present = jax.device_count()
+    if jax.process_count() > 1:
+        if wanted not in (None, present):
+            raise UsageError(f"Several processes use all of their {present} devices. Leave out devices={wanted}.")
+        return present
     if wanted and wanted > present:
         raise UsageError(
             f"devices={wanted}, but JAX has only {present}. On a CPU it can have more only if shoal trains before "

@@ -31,10 +31,10 @@ class Trainer:
 
     def shapes(self) -> State:
         """Of one seed's state."""
-        return self._init.shapes(keys.roots(0), self._borrowed)
+        return self._init.shapes(keys.roots(0), self._borrowed, self._coefficients)
 
     def fresh(self, seed: int) -> State:
-        return self._init(keys.roots(seed), self._borrowed)
+        return self._init(keys.roots(seed), self._borrowed, self._coefficients)
 
     def load(self, placement: Placement, states: Sequence[State]) -> None:
         """Takes up other seeds. If they are placed as the last were, nothing is compiled again."""

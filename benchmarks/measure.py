@@ -1,0 +1,87 @@
+"""Runs whole commands, one at a time, and measures them from outside."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+SCRATCH = tempfile.TemporaryDirectory(prefix="shoal-bench-")
+PEERS = {
+    "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
+    "evorl": ["evorl-jax==0.1.1", "gymnax==0.0.9"],
+    "sb3": ["torch==2.13.0", "stable-baselines3"],
+}
+MATMUL = """
+import jax, timeit
+x, product = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: a @ a)
+print(2 * 2048**3 / min(timeit.repeat(lambda: product(x).block_until_ready(), number=1, repeat=8)))
+"""
+
+
+class Measured(NamedTuple):
+    seconds: float
+    gigabytes: float
+    output: str
+    run: Path | None = None
+
+    @property
+    def metrics(self):
+        return [json.loads(line) for line in (self.run / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def speed(self):
+        """The median over intervals, apart from the first and any that were still warming up."""
+        if self.run is None:
+            return json.loads(self.output.splitlines()[-1])["speed"]
+        lines = [
+            line for line in self.metrics if line.get("train/critic_updates", line.get("train/rl:0/critic_updates", 1))
+        ]
+        return statistics.median(line["steps_per_second"] for line in lines[1:])
+
+
+def scratch(name=""):
+    return Path(tempfile.mkdtemp(dir=SCRATCH.name)) / name
+
+
+def command(*words, **environment):
+    started = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(
+            list(map(str, words)), stdout=output, stderr=errors, env=os.environ | environment, cwd=SCRATCH.name
+        )
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        output.seek(0), errors.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(map(str, words))} failed:\n{errors.read()[-3000:]}")
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Measured(time.perf_counter() - started, peak / 1e9, errors.read() + output.read())
+
+
+def shoal(*words, **environment):
+    return command(sys.executable, "-m", "shoal", *words, **environment)
+
+
+def train(settings="", workload=None, **environment):
+    run, config = scratch("run"), ["--config", HERE / "workloads" / f"{workload}.yaml"] if workload else []
+    return shoal("train", *settings.split(), *config, "--out", run, **environment)._replace(run=run)
+
+
+def peer(name, *words):
+    """Each peer gets a virtual environment of its own, on first use."""
+    home = HERE / ".peers" / name
+    if not (home / "ready").exists():
+        command(sys.executable, "-m", "venv", home)
+        command(home / "bin/python", "-m", "pip", "install", *PEERS[name])
+        (home / "ready").touch()
+    return command(home / "bin/python", HERE / "peers" / f"run_{name}.py", *words, WANDB_MODE="disabled")
+
+
+def matmul_rate():
+    """FLOP/s of the best of several 2048 x 2048 float32 products, on one device that uses all cores."""
+    return float(command(sys.executable, "-c", MATMUL).output.split()[-1])

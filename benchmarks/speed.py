@@ -1,0 +1,165 @@
+"""Speed and memory, each as a ratio taken within one run: python benchmarks/speed.py [NAME ...]
+
+Each benchmark yields rows of (what, ours, reference, target for their ratio).
+"""
+
+import operator
+import re
+import sys
+
+from measure import HERE, matmul_rate, peer, scratch, shoal, train
+
+QUICK = "eval.absolute_episodes=0"
+
+
+def against_matmul(workload, flop_per_step, share, gigabytes):
+    before, run, after = matmul_rate(), train(workload=workload), matmul_rate()
+    yield (
+        f"{workload.upper()}: steps/s, against the matmul rate in steps/s",
+        run.speed,
+        (before + after) / 2 / flop_per_step,
+        f">= {share}",
+    )
+    yield f"{workload.upper()}: peak GB, against its limit", run.gigabytes, gigabytes, "<= 1"
+
+
+def a():
+    yield from against_matmul("a", 12.2e6, 0.6, 1.5)
+
+
+def b():
+    yield from against_matmul("b", 78e6, 0.55, 2)
+
+
+def c():
+    train("steps=1", "c")
+    ours, theirs = train(workload="c"), peer("evorl", "c")
+    yield "C: steps/s, against EvoRL", ours.speed, theirs.speed, ">= 1.25"
+    yield "C: seconds for the whole run with a warm cache, against EvoRL", ours.seconds, theirs.seconds, "<= 0.333"
+
+
+def d():
+    theirs = peer("evorl", "d")
+    yield "D: steps/s, against EvoRL", train(workload="d").speed, theirs.speed, ">= 1"
+    run = train(
+        f"erl_es gymnax/Pendulum-v1 steps=2e5 eval.every=1e4 eval.episodes=128 {QUICK}", XDG_CACHE_HOME=str(scratch())
+    )
+    solved = [line for line in run.metrics if min(line["eval/centre/return"], line["eval/rl/return"]) >= -180]
+    seconds = run.seconds - run.metrics[-1]["seconds"] + solved[0]["seconds"] if solved else float("inf")
+    yield "D: seconds to -180 at shoal's defaults with a cold cache, against EvoRL", seconds, theirs.seconds, "<= 0.5"
+
+
+def e():
+    for name, env, steps in (("ppo", "CartPole-v1", 81920), ("sac", "Pendulum-v1", 2048), ("td3", "Pendulum-v1", 1024)):
+        yield (
+            f"E: {name} steps/s, against rejax",
+            train(workload=f"e_{name}").speed,
+            peer("rejax", name, env, steps).speed,
+            ">= 1.25",
+        )
+
+
+def python():
+    yield (
+        "ppo on Gymnasium's CartPole: steps/s, against Stable-Baselines3",
+        train(workload="sb3").speed,
+        peer("sb3").speed,
+        ">= 3",
+    )
+    settings = (
+        f"ppo {HERE}/busy.py:Busy num_envs=8 algo.rollout_length=16 steps=768 eval.every=256 eval.episodes=1 {QUICK}"
+    )
+    yield (
+        "Two workers on a 10 ms environment: steps/s, against one",
+        *(train(f"{settings} workers={n}").speed for n in (2, 1)),
+        ">= 1.7",
+    )
+
+
+def replay():
+    runs = (
+        train(f"sac gymnax/Pendulum-v1 steps=12000 eval.every=2000 algo.buffer_size={size} {QUICK}")
+        for size in ("1e6", "1e5")
+    )
+    yield "sac with a buffer of 1e6: steps/s, against 1e5", *(run.speed for run in runs), ">= 0.9"
+
+
+def evolution():
+    def es(population, limit):
+        train(f"algo.population={population} env.time_limit={limit} steps=1", "c")  # Compiling has a peak of its own.
+        return train(
+            f"algo.population={population} env.time_limit={limit} steps=1536e4 eval.every=512e4 eval.episodes=1", "c"
+        )
+
+    usual = es(128, 200)
+    yield "ES with 100 times longer episodes: peak GB, against C", es(128, 20_000).gigabytes, usual.gigabytes, "<= 1.05"
+    yield (
+        "ES with 10 times the population: ms a generation, against C",
+        2.56e8 / es(1280, 200).speed,
+        2.56e7 / usual.speed,
+        "<= 10",
+    )
+
+
+def recording():
+    run = train(f"steps=2e5 eval.every=2e5 {QUICK}").run
+
+    def record(episodes):
+        return shoal("record", run, "--episodes", episodes, "--out", scratch("a.h5"))
+
+    record(32)
+    hundred = record(100)
+    yield (
+        "Recording 100 LBF episodes: seconds, against evaluating them",
+        hundred.seconds,
+        shoal("eval", run, "--episodes", 100).seconds,
+        "<= 2",
+    )
+    yield "Recording 1,000 episodes: peak GB, against 100", record(1000).gigabytes, hundred.gigabytes, "<= 1.05"
+
+
+def seeds():
+    settings = "ppo gymnax/CartPole-v1 steps=1e5"
+    cache = {"XDG_CACHE_HOME": str(scratch())}
+    apart = sum(train(f"{settings} seed={seed}", **cache).seconds for seed in range(8))
+    yield (
+        "8 seeds as 8 commands: seconds, against num_seeds=8",
+        apart,
+        train(f"{settings} num_seeds=8", XDG_CACHE_HOME=str(scratch())).seconds,
+        ">= 3",
+    )
+
+
+def startup():
+    cache = scratch()
+
+    def compiling(settings):
+        log = train(f"{settings} eval.every=1e6", XDG_CACHE_HOME=str(cache), JAX_LOG_COMPILES="1").output
+        return sum(map(float, re.findall(r"Finished XLA compilation of .* in ([\d.]+) sec", log))), len(
+            list(cache.rglob("*-cache"))
+        )
+
+    (cold, before), (warm, after) = compiling("steps=4096"), compiling("steps=8192 seed=1 algo.lr=0.001")
+    yield "Another seed, budget and rate: seconds compiling, against a cold cache", warm, cold, "<= 0.2"
+    yield "Another seed, budget and rate: programs in the cache, against before", after, before, "<= 1"
+
+
+BENCHMARKS = {f.__name__: f for f in (a, b, c, d, e, python, replay, evolution, recording, seeds, startup)}
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or list(BENCHMARKS)
+    if not set(names) <= set(BENCHMARKS):
+        sys.exit(f"Choose from: {' '.join(BENCHMARKS)}")
+    print("| Measurement | Value | Reference | Ratio | Target | Met |\n|---|--:|--:|--:|---|---|")
+    for name in names:
+        for what, ours, reference, target in BENCHMARKS[name]():
+            met = {">=": operator.ge, "<=": operator.le}[target[:2]](ours / reference, float(target[2:]))
+            print(
+                f"| {what} | {number(ours)} | {number(reference)} | {ours / reference:.2f} | {target} | {'yes' if met else '**no**'} |",
+                flush=True,
+            )

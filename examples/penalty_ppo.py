@@ -1,0 +1,18 @@
+"""PPO with another loss and one new setting: a penalty on divergence, in place of the clip.
+
+shoal train examples/penalty_ppo.py:PenaltyPPO gymnax/CartPole-v1 steps=2e5 algo.penalty=2
+"""
+
+import jax.numpy as jnp
+from pydantic import Field
+
+import shoal
+
+
+class PenaltyPPO(shoal.PPO):
+    class Settings(shoal.PPO.Settings):
+        penalty: float = Field(1.0, ge=0)
+        """Weight of the KL divergence from the policy that collected the rollout."""
+
+    def policy_loss(self, ratio, advantage):
+        return -ratio * advantage + self.settings.penalty * (ratio - 1 - jnp.log(ratio))

@@ -1,0 +1,190 @@
+"""The sections of `shoal report`. A run's score is its last evaluation."""
+
+import itertools
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from shoal.analysis import statistics
+from shoal.analysis.grouping import Run
+from shoal.analysis.pages import Section
+from shoal.analysis.statistics import Estimate, bootstrap, interquartile_mean
+
+Tasks = dict[str, dict[str, list[Run]]]
+_TOO_FEW = f"too few seeds (needs {statistics.FEWEST_SEEDS})"
+
+
+def curve(run: Run, metric: str, against: str = "step") -> tuple[np.ndarray, np.ndarray]:
+    points = [(line[against], line[metric]) for line in run.metrics if line.get(metric) is not None]
+    x, y = np.reshape(points, (-1, 2)).T
+    return x, y
+
+
+def _scores(runs: list[Run], metric: str) -> np.ndarray:
+    return np.array([curve(run, metric)[1][-1] for run in runs])
+
+
+def _section(
+    name: str,
+    title: str,
+    caption: str,
+    quantity: str,
+    rows: list[tuple[dict[str, Any], Estimate]],
+    figure: Figure | None = None,
+) -> Section:
+    def shown(estimate: Estimate) -> dict[str, str]:
+        interval = _TOO_FEW if np.isnan(estimate.low) else f"{estimate.low:.4g} to {estimate.high:.4g}"
+        return {quantity: f"{estimate.value:.4g}", "95% interval": interval}
+
+    numbers = [
+        labels | dict(zip((quantity, "low", "high"), map(float, estimate), strict=True)) for labels, estimate in rows
+    ]
+    table = [{key: str(value) for key, value in labels.items()} | shown(estimate) for labels, estimate in rows]
+    return Section(name, title, caption, figure, numbers, table)
+
+
+def final_scores(tasks: Tasks, metric: str) -> Section:
+    rows = [
+        ({"task": task, "method": method, "seeds": len(runs)}, bootstrap(interquartile_mean, [_scores(runs, metric)]))
+        for task, methods in tasks.items()
+        for method, runs in methods.items()
+    ]
+    caption = (
+        f"The interquartile mean (IQM) over seeds of each run's last {metric}, with a percentile bootstrap interval."
+    )
+    return _section("scores", "Final scores", caption, "IQM", rows)
+
+
+def aggregate(tasks: Tasks, metric: str, colours: dict[str, str]) -> Section:
+    title, everywhere = "Across tasks", [name for name in colours if all(name in methods for methods in tasks.values())]
+    if len(everywhere) < 2:
+        return Section(
+            "aggregate", title, "Fewer than two methods were run on every task, so none can be ranked across them."
+        )
+    normalised: dict[str, list[np.ndarray]] = {name: [] for name in everywhere}
+    for methods in tasks.values():
+        every = np.concatenate([_scores(runs, metric) for runs in methods.values()])
+        for name in everywhere:
+            normalised[name].append((_scores(methods[name], metric) - every.min()) / (np.ptp(every) or 1))
+    rows = [
+        ({"method": name, "runs": sum(map(len, scores))}, bootstrap(interquartile_mean, scores))
+        for name, scores in normalised.items()
+    ]
+    figure = Figure((8, 0.9 + 0.4 * len(rows)))
+    axes = figure.subplots()
+    for index, (name, (_, estimate)) in enumerate(zip(everywhere, rows, strict=True)):
+        axes.plot(
+            [estimate.low, estimate.high],
+            [index] * 2,
+            linewidth=9,
+            alpha=0.4,
+            color=colours[name],
+            solid_capstyle="butt",
+        )
+        axes.plot(estimate.value, index, "o", color=colours[name])
+    axes.set_yticks(range(len(rows)), map(_wrapped, everywhere))
+    axes.set(xlabel="normalised IQM", ylim=(len(rows) - 0.5, -0.5))
+    caption = (
+        "Normalisation: on each task, the lowest final score of any run in this report is 0 and the highest is 1. "
+        "The bootstrap is stratified by task. Only methods that were run on every task are included."
+    )
+    return _section("aggregate", title, caption, "normalised IQM", rows, figure)
+
+
+def improvement(tasks: Tasks, metric: str, methods: list[str]) -> Section:
+    rows = []
+    for pair in itertools.combinations(methods, 2):
+        if shared := [found for found in tasks.values() if set(pair) <= set(found)]:
+            scores = [_scores(found[name], metric) for name in pair for found in shared]
+            rows.append(
+                (
+                    {"method": pair[0], "against": pair[1], "tasks": len(shared)},
+                    bootstrap(statistics.probability_of_improvement, scores),
+                )
+            )
+    caption = "The chance that a run of the method scores higher than a run of the other, averaged over the tasks that both were run on."
+    return _section(
+        "improvement",
+        "Probability of improvement",
+        caption if rows else "No two methods share a task.",
+        "probability",
+        rows,
+    )
+
+
+def learning_curves(
+    index: int, task: str, methods: dict[str, list[Run]], metric: str, colours: dict[str, str]
+) -> Section:
+    figure, numbers = Figure((10, 3.5 + 0.2 * len(methods))), []
+    for axes, against, label in zip(
+        figure.subplots(1, 2, sharey=True), ("step", "seconds"), ("environment steps", "seconds"), strict=True
+    ):
+        handles = []
+        for method, runs in methods.items():
+            grid, table = statistics.on_common_grid([curve(run, metric, against) for run in runs])
+            estimate = bootstrap(interquartile_mean, [table]) if len(grid) else Estimate(grid, grid, grid)
+            handles += axes.plot(grid, estimate.value, color=colours[method], marker="o" * (len(grid) == 1))
+            axes.fill_between(grid, estimate.low, estimate.high, color=colours[method], alpha=0.2, linewidth=0)
+            columns = zip(grid, *estimate, strict=True)
+            numbers += [
+                {"method": method, "axis": against, **dict(zip(("x", "IQM", "low", "high"), row, strict=True))}
+                for row in columns
+            ]
+        axes.set(xlabel=label, xlim=(0, None))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.axes[0].set_ylabel(metric)
+    figure.legend(
+        handles,
+        [_wrapped(f"{method} (n={len(runs)})") for method, runs in methods.items()],
+        loc="outside lower center",
+        ncols=2,
+    )
+    caption = "The IQM over seeds and its 95% interval, interpolated over the range that all of a method's seeds cover. Time includes compiling."
+    return Section(f"curves-{index}", task, caption, figure, numbers)
+
+
+def _wrapped(name: str) -> str:
+    return textwrap.fill(name, 60, max_lines=3)
+
+
+def sections(tasks: Tasks, metric: str) -> list[Section]:
+    methods = list(dict.fromkeys(name for found in tasks.values() for name in found))
+    colours = {name: f"C{index}" for index, name in enumerate(methods)}
+    return [
+        final_scores(tasks, metric),
+        *([aggregate(tasks, metric, colours)] if len(tasks) > 1 else []),
+        *([improvement(tasks, metric, methods)] if len(methods) > 1 else []),
+        *(learning_curves(index, task, found, metric, colours) for index, (task, found) in enumerate(tasks.items(), 1)),
+    ]
+
+
+def marl_eval(tasks: Tasks) -> dict[str, Any]:
+    """The layout of Gorsane et al. 2022: environment, task, algorithm, seed, and then each evaluation."""
+
+    def listed(scores: dict[str, Any]) -> dict[str, list[float]]:
+        return {
+            name: [value]
+            for name, value in scores.items()
+            if "/" not in name and name not in ("step", "episodes") and value is not None
+        }
+
+    def seed(run: Run) -> dict[str, Any]:
+        evaluations = {
+            f"step_{index}": {"step_count": line["step"]}
+            | listed({key[5:]: value for key, value in line.items() if key.startswith("eval/")})
+            for index, line in enumerate(run.metrics, 1)
+        }
+        absolute = (run.summary or {}).get("absolute")
+        return evaluations | ({"absolute_metrics": listed(absolute)} if absolute else {})
+
+    document: dict[str, Any] = {}
+    for task, methods in tasks.items():
+        suite, _, name = task.partition("/")
+        suite, name = (suite, name) if suite.isalnum() and name and ".py:" not in task else ("custom", task)
+        document.setdefault(suite, {})[name] = {
+            method: {f"seed_{run.settings['seed']}": seed(run) for run in runs} for method, runs in methods.items()
+        }
+    return document

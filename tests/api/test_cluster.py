@@ -1,0 +1,76 @@
+"""Two processes on this machine, which bind and connect to loopback only."""
+
+import ipaddress
+import os
+import socket
+
+import pytest
+from families import FAMILIES
+from support import assert_close_weights, lines, start, train, wait_until
+
+import shoal
+from shoal.storage.run import checkpoint_steps
+from shoal.training.cluster import Cluster
+
+
+def start_pair(name, settings, out):
+    # JAX's CPU collectives use the address of the host's name, and offer no choice.
+    if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
+        pytest.skip("this machine's name does not resolve to loopback")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    algorithm, env, own = FAMILIES[name]
+    environment = {
+        key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES" and "proxy" not in key.lower()
+    }
+    arguments = [
+        "train",
+        algorithm,
+        env,
+        *f"{own} eval.absolute_episodes=0 {settings}".split(),
+        "--out",
+        out,
+        "--resume",
+    ]
+    arguments += ["--coordinator", f"127.0.0.1:{port}", "--num-processes", 2]
+    return [start(*arguments, "--process-id", index, env=environment) for index in range(2)]
+
+
+def finish(processes):
+    try:
+        return [(process.communicate(timeout=180)[1], process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac", "es"])
+def test_two_processes_agree_with_one_on_two_devices(name, tmp_path):
+    budget, (algorithm, env, settings) = "steps=300 eval.every=200", FAMILIES[name]
+    outcomes = finish(start_pair(name, budget, tmp_path / "two"))
+    assert [status for _, status in outcomes] == [0, 0], outcomes
+    train(algorithm, env, f"{settings} {budget} devices=2", tmp_path / "one")
+    assert_close_weights(tmp_path / "one", tmp_path / "two")
+    assert lines(tmp_path / "two") == [pytest.approx(line, rel=1e-3, abs=1e-4) for line in lines(tmp_path / "one")]
+
+
+def test_killing_one_ends_the_other_and_the_run_resumes(tmp_path):
+    settings = "steps=3200 eval.every=320"
+    pair = start_pair("ppo", settings, tmp_path)
+    try:
+        wait_until(lambda: checkpoint_steps(tmp_path), pair[0])
+    finally:
+        pair[1].kill()
+    assert finish(pair)[0][1] != 0 and not (tmp_path / "summary.json").exists()
+    outcomes = finish(start_pair("ppo", settings, tmp_path))
+    assert [status for _, status in outcomes] == [0, 0] and "Resuming" in outcomes[0][0], outcomes
+    assert [line["step"] for line in lines(tmp_path)] == list(range(320, 3201, 320))
+
+
+def test_slurm_is_detected_and_what_is_not_covered_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
+    assert Cluster.find(None, None, None) == Cluster(None, 3, None) and Cluster.find(None, 1, None) is None
+    with pytest.raises(shoal.UsageError, match="one seed"):
+        shoal.train(settings={"num_seeds": 2}, out=tmp_path)
+    with pytest.raises(shoal.UsageError, match="together"):
+        shoal.train(coordinator="127.0.0.1:1", out=tmp_path)

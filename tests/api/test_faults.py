@@ -1,0 +1,145 @@
+"""Kills, damage, full disks and diverging seeds."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import time
+
+import orbax.checkpoint as ocp
+import pytest
+from families import FAMILIES
+from support import QUIET, assert_same_run, lines, start, toy, train, wait_until
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import shoal
+from shoal.cli import main
+from shoal.storage.run import checkpoint_steps
+
+ALGORITHM, ENV, SETTINGS = FAMILIES["ppo"]
+BUDGET = "steps=192 eval.every=64 checkpoint.keep=3"
+KILLS = int(os.environ.get("SHOAL_KILLS", 1))
+"""For each family. `make kills` raises it."""
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return train(ALGORITHM, ENV, f"{SETTINGS} {BUDGET}", tmp_path_factory.mktemp("whole")).path
+
+
+@pytest.fixture
+def unfinished(whole, tmp_path):
+    copy = shutil.copytree(whole, tmp_path / "copy")
+    (copy / "summary.json").unlink()
+    return copy
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac", "r2d2", "erl"] if KILLS > 1 else ["sac", "erl"])
+def test_kills_at_random_moments_lose_nothing(name, tmp_path):
+    algorithm, env, settings = FAMILIES[name]
+    settings, rng = f"{settings} steps={1200 * KILLS + 1200} eval.every=500 checkpoint.every=150", random.Random(name)
+    for _ in range(KILLS):
+        reached = checkpoint_steps(tmp_path / "killed")
+        process = start(
+            "train", algorithm, env, *f"{QUIET} {settings}".split(), "--out", tmp_path / "killed", "--resume"
+        )
+        wait_until(lambda reached=reached: checkpoint_steps(tmp_path / "killed") != reached, process)
+        time.sleep(rng.uniform(0, 0.4))  # Most of such a run's time goes into writing checkpoints.
+        process.kill()
+        process.communicate()
+        assert not (tmp_path / "killed/summary.json").exists()
+    assert_same_run(shoal.resume(tmp_path / "killed").path, train(algorithm, env, settings, tmp_path / "whole").path)
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "index", "half-written"])
+def test_a_damaged_newest_checkpoint_and_log_cost_only_the_last_interval(damage, unfinished, whole, capsys):
+    newest = unfinished / "checkpoints/192"
+    if damage == "half-written":
+        newest.rename(unfinished / "checkpoints/192.new-tmp")
+    elif damage == "index":
+        (newest / "index/metadata").write_text((newest / "index/metadata").read_text().replace("192", "191"))
+    else:
+        for path in filter(lambda path: path.is_file() and path.parent.name == "d", newest.rglob("*")):
+            content = path.read_bytes()
+            middle = len(content) // 2
+            path.write_bytes(
+                content[:middle] + (b"" if damage == "truncated" else bytes(byte ^ 1 for byte in content[middle:]))
+            )
+    with (unfinished / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 2')
+    if damage != "half-written":
+        with pytest.raises(shoal.UsageError, match="damaged"):
+            shoal.evaluate(unfinished)
+    shoal.resume(unfinished)
+    message = capsys.readouterr().err
+    assert "from step 128" in message and "half-written" in message
+    assert_same_run(unfinished, whole)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(unfinished, whole, monkeypatch, capsys):
+    async def fail(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    shutil.rmtree(unfinished / "checkpoints/192")
+    with monkeypatch.context() as patch:
+        patch.setattr(ocp.JsonCheckpointHandler, "async_save", fail)
+        assert main(["resume", str(unfinished)]) == 1
+    assert "Is the disk full" in capsys.readouterr().err and checkpoint_steps(unfinished) == [64, 128]
+    assert_same_run(shoal.resume(unfinished).path, whole)
+
+
+def test_a_format_from_the_future_is_refused_by_name(unfinished):
+    description = json.loads((unfinished / "run.json").read_text())
+    (unfinished / "run.json").write_text(json.dumps(description | {"format_version": 99}))
+    for command in (shoal.resume, shoal.load, lambda run: shoal.report(run, unfinished / "a.html")):
+        with pytest.raises(shoal.UsageError, match="format version 99"):
+            command(unfinished)
+
+
+def test_seeds_caught_between_their_checkpoints_resume_together(tmp_path):
+    result = train(ALGORITHM, ENV, f"{SETTINGS} {BUDGET} num_seeds=2 seed=4", tmp_path / "whole")
+    assert [line["seed"] for line in result.metrics] == [4, 4, 4, 5, 5, 5]
+    assert result.summary["final"]["returns"] == [seed.summary["final"]["return"] for seed in result.seeds]
+    copy = shutil.copytree(result.path, tmp_path / "copy")
+    for summary in copy.rglob("summary.json"):
+        summary.unlink()
+    shutil.rmtree(copy / "seed-5/checkpoints/192")
+    shoal.resume(copy)
+    for seed in ("seed-4", "seed-5"):
+        assert_same_run(copy / seed, result.path / seed)
+    with pytest.raises(shoal.UsageError, match="holds 2 seeds"):
+        shoal.load(copy)
+
+
+def test_one_diverging_seed_does_not_spoil_the_others(tmp_path):
+    # Only long episodes meet the NaN, and some of these seeds draw none.
+    settings = "env.length=2 env.other=3 env.nan_at=3 num_envs=1 algo.rollout_length=3 algo.minibatches=1 steps=3 eval.episodes=1"
+    with pytest.raises(shoal.TrainingError, match="non-finite") as failure:
+        train("ppo", toy("Counter"), f"{settings} num_seeds=8", tmp_path)
+    finished = [path.parent for path in tmp_path.glob("seed-*/summary.json")]
+    assert 0 < len(finished) == 8 - str(failure.value).count("non-finite") < 8
+    assert all(lines(seed)[-1]["eval/return"] == 2 for seed in finished)
+
+
+def test_every_logger_gets_every_line(tmp_path, monkeypatch):
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "SILENT": "true",
+        "CACHE_DIR": tmp_path,
+        "CONFIG_DIR": tmp_path,
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    algorithm, env, settings = FAMILIES["es"]
+    heard, settings = [], f"{settings} steps=200 eval.every=100 log.tensorboard=true log.wandb=true"
+    log = train(algorithm, env, settings, tmp_path / "run", on_metrics=heard.append).metrics
+    pytest.importorskip("wandb").teardown()
+    assert heard == [{"seed": 0} | line for line in log]
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("eval/return")] == [
+        (line["step"], pytest.approx(line["eval/return"])) for line in log
+    ]
+    assert events.Histograms("train/fitness")[0].histogram_value.num == 5
+    (offline,) = tmp_path.glob("run/wandb/offline-*/*.wandb")
+    assert offline.read_bytes().count(b"train/fitness_max") >= len(log)

@@ -1,0 +1,30 @@
+"""Algorithms from outside the package get everything that the built-in ones do."""
+
+import numpy as np
+import pytest
+import xarray
+from support import TESTS, assert_close_weights, toy, train
+
+import shoal
+
+
+@pytest.mark.parametrize(
+    ("name", "own"), [("reinforce.py:Reinforce", "algo.lr=0.03"), ("penalty_ppo.py:PenaltyPPO", "algo.penalty=2")]
+)
+def test_an_outside_algorithm_gets_seeds_devices_resume_and_recording(name, own, tmp_path):
+    def run(settings, out):
+        return train(
+            f"{TESTS.parent}/examples/{name}",
+            toy("Sacrifice"),
+            f"net.hidden=[8] num_envs=8 eval.every=8192 {own} {settings}",
+            out,
+        )
+
+    seeds = run("steps=16384 num_seeds=2", tmp_path / "seeds")
+    assert min(seeds.summary["final"]["returns"]) > 0.9
+    run("steps=8192", tmp_path / "alone")
+    shoal.resume(tmp_path / "alone", {"steps": 16384})
+    assert_close_weights(tmp_path / "alone", seeds.seeds[0].path)
+    assert run("steps=16384 devices=2", tmp_path / "split").summary["final"]["return"] > 0.9
+    recording = xarray.open_dataset(shoal.record(tmp_path / "split", tmp_path / "a.h5"))
+    assert np.isfinite(recording.hidden).all() and recording.hidden.shape == (32, 3, 2, 8)
