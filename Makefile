@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo install test lint bench
+.PHONY: demo install test lint kills docs reference bench scores
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
@@ -17,6 +17,18 @@ lint: .venv/.all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+kills: .venv/.all ## Kill four algorithms five times each, and compare them with uninterrupted runs
+	SHOAL_KILLS=5 $(BIN)/pytest -q tests/api/test_faults.py -k random_moments
+
+docs: .venv/.all ## Run every snippet in the README and the docs
+	SHOAL_ALL_DOCS=1 $(BIN)/pytest -q tests/test_docs.py
+
+reference: .venv/.all ## Regenerate the settings reference
+	$(BIN)/python docs/reference.py > docs/settings.md
+
+scores: .venv/.all ## Train the rows of the scores table; ONLY="name ..." picks some
+	$(BIN)/python benchmarks/scores.py $(ONLY)
 
 bench: .venv/.all ## Time the workloads; ONLY="a b" picks some
 	$(BIN)/python benchmarks/speed.py $(ONLY)

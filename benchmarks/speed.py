@@ -160,6 +160,7 @@ if __name__ == "__main__":
         for what, ours, reference, target in BENCHMARKS[name]():
             met = {">=": operator.ge, "<=": operator.le}[target[:2]](ours / reference, float(target[2:]))
             print(
-                f"| {what} | {number(ours)} | {number(reference)} | {ours / reference:.2f} | {target} | {'yes' if met else '**no**'} |",
+                f"| {what} | {number(ours)} | {number(reference)} | {ours / reference:.2f} | {target} | "
+                f"{'yes' if met else '**no**'} |",
                 flush=True,
             )

@@ -5,7 +5,10 @@ from support import sim, toy
 _COMMON = "net.hidden=[6] eval.episodes=3 algo.normalise_observations=true"
 _REPLAY = "algo.batch_size=4 algo.buffer_size=150"
 _CONTINUOUS = "env.actions=continuous env.state=true"
-_SEQUENCES = "net.core_size=5 net.post=[] num_envs=4 algo.burn_in=2 algo.trace=4 algo.period=4 algo.warmup_steps=20 algo.updates_per_step=0.1"
+_SEQUENCES = (
+    "net.core_size=5 net.post=[] num_envs=4 algo.burn_in=2 algo.trace=4 algo.period=4 algo.warmup_steps=20 "
+    "algo.updates_per_step=0.1"
+)
 
 FAMILIES = {
     "ppo": (

@@ -130,7 +130,10 @@ def in_browser(page, scratch):
         "[document.title, document.body.innerText, [...document.images].map(image => image.naturalWidth)]))</script>"
     )
     (scratch / "probed.html").write_text(page.read_text("utf-8") + probe, "utf-8")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync"
+    )
     flags += " --no-sandbox" * (os.geteuid() == 0)
     offline = ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={scratch / 'profile'}"]
     command = [browser, *flags.split(), *offline, "--dump-dom", (scratch / "probed.html").as_uri()]

@@ -15,8 +15,8 @@ class Algorithm(ABC):
     """A learning rule, as pure functions of its state. It knows nothing of suites, files, seeds or evaluation.
 
     The loop repeats one cycle: `ask` for a behaviour, play it as `rollout` says, and `tell` what happened.
-    Inside `init`, `ask` and `tell`, the float fields of `self.settings` are traced values: compute with them, but do not
-    branch on them in Python.
+    Inside `init`, `ask` and `tell`, the float fields of `self.settings` are traced values: compute with them, but
+    do not branch on them in Python.
     """
 
     Settings: ClassVar[type[AlgoSettings]] = AlgoSettings

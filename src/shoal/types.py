@@ -141,7 +141,7 @@ class Transition(NamedTuple):
 
 
 class Moments(NamedTuple):
-    count: Any  # type: ignore[assignment]
+    count: Any
     mean: Tree
     variance: Tree
 
@@ -176,7 +176,7 @@ class Mean(NamedTuple):
     """A metric logged as `sum(total) / sum(count)` over the interval, and left out if nothing was counted."""
 
     total: Any
-    count: Any  # type: ignore[assignment]
+    count: Any
 
 
 class Latest(NamedTuple):

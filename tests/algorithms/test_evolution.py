@@ -12,7 +12,10 @@ from shoal.training.evaluation import Evaluator
 
 NAN = float("nan")
 SMALL = "net.hidden=[4] algo.population=8"
-ERL = f"{SMALL} algo.elites=3 algo.actors=2 algo.updates=4 algo.batch_size=8 algo.buffer_size=4000 algo.warmup_generations=1"
+ERL = (
+    f"{SMALL} algo.elites=3 algo.actors=2 algo.updates=4 algo.batch_size=8 algo.buffer_size=4000 "
+    "algo.warmup_generations=1"
+)
 
 
 def ladder(elites):
@@ -78,7 +81,10 @@ def test_a_generation_follows_the_equation_and_counts_only_real_steps():
 
 
 def test_shared_seeds_are_new_in_each_generation_and_frozen_statistics_stay():
-    settings = "env.continuous=true algo.normalise_observations=true algo.freeze_statistics=true algo.warmup_steps=40 algo.episodes=2"
+    settings = (
+        "env.continuous=true algo.normalise_observations=true algo.freeze_statistics=true "
+        "algo.warmup_steps=40 algo.episodes=2 algo.share_seeds=true"
+    )
     rig, draws = Rig("openes", toy("Counter"), f"{SMALL} {settings}"), []
     centre = rig.learner.search.mean
     for generation in range(2):

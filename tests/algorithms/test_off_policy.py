@@ -116,7 +116,8 @@ def test_small_formulas_match_numbers_worked_by_hand():
         ("masac", "algo.entropy_scale=2"),
         (
             "td3",
-            "algo.centralised=true algo.share_parameters=false algo.critics=3 algo.actor_follows=min algo.max_grad_norm=5",
+            "algo.centralised=true algo.share_parameters=false algo.critics=3 algo.actor_follows=min "
+            "algo.max_grad_norm=5",
         ),
     ],
 )
@@ -124,7 +125,8 @@ def test_a_team_solves_a_game_of_joint_actions(algorithm, settings, tmp_path):
     train(
         algorithm,
         toy("Balance"),
-        f"net.hidden=[32,32] num_envs=8 algo.batch_size=64 algo.buffer_size=1000 algo.warmup_steps=500 steps=6000 {settings}",
+        "net.hidden=[32,32] num_envs=8 algo.batch_size=64 algo.buffer_size=1000 algo.warmup_steps=500 "
+        f"steps=6000 {settings}",
         tmp_path,
     )
     policy = shoal.load(tmp_path)

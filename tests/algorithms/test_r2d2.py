@@ -9,7 +9,8 @@ from shoal.ops import returns, trees
 from shoal.types import Control
 
 SMALL = (
-    "net.hidden=[16] net.core_size=7 net.post=[] num_envs=4 algo.burn_in=3 algo.trace=10 algo.period=5 algo.batch_size=8 "
+    "net.hidden=[16] net.core_size=7 net.post=[] num_envs=4 algo.burn_in=3 algo.trace=10 algo.period=5 "
+    "algo.batch_size=8 "
     "algo.buffer_size=400 algo.warmup_steps=0 algo.n_step=2"
 )
 

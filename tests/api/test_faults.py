@@ -114,7 +114,10 @@ def test_seeds_caught_between_their_checkpoints_resume_together(tmp_path):
 
 def test_one_diverging_seed_does_not_spoil_the_others(tmp_path):
     # Only long episodes meet the NaN, and some of these seeds draw none.
-    settings = "env.length=2 env.other=3 env.nan_at=3 num_envs=1 algo.rollout_length=3 algo.minibatches=1 steps=3 eval.episodes=1"
+    settings = (
+        "env.length=2 env.other=3 env.nan_at=3 num_envs=1 algo.rollout_length=3 algo.minibatches=1 steps=3 "
+        "eval.episodes=1"
+    )
     with pytest.raises(shoal.TrainingError, match="non-finite") as failure:
         train("ppo", toy("Counter"), f"{settings} num_seeds=8", tmp_path)
     finished = [path.parent for path in tmp_path.glob("seed-*/summary.json")]

@@ -17,7 +17,8 @@ from shoal.storage.run import checkpoint_steps
 # An iteration is 32 steps, and the interval is five of them.
 SMALL = (
     "net.hidden=[8] net.core_size=8 net.post=[] num_envs=4 algo.rollout_length=8 algo.minibatches=2 "
-    "algo.normalise_observations=true algo.scale_returns=true eval.every=160 eval.episodes=5 eval.absolute_episodes=7 devices=2"
+    "algo.normalise_observations=true algo.scale_returns=true eval.every=160 eval.episodes=5 "
+    "eval.absolute_episodes=7 devices=2"
 )
 
 

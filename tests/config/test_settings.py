@@ -98,7 +98,10 @@ def test_a_bad_file_is_refused(content, message, tmp_path, capsys):
 
 
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path):
-    text = "\ufeff# mine\r\n\r\nsteps: 2e6\r\nseed: 010\r\nlabel: 2026-01-02\r\nalgo:\r\n  lr: 3e-4\r\n\r\neval.every: 2_000\r\n"
+    text = (
+        "\ufeff# mine\r\n\r\nsteps: 2e6\r\nseed: 010\r\nlabel: 2026-01-02\r\nalgo:\r\n  lr: "
+        "3e-4\r\n\r\neval.every: 2_000\r\n"
+    )
     (tmp_path / "a.yaml").write_bytes(text.encode())
     settings = syntax.read_file(tmp_path / "a.yaml")
     assert settings == {"steps": 2_000_000, "seed": 10, "label": "2026-01-02", "algo.lr": 0.0003, "eval.every": 2000}

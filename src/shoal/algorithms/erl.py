@@ -65,7 +65,6 @@ class ERL(Algorithm):
         "algo.sigma": 0.02,
         "algo.updates": 512,
         "algo.warmup_generations": 2,
-        "algo.share_seeds": False,
     }
     actions = (Box,)
     deterministic = True
@@ -181,7 +180,8 @@ class ERL(Algorithm):
         self.td3.check_networks()
         if settings.actors > (settings.elites or 0):
             raise UsageError(
-                f"algo.actors={settings.actors} is more than algo.elites={settings.elites}. Lower one or raise the other."
+                f"algo.actors={settings.actors} is more than algo.elites={settings.elites}. "
+                "Lower one or raise the other."
             )
         if settings.buffer_size < generation:
             raise UsageError(f"algo.buffer_size must hold one generation's steps. Raise it to at least {generation:,}.")

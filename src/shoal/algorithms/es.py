@@ -42,7 +42,7 @@ class PopulationSettings(AlgoSettings):
     """Members (for ARS, directions) that the update uses. Default: an eighth of the population; in ERL, a quarter."""
     episodes: Count = 1
     """Episodes that each member plays. Its fitness is their mean return."""
-    share_seeds: bool = True
+    share_seeds: bool = False
     """The members of a generation play the same episodes, with the same action noise."""
     mirrored: bool = False
     """Sample in pairs, m + e and m - e."""
@@ -170,12 +170,14 @@ class ES(Algorithm):
             raise UsageError(f"algo.population={settings.population} is too small to select from. Raise it.")
         if settings.population % 2 and (settings.mirrored or strategy in ("openes", "ars")):
             raise UsageError(
-                f"algo.population={settings.population} is odd, but members are sampled in mirrored pairs. Make it even."
+                f"algo.population={settings.population} is odd, but members are sampled in mirrored pairs. "
+                "Make it even."
             )
         most = settings.population // 2 if strategy == "ars" else settings.population
         if settings.elites > most:
             raise UsageError(
-                f"algo.elites={settings.elites}, but there are only {most} to choose from. Lower it, or raise algo.population."
+                f"algo.elites={settings.elites}, but there are only {most} to choose from. Lower it, "
+                "or raise algo.population."
             )
         if strategy == "cma_es" and self.size > MOST_CMA_PARAMETERS:
             raise UsageError(

@@ -239,5 +239,6 @@ class OffPolicy(Algorithm):
     def check_networks(self) -> None:
         if self.config.net.core != "none" or self.config.critic.core != "none":
             raise UsageError(
-                f"{self.config.algorithm} replays single steps, so it cannot train a core. Use net.core=none, or rec_ppo."
+                f"{self.config.algorithm} replays single steps, so it cannot train a core. "
+                "Use net.core=none, or rec_ppo."
             )

@@ -1,4 +1,4 @@
-"""Recurrent replay distributed DQN (Kapturowski et al. 2019). A team learns independently, each agent from its reward."""
+"""Recurrent replay distributed DQN (Kapturowski et al. 2019). A team's agents learn independently."""
 
 from typing import Any, NamedTuple
 
@@ -165,8 +165,8 @@ class R2D2(Algorithm):
 
         (online, target, priority), metrics = repeat(update, due, (state.online, state.target, replay.priorities))
         replay = replay.reprioritised(slice(None), priority)
-        metrics = metrics | {"updates": Latest(online.adam.count), "buffer_size": Latest(stored)}
-        return R2D2State(online, target, statistics, replay, owed), metrics
+        counts = {"updates": Latest(online.adam.count), "buffer_size": Latest(stored)}
+        return R2D2State(online, target, statistics, replay, owed), {**metrics, **counts}
 
     def _blocks(self, steps: Transition) -> Sequences:
         """One iteration's steps as a row for each environment, with the carry from before the first."""
@@ -256,7 +256,8 @@ class R2D2(Algorithm):
         settings = self.settings
         if settings.period > settings.trace:
             raise UsageError(
-                f"algo.period={settings.period} is over algo.trace={settings.trace}, so some steps would never be trained."
+                f"algo.period={settings.period} is over algo.trace={settings.trace}, "
+                "so some steps would never be trained."
             )
         needed = max(self._span, -(-settings.warmup_steps // self._block_steps)) * self._block_steps
         if settings.buffer_size < needed:

@@ -15,7 +15,7 @@ Population = Float[Array, "member parameter"]
 
 
 class Strategy(Protocol):
-    """Its state has a `mean`, a `std` and a `generation_counter`. It maximises, and is told at least one finite fitness."""
+    """It maximises. Its state has a `mean`, a `std` and a `generation_counter`."""
 
     def init(self, key: Array, mean: Vector) -> Any: ...
 

@@ -1,4 +1,4 @@
-"""Analyses of a recording's `hidden` units, for one agent. Steps after an episode's end or the agent's death are left out.
+"""Analyses of a recording's `hidden` units, for one agent. Steps at which it is not alive are left out.
 
 A variable is named as in the recording. `NAME[i]` or `NAME[i,j]` picks a component, by default the first.
 """

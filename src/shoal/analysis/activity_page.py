@@ -24,8 +24,10 @@ def write(path: Path, out: Path, variable: str, event: str | None, agent: int, e
             f", mean return {recording.read('episode_return').mean():.4g}" if "episode_return" in names else ""
         )
         facts = [
-            f"Run {attributes['run']} at step {attributes['checkpoint_step']:,}{', replayed open-loop' * int(attributes['open_loop'])}.",
-            f"{len(hidden)} episodes, mean length {recording.lengths.mean():.4g}{mean_return}. Agent {agent}, {hidden.shape[-1]} units.",
+            f"Run {attributes['run']} at step "
+            f"{attributes['checkpoint_step']:,}{', replayed open-loop' * int(attributes['open_loop'])}.",
+            f"{len(hidden)} episodes, mean length {recording.lengths.mean():.4g}{mean_return}. "
+            f"Agent {agent}, {hidden.shape[-1]} units.",
             *([f"Silenced units: {attributes['silenced']}."] if attributes["silenced"] else []),
         ]
     with pages.style():
@@ -123,7 +125,10 @@ def _events(path: Path, event: str, hidden: np.ndarray, agent: int) -> Section:
     strongest.axvline(0, color="0.6", linestyle=":")
     strongest.set(xlabel="steps from the event", ylabel="mean activity")
     strongest.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    caption = f"The mean over {average.counts[average.lags == 0][0]:,} steps at which {event} became non-zero, and the units that change most."
+    caption = (
+        f"The mean over {average.counts[average.lags == 0][0]:,} steps at which {event} became non-zero, "
+        "and the units that change most."
+    )
     return Section(
         "events", title, caption, figure, _rows(average.mean, "unit_", lag=average.lags, events=average.counts)
     )
@@ -159,7 +164,10 @@ def _decoding(decoding: activity.Decoding, label: str) -> Section:
     )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    caption = "A linear read-out at each step, cross-validated over five folds of episodes. The control permutes the variable across episodes."
+    caption = (
+        "A linear read-out at each step, cross-validated over five folds of episodes. "
+        "The control permutes the variable across episodes."
+    )
     numbers = [
         {"time": t, "score": score, "shuffled": control} for t, score, control in zip(*decoding[:3], strict=True)
     ]

@@ -105,7 +105,10 @@ def improvement(tasks: Tasks, metric: str, methods: list[str]) -> Section:
                     bootstrap(statistics.probability_of_improvement, scores),
                 )
             )
-    caption = "The chance that a run of the method scores higher than a run of the other, averaged over the tasks that both were run on."
+    caption = (
+        "The chance that a run of the method scores higher than a run of the other, "
+        "averaged over the tasks that both were run on."
+    )
     return _section(
         "improvement",
         "Probability of improvement",
@@ -142,7 +145,10 @@ def learning_curves(
         loc="outside lower center",
         ncols=2,
     )
-    caption = "The IQM over seeds and its 95% interval, interpolated over the range that all of a method's seeds cover. Time includes compiling."
+    caption = (
+        "The IQM over seeds and its 95% interval, "
+        "interpolated over the range that all of a method's seeds cover. Time includes compiling."
+    )
     return Section(f"curves-{index}", task, caption, figure, numbers)
 
 

@@ -32,7 +32,8 @@ def check(name: str, settings: dict[str, Any]) -> list[str]:
     facts = [
         f"{name} is a sound {'JAX' if isinstance(env, JaxEnv) else 'Python'} environment.",
         f"Agents: {spec.num_agents}. Observation: {shapes}. Action: {spec.action}. Time limit: {spec.time_limit}.",
-        f"Random play earned {np.mean(returns[:-1]):.4g} in {np.mean([len(e) - 1 for e in episodes[:-1]]):.4g} steps on average.",
+        f"Random play earned {np.mean(returns[:-1]):.4g} in "
+        f"{np.mean([len(e) - 1 for e in episodes[:-1]]):.4g} steps on average.",
     ]
     if not _same(episodes[0], episodes[-1]):
         facts.append("Warning: the same seed and actions gave different episodes, so scores will not be repeatable.")

@@ -143,7 +143,8 @@ class Job:
                 folder.check_free()
                 folder.create(settings, self._env.spec, provenance)
         say(
-            f"Training {self.config.algorithm} on {self.config.environment} in {self._root.path}, on {self.settings['devices']} device(s)."
+            f"Training {self.config.algorithm} on {self.config.environment} in {self._root.path}, "
+            f"on {self.settings['devices']} device(s)."
         )
 
     def _restore(
@@ -189,11 +190,13 @@ def _newest_good(journal: Journal, steps: list[int], shapes: State, weights: Any
             and journal.config.steps > journal.config.algo.model_dump()["decay_steps"]
         ):
             say(
-                "The learning rate reaches zero at algo.decay_steps, before this budget ends. To train on, use init.run."
+                "The learning rate reaches zero at algo.decay_steps, before this budget ends. "
+                "To train on, use init.run."
             )
         return state
     raise UsageError(
-        f"Every checkpoint of {journal.folder.path} is damaged. Remove its checkpoints folder to train again from the start."
+        f"Every checkpoint of {journal.folder.path} is damaged. "
+        "Remove its checkpoints folder to train again from the start."
     )
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from shoal import spaces
@@ -72,7 +71,8 @@ def record(
             )
         elif settings or env or observer or seed is not None or (episodes is not None and episodes < 1):
             raise UsageError(
-                "A replay uses no environment, so it takes no --env, --seed, settings or observer, and at least one episode."
+                "A replay uses no environment, so it takes no --env, --seed, settings or observer, "
+                "and at least one episode."
             )
         else:
             compiling.enable_cache()
@@ -182,7 +182,7 @@ def _jax_details(steps: Transition, observer: Any) -> Episode:
         return own
     infos = [*(trees.take(steps.before.info, time) for time in range(len(steps.first))), final]
     try:
-        rows = [observer.step(info) if hasattr(observer, "step") else {} for info in infos]
+        rows: list[Any] = [observer.step(info) if hasattr(observer, "step") else {} for info in infos]
         added = _loose(rows, observer.episode(infos[0]) if hasattr(observer, "episode") else {})
     except Exception as error:
         raise TrainingError(f"The observer failed with {describe(error)}") from error
@@ -195,7 +195,7 @@ def _replayed(loaded: LoadedPolicy, probe: Probe, episodes: Iterator[Episode]) -
         given = stimuli.as_steps(episode, loaded.spec)
         response = probe.open_loop(given, forced="action" in episode)
         judged = response._replace(action=given.action) if "action" in episode else response
-        critic_fits = jax.tree.structure(given.before.global_state) == jax.tree.structure(loaded.spec.global_state)
+        critic_fits = given.before.global_state is not None or loaded.spec.global_state is None
         activity = _activity(response.extras | probe.read_out(judged, critic_fits) | {"chosen_action": response.action})
         kept = {name: variable for name, variable in episode.items() if name.partition(".")[0] not in _ACTIVITY}
         yield {"action": activity["chosen_action"]} | kept | activity

@@ -80,7 +80,8 @@ def as_steps(episode: Episode, spec: EnvSpec) -> Transition:
         )
         if observation is None or values.shape[1:] != default.shape:
             raise UsageError(
-                f"The recording does not fit this policy, which has {agents} agent(s), {_shapes(spec)} and {spec.action}."
+                f"The recording does not fit this policy, which has {agents} agent(s), "
+                f"{_shapes(spec)} and {spec.action}."
             )
         return values
 

@@ -61,7 +61,7 @@ openes:
   about: OpenAI's evolution strategy
   like: es
   settings:
-    algo: {strategy: openes, mirrored: true}
+    algo: {strategy: openes, mirrored: true, sigma: 0.05, lr: 0.01}
 ars:
   about: Augmented random search
   like: es

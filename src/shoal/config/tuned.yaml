@@ -15,3 +15,11 @@
     num_envs: 64
     net: {hidden: [128, 128]}
     algo: {updates: 16, lr: 6e-4, critic_lr: 6e-4, alpha_lr: 1e-3, tau: 0.005, warmup_steps: 8000, normalise_observations: true}
+- algorithms: [es, openes, ars, cma_es, sep_cma_es]
+  environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
+  settings:
+    algo: {share_seeds: true, episodes: 4}
+- algorithms: [es]
+  environments: [gymnax/MemoryChain-bsuite]
+  settings:
+    algo: {episodes: 4}

@@ -20,7 +20,7 @@ def observation(space: Any) -> Any:
     if _is(space, "Discrete"):
         return Discrete(int(space.n), int(getattr(space, "start", 0)))
     if any(_is(space, kind) for kind in ("Box", "MultiDiscrete", "MultiBinary")):
-        return ArraySpec.of(np.atleast_1d(space.shape), space.dtype)
+        return ArraySpec.of(np.atleast_1d(space.shape).tolist(), space.dtype)
     raise UsageError(
         f"No algorithm suits an observation space of type {type(space).__name__}. "
         "Use Box, Discrete, MultiDiscrete or MultiBinary, nested in Dict or Tuple as you like."

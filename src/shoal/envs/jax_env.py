@@ -111,8 +111,8 @@ def _expect(name: str, value: Array, shape: tuple[int, ...]) -> Array:
 
 def _same_shapes(name: str, at_reset: Tree, at_step: Tree) -> None:
     before, after = (str(jax.tree.map(lambda leaf: list(leaf.shape), tree))[:300] for tree in (at_reset, at_step))
-    shapes = [[leaf.shape for leaf in jax.tree.leaves(tree)] for tree in (at_reset, at_step)]
-    if shapes[0] != shapes[1] or jax.tree.structure(at_reset) != jax.tree.structure(at_step):
+    forms = [(jax.tree.structure(tree), [leaf.shape for leaf in jax.tree.leaves(tree)]) for tree in (at_reset, at_step)]
+    if forms[0] != forms[1]:
         raise UsageError(
             f"The environment's {name} must keep its shape, but `reset` gives {before} and `step` {after}."
         )

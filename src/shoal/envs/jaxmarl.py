@@ -31,8 +31,8 @@ def make_jaxmarl(task: str, options: dict[str, Any]) -> Any:
         raise unknown("JaxMARL environment", task, jaxmarl.registered_envs)
     env = jaxmarl.make(task, **options)
     if isinstance(env, SimpleMPE):  # It takes any keyword without a word.
-        accepted = {name for base in type(env).__mro__ for name in inspect.signature(base.__init__).parameters}
-        refuse_unknown(options, sorted(accepted - {"self", "args", "kwargs"} | vars(env).keys()))
+        accepted = {name for base in type(env).__mro__ for name in inspect.signature(base).parameters}
+        refuse_unknown(options, sorted(accepted - {"args", "kwargs"} | vars(env).keys()))
     return env
 
 

@@ -54,13 +54,13 @@ def make_rware(task: str, options: dict[str, Any]) -> RobotWarehouse:
 
 class Jumanji:
     def __init__(self, native: Any, time_limit: int | None) -> None:
-        self.env = copy.copy(native)
+        self.env: Any = copy.copy(native)
         limit = time_limit or getattr(native, "time_limit", None) or EnvSpec.time_limit
         if hasattr(native, "time_limit"):
             # Many tasks report a time-out as a termination. With their limit out of reach, shoal's truncates first.
             self.env.time_limit = limit + 1
         if isinstance(native, LevelBasedForaging | RobotWarehouse):
-            agents, view = native.num_agents, native.observation_spec.agents_view
+            agents, view = native.num_agents, self.env.observation_spec.agents_view
             choices = Discrete(int(native.action_spec.num_values[0]))
             names = tuple(f"agent_{index}" for index in range(agents))
             self.layout = Layout(

@@ -55,7 +55,7 @@ class InProcess:
 
 
 class Workers:
-    """Environment i lives in worker i mod `count`. Only the recipe for it is sent, since real ones cannot be pickled."""
+    """Environment i lives in worker i mod `count`. Only its recipe is sent, since real ones cannot be pickled."""
 
     def __init__(self, build: Callable[[], PythonEnv], count: int) -> None:
         try:
@@ -91,7 +91,8 @@ class Workers:
         shares: dict[int, list[Call]] = {}
         for call in calls:
             shares.setdefault(call[1] % self._count, []).append(call)
-        waiting, results = {}, {}
+        waiting = {}
+        results: dict[int, TimeStep] = {}
         for index, share in shares.items():
             if index not in self._workers:
                 self._workers[index] = self._start()

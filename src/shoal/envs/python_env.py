@@ -60,7 +60,7 @@ class PythonEnv:
         self.inner.env.close()
 
     def call(self, method: str, argument: Any, watch: Any) -> TimeStep:
-        """`reset` or `step` for a collector. If `watch` is true or an observer, `info` is a `Detail`, and else `None`."""
+        """`reset` or `step` for a collector. With a true `watch`, which may be an observer, `info` is a `Detail`."""
         started = time.perf_counter()
         timestep = getattr(self, method)(argument)
         if not watch:

@@ -13,7 +13,6 @@ from shoal.networks.layers import weight
 from shoal.ops import trees
 from shoal.types import Carry
 
-
 Cell = Callable[[Carry, Array, Array], Carry]
 
 

@@ -133,7 +133,7 @@ class Network:
                 mutable=["intermediates"],
             )
             layers = _layers(captured.get("intermediates", {}), math.prod(shape))
-            return trees.split_axis(output._replace(layers=layers), shape)  # type: ignore[attr-defined]
+            return trees.split_axis(output._replace(layers=layers), shape)
 
         if not self.separate:
             return run(params, views, contexts, memory, starts)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,12 +47,12 @@ class NetworkPolicy(ABC):
         return self.network.apply(weights["actor"], observation, context, carry, first)
 
     def perceive(
-        self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Array | None = None, capture: bool = False
+        self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any = None, capture: bool = False
     ) -> Output:
         """The network's outputs for one step of one environment."""
         observation = normalisation.standardise(timestep.observation, weights.get("statistics"))
-        inputs = trees.take((observation, self.context(carry, timestep)), None)
-        output = self.network.apply(weights["actor"], *inputs, carry, jnp.zeros(1, bool), silence, capture)
+        observation, context = trees.take((observation, self.context(carry, timestep)), None)
+        output = self.network.apply(weights["actor"], observation, context, carry, jnp.zeros(1, bool), silence, capture)
         return trees.take(output, 0)
 
     def act(

@@ -1,7 +1,7 @@
 """Gradient steps: Adam with an optional clip on the gradient's norm, and runs of updates."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,9 @@ class Learner(NamedTuple):
         return cls(params, optax.scale_by_adam().init(params))
 
     def step(
-        self, gradient: Tree, rate: float, max_norm: float | None = None, epsilon: float = 1e-8, separate: bool = False
+        self, gradient: Tree, rate: Any, max_norm: float | None = None, epsilon: float = 1e-8, separate: bool = False
     ) -> "Learner":
-        """If `separate`, each leaf's first axis runs over agents with parameters of their own, which are clipped apart."""
+        """If `separate`, each leaf's first axis runs over independent agents, which are clipped apart."""
         if max_norm is not None:
             clip = optax.clip_by_global_norm(max_norm).update
             gradient, _ = (jax.vmap(clip) if separate else clip)(gradient, optax.EmptyState())

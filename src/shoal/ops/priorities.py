@@ -45,9 +45,9 @@ class SequenceReplay(NamedTuple):
 
 
 def sample(priorities: Array, key: Array, count: int, exponent: float, importance: float) -> tuple[Array, Array]:
-    """Places with P(i) proportional to p_i^exponent, and weights P(i)^-importance over their largest (Schaul et al. 2016).
+    """Places with P(i) proportional to p_i^exponent, and weights P(i)^-importance over their largest.
 
-    The total is summed afresh each time, so it cannot drift.
+    This follows Schaul et al. 2016. The total is summed afresh each time, so it cannot drift.
     """
     mass = jnp.where(priorities > 0, priorities**exponent, 0)
     places = jax.random.choice(key, len(mass), (count,), p=mass)

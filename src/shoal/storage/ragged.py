@@ -45,7 +45,7 @@ def stack(rows: Sequence[Any], name: str, depth: int = 0) -> dict[str, np.ndarra
         rank = max(cell.ndim for cell in cells.values())
         cells = {index: cell.reshape(cell.shape + (1,) * (rank - cell.ndim)) for index, cell in cells.items()}
         shape = (len(rows), *(max(cell.shape[axis] for cell in cells.values()) for axis in range(rank)))
-        table = np.full(shape, "", object) if is_text else np.full(shape, np.nan)
+        table: Any = np.full(shape, "", object) if is_text else np.full(shape, np.nan)
         for index, cell in cells.items():
             table[(index, *map(slice, cell.shape))] = cell if rank else cell[()]
         stacked[f"{key}.text" if is_text and (key, False) in columns else key] = table

@@ -75,8 +75,8 @@ class RecordingWriter:
             *variable.axes,
             *(f"{name}_dim_{index}" for index in range(values.ndim - len(variable.axes))),
         )
-        for axis, size in zip(axes[1:], values.shape, strict=True):
-            self._grow(axis, max(1, size))
+        for index, axis in enumerate(axes[1:]):
+            self._grow(axis, max(1, values.shape[index]))
         if len(axes) > len(earlier_axes):
             self._create(name, variable._replace(values=values), axes, earlier, earlier_axes)
         return self._variables[name][0], values.astype(object if is_text else self._variables[name][0].dtype)

@@ -55,8 +55,8 @@ def act(
     exploration = jax.tree.map(lambda value: jnp.broadcast_to(value, time.shape), (noise, epsilon))
 
     def one(weights: Tree, inputs: Any) -> Any:
-        carry, timestep, key, time, exploration = inputs
-        return policy.act(weights, carry, timestep, keys.for_action(key, time), Control(*exploration, silence))
+        carry, timestep, key, time, (noise, epsilon) = inputs
+        return policy.act(weights, carry, timestep, keys.for_action(key, time), Control(noise, epsilon, silence))
 
     inputs = (carry, timestep._replace(info=None), key, time, exploration)
     many = jax.vmap(one, (None, 0))

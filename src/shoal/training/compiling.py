@@ -12,7 +12,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 def enable_cache() -> None:
     """Keeps compiled code in the user's cache folder, unless JAX has been given a folder already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "shoal" / "compiled"))
         compilation_cache.reset_cache()

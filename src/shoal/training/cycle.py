@@ -76,7 +76,7 @@ class Cycle:
         return self._tell(state, coefficients, behaviour, experience)
 
     def chunk(self, state: State, coefficients: dict[str, Array], until: Array, most: Array) -> tuple[State, Any]:
-        """Iterates until the step count reaches `until`, or `most` times. Gives the count and each iteration's report."""
+        """Iterates until the step count reaches `until`, or `most` times. Gives the count and the reports."""
         iterate = jax.jit(self.__call__)  # So that finding the report's shape does not trace it a second time.
 
         def unfinished(loop: Any) -> Array:

@@ -44,10 +44,18 @@ class _Batch:
         self._first = np.ones(count, bool)
 
     def _act_afresh(
-        self, policy: Policy, members: int | None, behaviour: Behaviour, carry: Carry, first: Array, *inputs: Any
+        self,
+        policy: Policy,
+        members: int | None,
+        behaviour: Behaviour,
+        carry: Carry,
+        first: Array,
+        timestep: TimeStep,
+        key: Array,
+        moments: Array,
     ) -> Any:
         carry = trees.select(first, self._fresh, carry)
-        return carry, *collector.act(policy, behaviour, carry, *inputs, members)
+        return carry, *collector.act(policy, behaviour, carry, timestep, key, moments, members)
 
     def reset(self, slots: np.ndarray, seeds: Sequence[int | None], watch: Any = None) -> None:
         self._run("reset", slots, seeds, watch)

@@ -56,7 +56,7 @@ class Journal:
     def restore(self, step: int, shapes: State, weights: Weights) -> State:
         """Takes up the checkpoint at `step`. `shapes` and `weights` say how a state and a policy are laid out."""
         checkpoint = checkpoints.Checkpoint(self.folder.path, step)
-        progress = Progress(**checkpoint.notes() | {"final": None})
+        progress = dataclasses.replace(Progress(**checkpoint.notes()), final=None)
         state = snapshot.restore(checkpoint, shapes)
         self._best = (
             checkpoint.restore("policies", dict.fromkeys(progress.policies, weights), "best") if progress.best else {}
@@ -96,7 +96,8 @@ class Journal:
             step = self.progress.step + int(reports.steps[: row + 1].sum(dtype=np.int64))
             if not name:
                 raise Diverged(
-                    f"Environment {reports.faulty[row]} returned a non-finite observation or reward (NaN or inf) by step {step:,}."
+                    f"Environment {reports.faulty[row]} returned a non-finite observation or reward (NaN "
+                    f"or inf) by step {step:,}."
                 )
             raise Diverged(
                 f"train/{name} became non-finite by step {step:,}. Try a lower learning rate or smaller rewards."
@@ -116,7 +117,9 @@ class Journal:
         """
         progress = self.progress
         evaluation, scores = outcome
-        trained = {name: total / count for name, (total, count) in progress.sums.items() if count} | progress.values
+        trained: dict[str, Any] = {
+            name: total / count for name, (total, count) in progress.sums.items() if count
+        } | progress.values
         histograms = {f"train/{name}": trained.pop(name) for name in list(trained) if isinstance(trained[name], list)}
         line = {
             "step": progress.step,

@@ -44,5 +44,5 @@ def for_action(episode: Array, time: Array) -> Array:
     return jax.random.fold_in(episode, 2 * time + 1)
 
 
-def for_step(episode: Array, time: Array) -> Array:
+def for_step(episode: Array, time: Array | int) -> Array:
     return jax.random.fold_in(episode, 2 * time + 2)

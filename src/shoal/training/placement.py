@@ -28,7 +28,9 @@ def offer_cpu_devices(count: int) -> None:
 
     XLA barely threads the small products of RL, so one device to a core is much faster than one for all.
     """
-    chosen = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
     if not chosen:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)

@@ -1,6 +1,7 @@
 """Holds the training state of seeds that advance together, and runs the cycle on it a chunk at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +20,9 @@ class Trainer:
     def __init__(self, algorithm: Algorithm, collector: Collector, borrowed: Weights) -> None:
         self._algorithm, self._collector, self._borrowed = algorithm, collector, borrowed
         self._cycle = Cycle(algorithm, collector)
-        self._coefficients = {name: np.float32(value) for name, value in algorithm.coefficients().items()}
+        self._coefficients: dict[str, Any] = {
+            name: np.float32(value) for name, value in algorithm.coefficients().items()
+        }
         self._init = Program(self._cycle.init)
         self._state: State | None = None
 
