@@ -50,7 +50,7 @@ def d():
 
 
 def e():
-    for name, env, steps in (("ppo", "CartPole-v1", 81920), ("sac", "Pendulum-v1", 2048), ("td3", "Pendulum-v1", 1024)):
+    for name, env, steps in (("ppo", "CartPole-v1", 81920), ("sac", "Pendulum-v1", 2048), ("td3", "Pendulum-v1", 2048)):
         yield (
             f"E: {name} steps/s, against rejax",
             train(workload=f"e_{name}").speed,

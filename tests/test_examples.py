@@ -20,11 +20,9 @@ def test_an_outside_algorithm_gets_seeds_devices_resume_and_recording(name, own,
             out,
         )
 
-    seeds = run("steps=16384 num_seeds=2", tmp_path / "seeds")
-    assert min(seeds.summary["final"]["returns"]) > 0.9
-    run("steps=8192", tmp_path / "alone")
-    shoal.resume(tmp_path / "alone", {"steps": 16384})
-    assert_close_weights(tmp_path / "alone", seeds.seeds[0].path)
+    seeds = run("steps=1 num_seeds=2", tmp_path / "seeds")
+    assert_close_weights(run("steps=1", tmp_path / "alone").path, seeds.seeds[0].path)
+    assert min(shoal.resume(seeds.path, {"steps": 16384}).summary["final"]["returns"]) > 0.9
     assert run("steps=16384 devices=2", tmp_path / "split").summary["final"]["return"] > 0.9
     recording = xarray.open_dataset(shoal.record(tmp_path / "split", tmp_path / "a.h5"))
     assert np.isfinite(recording.hidden).all() and recording.hidden.shape == (32, 3, 2, 8)

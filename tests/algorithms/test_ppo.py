@@ -71,14 +71,18 @@ def test_one_and_four_devices_give_the_same_gradient():
     rig = Rig("rec_mappo", toy("Sacrifice"), SMALL)
     _, batch, carries = jax.jit(rig.algorithm.prepare)(rig.learner, rig.collect()[1])
     whole, split = PartitionSpec(), PartitionSpec(parallel.AXIS)
+
+    def on_one(state, batch, carries):
+        return rig.algorithm.gradient(state, batch, carries, ppo.advantage_moments(batch))
+
     on_four = jax.shard_map(
-        rig.algorithm.gradient,
+        on_one,
         mesh=Mesh(jax.devices("cpu")[:4], (parallel.AXIS,)),
         in_specs=(whole, PartitionSpec(None, parallel.AXIS), split),
         out_specs=whole,
         check_vma=False,
     )
-    results = [jax.jit(gradient)(rig.learner, batch, carries) for gradient in (rig.algorithm.gradient, on_four)]
+    results = [jax.jit(gradient)(rig.learner, batch, carries) for gradient in (on_one, on_four)]
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *results)
 
 
@@ -88,7 +92,9 @@ def test_a_dead_agents_actions_do_not_move_the_actor():
     dead = ~batch.timestep.alive
     assert dead.any()
     other = batch._replace(sample=batch.sample ^ dead, advantage=batch.advantage + 50 * dead)
-    gradient = jax.jit(lambda batch: rig.algorithm.gradient(rig.learner, batch, carries)[0]["actor"])
+    gradient = jax.jit(
+        lambda batch: rig.algorithm.gradient(rig.learner, batch, carries, ppo.advantage_moments(batch))[0]["actor"]
+    )
     jax.tree.map(np.testing.assert_array_equal, gradient(batch), gradient(other))
 
 

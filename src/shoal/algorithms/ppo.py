@@ -116,6 +116,15 @@ def cut(rollout: Tree, length: int) -> Tree:
     return jax.tree.map(pieces, rollout)
 
 
+def _columns(batch: Batch, sequences: Array) -> Batch:
+    return trees.take(batch, (slice(None), sequences))
+
+
+def advantage_moments(batch: Batch) -> Moments:
+    """Over the living agents on every device."""
+    return normalisation.absorb(normalisation.empty(ArraySpec(())), batch.advantage, batch.timestep.alive, split=True)
+
+
 class PPO(Algorithm):
     Settings = PPOSettings
     defaults = {"num_envs": 64, "eval.greedy": False}
@@ -161,13 +170,15 @@ class PPO(Algorithm):
     ) -> tuple[PPOState, Metrics]:
         state, batch, carries = self.prepare(state, rollout)
 
-        def learn(state: PPOState, chosen: Array) -> tuple[PPOState, Metrics]:
-            gradient, metrics = self.gradient(
-                state, trees.take(batch, (slice(None), chosen)), trees.take(carries, chosen)
-            )
+        def learn(state: PPOState, minibatch: tuple[Array, Moments]) -> tuple[PPOState, Metrics]:
+            chosen, spread = minibatch
+            gradient, metrics = self.gradient(state, _columns(batch, chosen), trees.take(carries, chosen), spread)
             return self._descend(state, gradient, clock), metrics
 
-        state, metrics = jax.lax.scan(learn, state, self._minibatches(clock.key))
+        # Measured for all minibatches at once, so that devices wait for each other only once in a gradient step.
+        order = self._minibatches(clock.key)
+        spreads = jax.vmap(lambda chosen: advantage_moments(_columns(batch, chosen)))(order)
+        state, metrics = jax.lax.scan(learn, state, (order, spreads))
         # Statistics change last, so that the update sees observations exactly as the actor did.
         state = state._replace(statistics=normalisation.observe(state.statistics, rollout.before, split=True))
         return state, jax.tree.map(jnp.mean, metrics) | {"explained_variance": _explained_variance(batch)}
@@ -198,14 +209,14 @@ class PPO(Algorithm):
         )
         return state._replace(critic_carry=PerEnv(trees.take(carries, -1))), cut(batch, self._length), starts
 
-    def gradient(self, state: PPOState, batch: Batch, carries: dict[str, Carry]) -> tuple[Tree, Metrics]:
-        """The gradient of the loss on one minibatch, which is spread over the devices."""
-        alive = batch.timestep.alive
-        spread = normalisation.absorb(normalisation.empty(ArraySpec(())), batch.advantage, alive, split=True)
+    def gradient(
+        self, state: PPOState, batch: Batch, carries: dict[str, Carry], spread: Moments
+    ) -> tuple[Tree, Metrics]:
+        """The gradient of the loss on one minibatch, which is split over the devices. `spread` is of its advantages."""
         if self.settings.normalise_advantages:
             batch = batch._replace(advantage=(batch.advantage - spread.mean) / (jnp.sqrt(spread.variance) + 1e-8))
         params = {"actor": state.actor.params, "critic": state.critic.params}
-        share = alive / jnp.maximum(spread.count, 1)
+        share = batch.timestep.alive / jnp.maximum(spread.count, 1)
         return parallel.total(jax.grad(self._loss, has_aux=True)(params, state.statistics, batch, carries, share))
 
     def policy_loss(self, ratio: Float[Array, "time sequence agent"], advantage: Array) -> Array:
@@ -253,9 +264,7 @@ class PPO(Algorithm):
     def _minibatches(self, key: Array) -> Array:
         """For each gradient step, which of this device's sequences it uses."""
         epochs, sequences = self.settings.epochs, self._sequences // parallel.device_count()
-        order = jnp.tile(jnp.arange(sequences), (epochs, 1))
-        if self.settings.minibatches > 1:
-            order = jax.random.permutation(jax.random.fold_in(key, parallel.device_index()), order, 1, independent=True)
+        order = jax.random.bits(jax.random.fold_in(key, parallel.device_index()), (epochs, sequences)).argsort(1)
         return order.reshape(epochs * self.settings.minibatches, -1)
 
     def _scale(self, state: PPOState, after: TimeStep) -> tuple[PPOState, Array]:

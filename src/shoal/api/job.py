@@ -24,7 +24,7 @@ from shoal.settings import Config
 from shoal.storage import loggers
 from shoal.storage.checkpoints import Damaged
 from shoal.storage.run import RunFolder, checkpoint_steps
-from shoal.training import cluster, compiling, keys, placement, snapshot
+from shoal.training import cluster, compiling, placement, snapshot
 from shoal.training.cycle import State
 from shoal.training.evaluation import Evaluator, is_strict
 from shoal.training.journal import Journal
@@ -69,10 +69,9 @@ class Job:
     def run(self, on_metrics: Callable[[dict[str, Any]], Any] | None = None) -> None:
         journals = self._journals()
         pending = [journal for journal in journals if not is_complete(journal.folder, self.config)]
-        weights = jax.eval_shape(self._algorithm.init_weights, keys.roots(0)[0])
-        unstarted = any(not checkpoint_steps(journal.folder.path) for journal in pending)
-        borrowed = borrowing.borrow(self.config.init, weights) if self.config.init.run and unstarted else {}
-        trainer = Trainer(self._algorithm, self._collector, borrowed)
+        trainer = Trainer(self._algorithm, self._collector)
+        if self.config.init.run and any(not checkpoint_steps(journal.folder.path) for journal in pending):
+            trainer.borrowed = borrowing.borrow(self.config.init, trainer.weights)
         shapes = trainer.shapes()
         placement.check_memory(
             shapes, snapshot.rings(shapes), self.settings["devices"], len(pending) if self._together else 1
@@ -87,7 +86,7 @@ class Job:
                 self._collector, self.config.eval.greedy, strict=is_strict(self._algorithm.rollout), poll=poll
             )
             for cohort in [pending] if self._together else [[journal] for journal in pending]:
-                for group, states in self._restore(cohort, trainer, shapes, weights):
+                for group, states in self._restore(cohort, trainer, shapes):
                     devices = self.settings["devices"]
                     shared = math.gcd(devices, len(group)) if self._together else devices
                     trainer.load(placement.Placement(shared, len(group)), states)
@@ -148,7 +147,7 @@ class Job:
         )
 
     def _restore(
-        self, cohort: list[Journal], trainer: Trainer, shapes: State, weights: Any
+        self, cohort: list[Journal], trainer: Trainer, shapes: State
     ) -> list[tuple[list[Journal], list[State]]]:
         """Each seed's starting state, in groups that stand at the same point.
 
@@ -160,7 +159,9 @@ class Job:
         groups: dict[Any, tuple[list[Journal], list[State]]] = defaultdict(lambda: ([], []))
         for journal, steps in zip(cohort, saved, strict=True):
             usable = [step for step in steps if step <= behind or behind not in common]
-            state = _newest_good(journal, usable, shapes, weights) if usable else trainer.fresh(journal.config.seed)
+            state = (
+                _newest_good(journal, usable, shapes, trainer.weights) if usable else trainer.fresh(journal.config.seed)
+            )
             journals, states = groups[journal.progress.step, journal.progress.logged_step]
             journals.append(journal)
             states.append(state)

@@ -31,7 +31,12 @@ def pool(groups: Moments) -> Moments:
         weight = trees.expand(groups.count, leaf)
         return jnp.where(weight > 0, weight * leaf, 0).sum(range(groups.count.ndim)) / jnp.maximum(count, 1)
 
-    mean = jax.tree.map(average, groups.mean)
+    def centre(leaf: Array) -> Array:
+        # Measured from one of the values, so that a constant's mean is exact and it standardises to exactly zero.
+        origin = jnp.where(trees.expand(groups.count, leaf) > 0, leaf, -jnp.inf).max(range(groups.count.ndim))
+        return jnp.where(count > 0, origin + average(leaf - origin), 0)
+
+    mean = jax.tree.map(centre, groups.mean)
     variance = jax.tree.map(lambda v, m, overall: average(v + (m - overall) ** 2), groups.variance, groups.mean, mean)
     return Moments(count, mean, variance)
 

@@ -94,7 +94,8 @@ class Totals(NamedTuple):
     """Running sums for one episode in each environment. Nothing is added once an episode has ended."""
 
     running: Array
-    returns: Array
+    rewards: Array
+    """Summed over agents too. Dividing only at the end keeps equal returns exactly equal, so that they tie."""
     lengths: Array
     moments: Moments | None
 
@@ -105,14 +106,17 @@ class Totals(NamedTuple):
 
     def add(self, step: Transition) -> "Totals":
         healthy = sound(step)
-        returns = jnp.where(healthy, self.returns + step.after.reward.mean(-1), jnp.nan)
+        rewards = jnp.where(healthy, self.rewards + step.after.reward.sum(-1), jnp.nan)
         moments = self.moments
         if moments is not None:
             real = step.before.alive & self.running[:, None]
             moments = jax.vmap(normalisation.absorb)(moments, step.before.observation, real)
         return Totals(
             self.running & healthy & ~step.after.done,
-            jnp.where(self.running, returns, self.returns),
+            jnp.where(self.running, rewards, self.rewards),
             self.lengths + self.running,
             moments,
         )
+
+    def outcome(self, spec: EnvSpec, transitions: Transition | None) -> Episodes:
+        return Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions)

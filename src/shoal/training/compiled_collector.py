@@ -102,7 +102,7 @@ class CompiledCollector:
         _, totals, kept = jax.lax.while_loop(lambda loop: loop[1].running.any(), advance, start)
         totals = trees.take(parallel.gathered(totals), slice(count))
         kept = trees.take(parallel.gathered(kept, axis=1), (slice(None), slice(count)))
-        return Episodes(totals.returns, totals.lengths, totals.moments, kept)
+        return totals.outcome(self.spec, kept)
 
     def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
         playing = self._begin(keys.from_seeds(seeds))

@@ -19,12 +19,19 @@ def enable_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _options() -> dict[str, Any]:
-    """Options for shoal's programs alone. On a CPU they halve the time to compile, and cost no speed."""
-    if jax.default_backend() != "cpu":
-        return {}
+def _quick_to_compile() -> dict[str, Any]:
     older_emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 4, **older_emitters}
+    return {"xla_backend_optimization_level": 1, **older_emitters}
+
+
+def quick_to_run(threads: bool) -> dict[str, Any]:
+    """XLA's CPU options for a program that training spends its time in.
+
+    Without the region analysis, a replay buffer is copied at every iteration. Threads, and the YNN library that
+    uses them, cost more than they give unless the products are large and cores are idle.
+    """
+    plain = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    return {"xla_cpu_copy_insertion_use_region_analysis": True, **({} if threads else plain)}
 
 
 class Program:
@@ -37,8 +44,10 @@ class Program:
         """Seconds on a clock that stands still while any program compiles."""
         return time.perf_counter() - Program._seconds_compiling
 
-    def __init__(self, function: Callable[..., Any], donate: bool = False) -> None:
-        self._jitted = jax.jit(function, donate_argnums=(0,) if donate else ())
+    def __init__(self, function: Callable[..., Any], hot: dict[str, Any] | None = None) -> None:
+        """A `hot` program is compiled with those options, and consumes its first argument."""
+        self._options = {"xla_cpu_parallel_codegen_split_count": 4} | (hot or _quick_to_compile())
+        self._jitted = jax.jit(function, donate_argnums=(0,) if hot else ())
         self._compiled: Any = None
 
     def __call__(self, *arguments: Any) -> Any:
@@ -51,5 +60,7 @@ class Program:
 
     def compile(self, *arguments: Any) -> None:
         started = time.perf_counter()
-        self._compiled = self._jitted.lower(*arguments).compile(_options())
+        self._compiled = self._jitted.lower(*arguments).compile(
+            self._options if jax.default_backend() == "cpu" else None
+        )
         Program._seconds_compiling += time.perf_counter() - started

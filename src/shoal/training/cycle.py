@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 from shoal.algorithm import Algorithm
 from shoal.ops import parallel, trees
 from shoal.training.collector import Collector, finite, from_environment
-from shoal.training.compiling import Program
+from shoal.training.compiling import Program, quick_to_run
 from shoal.training.keys import Purpose
 from shoal.types import Behaviour, Clock, Episodes, Latest, Mean, Metrics, PerEnv, Steps, Transition, Tree, Weights
 
@@ -47,9 +47,13 @@ def digits(step: int) -> np.ndarray:
 
 
 class Cycle:
-    def __init__(self, algorithm: Algorithm, collector: Collector) -> None:
+    def __init__(self, algorithm: Algorithm, collector: Collector, threads: bool = False) -> None:
         self._algorithm, self._collector = algorithm, collector
-        stage = (lambda function: function) if collector.compiled else (lambda function: Program(function, donate=True))
+        stage = (
+            (lambda function: function)
+            if collector.compiled
+            else (lambda function: Program(function, quick_to_run(threads)))
+        )
         self._ask, self._tell = stage(self.ask), stage(self.tell)
 
     def init(self, roots: Array, borrowed: Weights, coefficients: dict[str, Array]) -> State:

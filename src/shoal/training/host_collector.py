@@ -132,9 +132,7 @@ class HostCollector:
         def padded(rows: np.ndarray) -> np.ndarray:
             return np.pad(rows, [(0, self.spec.time_limit - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
-        return Episodes(
-            totals.returns, totals.lengths, totals.moments, jax.tree.map(padded, _stack(kept)) if kept else None
-        )
+        return totals.outcome(self.spec, jax.tree.map(padded, _stack(kept)) if kept else None)
 
     def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
         for transition in self._play(self._evaluating, behaviour, keys.from_seeds(seeds), wanted, watch):

@@ -10,16 +10,24 @@ from shoal.algorithm import Algorithm
 from shoal.ops import trees
 from shoal.training import keys
 from shoal.training.collector import Collector
-from shoal.training.compiling import Program
+from shoal.training.compiling import Program, quick_to_run
 from shoal.training.cycle import Cycle, Report, State, digits
 from shoal.training.placement import Placement
 from shoal.types import Weights, WholeEpisodes
 
+_LARGE_LAYER = 2**15
+"""Weights in a layer whose products gain from threads."""
+
 
 class Trainer:
-    def __init__(self, algorithm: Algorithm, collector: Collector, borrowed: Weights) -> None:
-        self._algorithm, self._collector, self._borrowed = algorithm, collector, borrowed
-        self._cycle = Cycle(algorithm, collector)
+    def __init__(self, algorithm: Algorithm, collector: Collector) -> None:
+        self._algorithm, self._collector = algorithm, collector
+        self.borrowed: Weights = {}
+        """Networks that new seeds start from."""
+        self.weights: Weights = jax.eval_shape(algorithm.init_weights, keys.roots(0)[0])
+        """The shapes of one policy."""
+        self._large = max(leaf.size for leaf in jax.tree.leaves(self.weights)) >= _LARGE_LAYER
+        self._cycle = Cycle(algorithm, collector, self._large)
         self._coefficients: dict[str, Any] = {
             name: np.float32(value) for name, value in algorithm.coefficients().items()
         }
@@ -34,16 +42,18 @@ class Trainer:
 
     def shapes(self) -> State:
         """Of one seed's state."""
-        return self._init.shapes(keys.roots(0), self._borrowed, self._coefficients)
+        return self._init.shapes(keys.roots(0), self.borrowed, self._coefficients)
 
     def fresh(self, seed: int) -> State:
-        return self._init(keys.roots(seed), self._borrowed, self._coefficients)
+        return self._init(keys.roots(seed), self.borrowed, self._coefficients)
 
     def load(self, placement: Placement, states: Sequence[State]) -> None:
         """Takes up other seeds. If they are placed as the last were, nothing is compiled again."""
         if self._state is None or placement != self._placement:
             self._placement: Placement = placement
-            self._chunk = Program(placement.spread(self._cycle.chunk), donate=True)
+            self._chunk = Program(
+                placement.spread(self._cycle.chunk), quick_to_run(self._large and placement.devices == 1)
+            )
             self._policies = Program(placement.each_seed(lambda state: self._algorithm.policies(state.algorithm)))
         self._state = placement.put(states)
         self._collector.restart()
