@@ -16,9 +16,9 @@ Later sources win: the defaults here, the algorithm's preset, values tuned for t
 `key=value`. Tuned values are printed when a run starts, and `tuned=false` skips them. `shoal config ALGO ENV` prints
 the result. An unknown key is refused, and so is one that would have no effect.
 
-A file is UTF-8 YAML with nested or dotted keys, of at most {syntax.MAX_BYTES // 1024} KiB and {syntax.MAX_DEPTH} levels,
-without aliases or repeated keys. `2e6` and `2_000_000` are whole numbers. `critic.*` has the keys of `net.*`, for the
-critic alone, and defaults to them."""
+A file is UTF-8 YAML with nested or dotted keys, of at most {syntax.MAX_BYTES // 1024} KiB and
+{syntax.MAX_DEPTH} levels, without aliases or repeated keys. `2e6` and `2_000_000` are whole numbers.
+`critic.*` has the keys of `net.*`, for the critic alone, and defaults to them."""
 FAMILIES = {"PPO": "ppo", "SAC": "sac", "TD3": "td3", "R2D2": "r2d2", "Evolution strategies": "es", "ERL-ES": "erl_es"}
 SIGNS = {"ge": "≥", "gt": ">", "le": "≤"}
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from shoal.algorithm import Algorithm
+from shoal.console import say
 from shoal.errors import UsageError
 from shoal.networks.critics import Critic
 from shoal.networks.policies import StochasticPolicy
@@ -284,6 +285,8 @@ class PPO(Algorithm):
 
     def check(self) -> None:
         settings, devices = self.settings, self.config.devices or 1
+        if settings.lr_decay and settings.decay_steps < self.config.steps:
+            say(f"The learning rate reaches zero at step {settings.decay_steps:,}, before the budget ends.")
         if settings.rollout_length % self._length:
             raise UsageError(
                 f"algo.chunk_length={self._length} must divide algo.rollout_length={settings.rollout_length}."

@@ -46,9 +46,9 @@ class Trial:
         if env is None:
             stored.require_trust({"environment": saved["environment"]}, Path(run), trust)
         else:
-            saved = stored.without(saved, "env", "workers") | {"environment": name_of(env), "tuned": False}
+            saved = stored.without(saved, "env", "workers") | {"environment": name_of(env)}
         changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}
-        self.request = resolve.request(saved | changes)
+        self.request = resolve.request(saved | changes, tune=False)
         self.config = self.request.config
         resolve.check_greedy(self.request)
         if self.config.eval.episodes > _MOST_EPISODES:

@@ -104,7 +104,7 @@ def load(
     folder.check_single()
     settings = folder.settings()
     stored.require_trust(stored.without(settings, "environment", "algo"), folder.path, trust)
-    request = resolve.request(settings)
+    request = resolve.request(settings, tune=False)
     algorithm = request.kind(request.config, folder.spec())
     step, name, arrays = checkpoints.read_policy(folder.path, checkpoint, policy)
     shapes = jax.eval_shape(algorithm.init_weights, keys.roots(0)[0])

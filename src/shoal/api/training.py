@@ -1,8 +1,10 @@
 """`train` and `resume`: from what the user asked for to a job, and from a finished job to its result."""
 
 import contextlib
+import re
+import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from shoal.console import say
 from shoal.envs.registry import Source
 from shoal.errors import UsageError
 from shoal.settings import Config
+from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder
 from shoal.training.cluster import Cluster
 
@@ -64,7 +67,7 @@ def train(
     config: str | Path | None = None,
     out: str | Path | None = None,
     resume: bool = False,
-    on_metrics: Callable[[dict[str, Any]], Any] | None = None,
+    on_metrics: Listener | None = None,
     trust: bool = False,
     coordinator: str | None = None,
     num_processes: int | None = None,
@@ -85,7 +88,7 @@ def train(
     if cluster := Cluster.find(coordinator, num_processes, process_id):
         _join(cluster, request.config, out)
     path = Path(out) if out is not None else _new_path(request.config.algorithm, request.config.environment)
-    with contextlib.closing(Job(request, path, env if callable(env) else None)) as job:
+    with contextlib.closing(Job(request, path, continuing, env if callable(env) else None)) as job:
         if continuing:
             _refuse_changes(RunFolder(path), job.settings)
         if request.tuned:
@@ -103,7 +106,7 @@ def resume(
     settings: Mapping[str, Any] | None = None,
     *,
     env: Source | None = None,
-    on_metrics: Callable[[dict[str, Any]], Any] | None = None,
+    on_metrics: Listener | None = None,
     trust: bool = False,
 ) -> Result:
     """Continues a stopped run, or with `{"steps": N}` extends a finished one to N steps in all.
@@ -120,11 +123,10 @@ def resume(
         # A new budget replaces the old one, whichever unit that was in.
         changes = {"steps": changes.get("episodes", 0) * saved["env.time_limit"], "episodes": None} | changes
     stored.require_trust(stored.without(saved, "environment") if env else saved, folder.path, trust)
-    request = resolve.request(
-        stored.without(saved, "devices") | changes | ({"environment": env} if isinstance(env, str) else {})
-    )
+    moved = {"environment": env} if isinstance(env, str) else {}
+    request = resolve.request(stored.without(saved, "devices") | changes | moved, tune=False)
     if not _says_complete(folder, request.config):
-        with contextlib.closing(Job(request, folder.path, env if callable(env) else None)) as job:
+        with contextlib.closing(Job(request, folder.path, True, env if callable(env) else None)) as job:
             job.run(on_metrics)
     return _result(folder)
 
@@ -134,7 +136,7 @@ def explain(
 ) -> str:
     """The settings that `train` would use, as a settings file with comments."""
     request = resolve.request(gather(algorithm, env, settings, config, trust))
-    with contextlib.closing(Job(request, _new_path("", ""))) as job:
+    with contextlib.closing(Job(request, Path())) as job:
         return schema.explain(job.settings, request.kind.Settings)
 
 
@@ -149,9 +151,9 @@ def _join(cluster: Cluster, config: Config, out: str | Path | None) -> None:
 
 def _new_path(algorithm: str, environment: str) -> Path:
     names = [name.rpartition(":")[2].rpartition("/")[2] for name in (algorithm, environment)]
-    stem = "".join(c if c.isalnum() or c in "-_" else "_" for c in "-".join([*names, time.strftime("%Y%m%d-%H%M%S")]))
-    candidates = (Path("runs") / (f"{stem}-{copy}" if copy > 1 else stem) for copy in range(1, 10_000))
-    return next(path for path in candidates if not path.exists())
+    # The random ending keeps apart runs that start in the same second.
+    stem = "-".join([*names, time.strftime("%Y%m%d-%H%M%S"), secrets.token_hex(2)])
+    return Path("runs") / re.sub(r"[^\w-]", "_", stem)
 
 
 def _refuse_changes(folder: RunFolder, settings: dict[str, Any]) -> None:

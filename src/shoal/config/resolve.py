@@ -50,8 +50,11 @@ def algorithm_class(name: str) -> type[Algorithm]:
     return kind
 
 
-def request(given: dict[str, Any]) -> Request:
-    """Later sources win: defaults, the algorithm's preset, tuned values, then what the user gave."""
+def request(given: dict[str, Any], tune: bool = True) -> Request:
+    """Later sources win: defaults, the algorithm's preset, tuned values, then what the user gave.
+
+    Stored settings are complete, and are read without `tune` so that a later release's tuning cannot reach them.
+    """
     if not given.keys() & catalogue.DEFAULT_RUN.keys():
         given = catalogue.DEFAULT_RUN | given
     for key in catalogue.DEFAULT_RUN:
@@ -69,7 +72,7 @@ def request(given: dict[str, Any]) -> Request:
         inherited = {f"critic.{key[4:]}": value for key, value in values.items() if key.startswith("net.")}
         return schema.validate(inherited | values, kind.Settings)
 
-    tuned = catalogue.tuned(name, environment) if merged({}).tuned else {}
+    tuned = catalogue.tuned(name, environment) if tune and merged({}).tuned else {}
     syntax.dump(given)  # Refuses values that could not be stored.
     return Request(kind, merged(tuned), given, {key: value for key, value in tuned.items() if key not in given})
 

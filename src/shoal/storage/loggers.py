@@ -2,16 +2,17 @@
 
 import hashlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
 from shoal.errors import UsageError
-from shoal.settings import LogSettings
+from shoal.settings import Config, LogSettings
 from shoal.storage.run import RunFolder
 
 Line = dict[str, Any]
+Listener = Callable[[Line], Any]
 
 
 class Logger(Protocol):
@@ -73,7 +74,7 @@ class WeightsAndBiases:
 
 
 class Callback:
-    def __init__(self, function: Callable[[Line], Any], seed: int) -> None:
+    def __init__(self, function: Listener, seed: int) -> None:
         self._function, self._seed = function, seed
 
     def write(self, line: Line, histograms: dict[str, list[float]]) -> None:
@@ -88,8 +89,12 @@ def check(settings: LogSettings) -> None:
         raise UsageError("log.wandb needs the package 'wandb'. In shoal's checkout, run: pip install '.[wandb]'")
 
 
-def open_all(folder: RunFolder, settings: LogSettings, resumed_at: int) -> list[Logger]:
-    return [
-        *([TensorBoard(folder, resumed_at)] if settings.tensorboard else []),
-        *([WeightsAndBiases(folder)] if settings.wandb else []),
-    ]
+def open_all(folder: RunFolder, config: Config, resumed_at: int, listener: Listener | None) -> Iterator[Logger]:
+    if not folder.writes:
+        return
+    if config.log.tensorboard:
+        yield TensorBoard(folder, resumed_at)
+    if config.log.wandb:
+        yield WeightsAndBiases(folder)
+    if listener:
+        yield Callback(listener, config.seed)

@@ -46,7 +46,7 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], hot: dict[str, Any] | None = None) -> None:
         """A `hot` program is compiled with those options, and consumes its first argument."""
-        self._options = {"xla_cpu_parallel_codegen_split_count": 4} | (hot or _quick_to_compile())
+        self._options: Any = {"xla_cpu_parallel_codegen_split_count": 4} | (hot or _quick_to_compile())
         self._jitted = jax.jit(function, donate_argnums=(0,) if hot else ())
         self._compiled: Any = None
 

@@ -1,8 +1,9 @@
 """One seed's account of its training: the metrics since the last line, the best policy, and its checkpoints."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +13,7 @@ import numpy as np
 from shoal.analysis.curves import save_learning_curve
 from shoal.errors import Diverged
 from shoal.settings import Config
-from shoal.storage import checkpoints
-from shoal.storage.loggers import Logger
+from shoal.storage import checkpoints, loggers
 from shoal.storage.run import RunFolder
 from shoal.training import keys, snapshot
 from shoal.training.cycle import Report, State
@@ -49,7 +49,7 @@ class Journal:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self.folder, self.config = folder, config
         self.progress = Progress()
-        self.loggers: Sequence[Logger] = ()
+        self._loggers: list[loggers.Logger] = []
         self._best: Weights = {}
         self._origin = time.perf_counter()
 
@@ -64,11 +64,15 @@ class Journal:
         self.progress = progress
         return state
 
-    def begin(self, loggers: Sequence[Logger]) -> None:
-        """Discards whatever was written after the point that training continues from."""
+    @contextlib.contextmanager
+    def opened(self, listener: loggers.Listener | None) -> Iterator[None]:
+        """Discards whatever was written after the point that training continues from, and opens the loggers."""
         self.folder.rewind(self.progress.step, self.progress.log_bytes)
-        self.loggers = loggers
         self._origin = time.perf_counter() - self.progress.seconds
+        with contextlib.ExitStack() as stack:
+            wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step, listener)
+            self._loggers = [stack.enter_context(contextlib.closing(logger)) for logger in wanted]
+            yield
 
     def absorb(self, reports: Report, seconds: float) -> None:
         progress = self.progress
@@ -141,7 +145,7 @@ class Journal:
         )
         if checkpoints.improves(evaluation, progress.best):
             progress.best, self._best = evaluation, policies
-        for logger in self.loggers:
+        for logger in self._loggers:
             logger.write(line, histograms)
         return line
 

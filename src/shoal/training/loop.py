@@ -35,9 +35,10 @@ class Loop:
         self._config = journals[0].config
         self._progress: Progress = journals[0].progress
         self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
-        self.failures: list[tuple[Journal, Diverged]] = []
+        self._failures: list[tuple[Journal, Diverged]] = []
 
-    def run(self) -> None:
+    def run(self) -> list[tuple[Journal, Diverged]]:
+        """Trains to the budget, and returns the seeds that did not get there."""
         config, most = self._config, 1
         with Display(config.steps, self._progress.step) as display:
             try:
@@ -65,8 +66,8 @@ class Loop:
             except Interrupted:
                 self._save()
                 raise
-        for journal in self._live.values():
-            journal.finish(self._evaluator)
+        self._each(lambda index, journal: journal.finish(self._evaluator))
+        return self._failures
 
     def _generations_left(self) -> int:
         """Under a budget in episodes."""
@@ -120,6 +121,6 @@ class Loop:
             try:
                 action(index, journal)
             except Diverged as error:
-                self.failures.append((self._live.pop(index), error))
+                self._failures.append((self._live.pop(index), error))
         if self._live:
             self._progress = next(iter(self._live.values())).progress

@@ -22,6 +22,7 @@ _LARGE_LAYER = 2**15
 class Trainer:
     def __init__(self, algorithm: Algorithm, collector: Collector) -> None:
         self._algorithm, self._collector = algorithm, collector
+        self.compiled = collector.compiled
         self.borrowed: Weights = {}
         """Networks that new seeds start from."""
         self.weights: Weights = jax.eval_shape(algorithm.init_weights, keys.roots(0)[0])
@@ -70,7 +71,7 @@ class Trainer:
         Returns each seed's reports, with a leading iteration axis.
         """
         assert self._state is not None
-        if self._collector.compiled:
+        if self.compiled:
             self._state, outcome = self._chunk(self._state, self._coefficients, digits(until), np.int32(most))
             return [trees.take(reports, slice(int(count))) for count, reports in self._placement.fetch(outcome)]
         reports: list[Report] = []
