@@ -207,3 +207,8 @@ def test_code_that_only_the_folder_names_needs_trust(copy, monkeypatch, tmp_path
         (copy / "config.yaml").write_text(original.replace(old, new))
         with pytest.raises(shoal.UsageError, match="--trust"):
             shoal.load(copy)
+
+
+def test_an_environments_own_time_limit_follows_its_settings_in_eval(tmp_path):
+    train("ppo", toy("Constant"), "net.hidden=[2] steps=1", tmp_path)
+    assert shoal.evaluate(tmp_path, {"env.limit": 9})["length"] == 9

@@ -45,6 +45,8 @@ class Trial:
             raise UsageError(f"{key} cannot change once a policy is trained. Only env.*, eval.greedy and workers can.")
         if env is None:
             stored.require_trust({"environment": saved["environment"]}, Path(run), trust)
+            if "env.time_limit" not in RunFolder(run).description["given"]:
+                saved.pop("env.time_limit", None)  # It was the environment's own, which other `env.*` may change.
         else:
             saved = stored.without(saved, "env", "workers") | {"environment": name_of(env)}
         changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}

@@ -45,6 +45,7 @@ class Job:
         self, request: resolve.Request, path: Path, continuing: bool = False, factory: Source | None = None
     ) -> None:
         loggers.check(request.config.log)
+        self._given = sorted(request.given)
         self._continuing = continuing
         earlier = RunFolder(path).settings().get("devices") if self._continuing else None
         available = placement.find_devices(request.config.devices, earlier)
@@ -115,6 +116,7 @@ class Job:
             folders[journal.folder] = self.settings | own
         provenance = {
             "created": datetime.now(UTC).isoformat(),
+            "given": self._given,
             "versions": {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
             "devices": [
                 f"{device.platform}:{device.device_kind}" for device in jax.devices()[: self.settings["devices"]]

@@ -127,6 +127,7 @@ def settle(
         | {
             "devices": devices,
             "env.time_limit": spec.time_limit,
+            "env.team_reward": env.team_reward,
             "eval.every": every,
             "eval.metric": config.eval.metric or ("win_rate" if "win_rate" in metrics else "return"),
             "eval.absolute_episodes": 10 * config.eval.episodes if absolute is None else absolute,

@@ -22,7 +22,7 @@ class JaxEnv:
 
     def __init__(self, env: Env, time_limit: int | None, team_reward: bool) -> None:
         self.inner = env
-        self._team_reward = team_reward
+        self.team_reward = team_reward
         self.spec: EnvSpec = dataclasses.replace(env.spec, time_limit=time_limit or env.spec.time_limit)
         # Under `jit`, the environment's Python runs once however many programs include it.
         self._reset = jax.jit(lambda key: self._completed(*env.reset(key)))
@@ -79,7 +79,7 @@ class JaxEnv:
         info = dict(spaces.leaves(spaces.plain(timestep.info or {})))
         return state, TimeStep(
             observation,
-            jnp.broadcast_to(reward.sum() if self._team_reward else reward, (agents,)),
+            jnp.broadcast_to(reward.sum() if self.team_reward else reward, (agents,)),
             _expect("terminated flag", jnp.asarray(timestep.terminated, bool), ()),
             _expect("truncated flag", jnp.asarray(timestep.truncated, bool), ()),
             _expect("alive flags", alive, (agents,)),

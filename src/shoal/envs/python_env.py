@@ -40,7 +40,7 @@ class PythonEnv:
     """Adds the time limit and the team reward. `reset(seed)` and `step(action)` give time steps of NumPy arrays."""
 
     def __init__(self, adapter: Adapter, time_limit: int | None, team_reward: bool) -> None:
-        self.inner, self._team_reward, self._time = adapter, team_reward, 0
+        self.inner, self.team_reward, self._time = adapter, team_reward, 0
         layout = adapter.layout
         limit = time_limit or adapter.time_limit or EnvSpec.time_limit
         self.spec = EnvSpec(
@@ -85,7 +85,7 @@ class PythonEnv:
         terminated = bool(raw.terminated)
         return TimeStep(
             layout.pack_observation(raw.observation),
-            np.full(agents, reward.sum() if self._team_reward else reward.ravel(), np.float32),
+            np.full(agents, reward.sum() if self.team_reward else reward.ravel(), np.float32),
             np.bool_(terminated),
             np.bool_(not terminated and (raw.truncated or self._time >= self.spec.time_limit)),
             self._everyone if raw.alive is None else raw.alive,
