@@ -81,9 +81,9 @@ def read_file(path: Path) -> dict[str, Any]:
         raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    if not isinstance(document, dict | None):
-        raise UsageError(f"{path} must hold `key: value` lines.")
-    return flatten(document or {})
+    if not isinstance(document, dict):
+        raise UsageError(f"{path} must hold `key: value` lines{', but it is empty' * (document is None)}.")
+    return flatten(document)
 
 
 def read_words(words: Iterable[str]) -> dict[str, Any]:

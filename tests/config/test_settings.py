@@ -81,6 +81,7 @@ def test_a_mistake_exits_2_and_leaves_nothing(arguments, message, tmp_path, caps
     [
         (b"steps: [1", "not valid YAML"),
         (b"- 1", "key: value"),
+        (b"", "empty"),
         (b"steps: 1\nsteps: 2", "given twice"),
         (b"algo.lr: 1\nalgo: {lr: 2}", "given twice"),
         (b"a: &x [1]\nb: *x", "alias"),

@@ -14,7 +14,12 @@
     steps: 1_000_000
     num_envs: 64
     net: {hidden: [128, 128]}
-    algo: {updates: 16, lr: 6e-4, critic_lr: 6e-4, alpha_lr: 1e-3, tau: 0.005, warmup_steps: 8000, normalise_observations: true}
+    critic: {layer_norm: true}
+    algo: {updates: 16, critic_lr: 1e-3, gamma: 0.995, tau: 0.02, warmup_steps: 8000, normalise_observations: true}
+- algorithms: [sac]
+  environments: ["brax/*", "playground/*"]
+  settings:
+    algo: {alpha_lr: 1e-3, entropy_scale: 0.7}
 - algorithms: [es, openes, ars, cma_es, sep_cma_es]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
   settings:
