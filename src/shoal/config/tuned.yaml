@@ -15,7 +15,7 @@
     num_envs: 64
     net: {hidden: [128, 128]}
     critic: {layer_norm: true}
-    algo: {updates: 16, critic_lr: 1e-3, gamma: 0.995, tau: 0.02, warmup_steps: 8000, normalise_observations: true}
+    algo: {updates: 16, critic_lr: 1e-3, gamma: 0.997, tau: 0.02, warmup_steps: 8000, normalise_observations: true}
 - algorithms: [sac]
   environments: ["brax/*", "playground/*"]
   settings:
