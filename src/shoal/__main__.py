@@ -1,5 +1,5 @@
 import sys
 
-from shoal.cli import main
+from shoal.cli import command_line
 
-sys.exit(main())
+sys.exit(command_line())

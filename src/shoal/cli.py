@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -183,8 +184,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     return parser, commands.choices
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    status = _run(argv)
+def command_line() -> int:
+    """`main`, for a process that is shoal's alone."""
+    # Importing and tracing make millions of objects that live on. Collect them seldom, and not at exit.
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()
     if status in (1, 2) and _in_cluster():
         # An orderly exit would wait for the other processes, which may be dead, or waiting for this one.
         sys.stderr.flush()
@@ -196,7 +201,7 @@ def _in_cluster() -> bool:
     return "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized()
 
 
-def _run(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser, commands = _parsers()
     # Only a parser without subcommands lets key=value words stand on either side of a flag.
