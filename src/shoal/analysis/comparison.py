@@ -17,8 +17,8 @@ Tasks = dict[str, dict[str, list[Run]]]
 _TOO_FEW = f"too few seeds (needs {statistics.FEWEST_SEEDS})"
 
 
-def curve(run: Run, metric: str, against: str = "step") -> tuple[np.ndarray, np.ndarray]:
-    points = [(line[against], line[metric]) for line in run.metrics if line.get(metric) is not None]
+def curve(run: Run, metric: str) -> tuple[np.ndarray, np.ndarray]:
+    points = [(line["step"], line[metric]) for line in run.metrics if line.get(metric) is not None]
     x, y = np.reshape(points, (-1, 2)).T
     return x, y
 
@@ -121,33 +121,33 @@ def improvement(tasks: Tasks, metric: str, methods: list[str]) -> Section:
 def learning_curves(
     index: int, task: str, methods: dict[str, list[Run]], metric: str, colours: dict[str, str]
 ) -> Section:
-    figure, numbers = Figure((10, 3.5 + 0.2 * len(methods))), []
-    for axes, against, label in zip(
-        figure.subplots(1, 2, sharey=True), ("step", "seconds"), ("environment steps", "seconds"), strict=True
-    ):
-        handles = []
-        for method, runs in methods.items():
-            grid, table = statistics.on_common_grid([curve(run, metric, against) for run in runs])
-            estimate = bootstrap(interquartile_mean, [table]) if len(grid) else Estimate(grid, grid, grid)
-            handles += axes.plot(grid, estimate.value, color=colours[method], marker="o" * (len(grid) == 1))
-            axes.fill_between(grid, estimate.low, estimate.high, color=colours[method], alpha=0.2, linewidth=0)
-            columns = zip(grid, *estimate, strict=True)
-            numbers += [
-                {"method": method, "axis": against, **dict(zip(("x", "IQM", "low", "high"), row, strict=True))}
-                for row in columns
-            ]
-        axes.set(xlabel=label, xlim=(0, None))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    figure.axes[0].set_ylabel(metric)
-    figure.legend(
-        handles,
-        [_wrapped(f"{method} (n={len(runs)})") for method, runs in methods.items()],
-        loc="outside lower center",
-        ncols=2,
+    figure, numbers, handles = Figure((10, 3.5 + 0.2 * len(methods))), [], []
+    by_steps, by_time = figure.subplots(1, 2, sharey=True)
+    for method, runs in methods.items():
+        grid, table = statistics.on_common_grid([curve(run, metric) for run in runs])
+        estimate = bootstrap(interquartile_mean, [table]) if len(grid) else Estimate(grid, grid, grid)
+        # Seeds' own times may not overlap at all, since only the first compiles. Their steps do.
+        seconds = np.mean([np.interp(grid, *curve(run, "seconds")) for run in runs], 0)
+        for axes, x in ((by_steps, grid), (by_time, seconds)):
+            (line,) = axes.plot(x, estimate.value, color=colours[method], marker="o" * (len(grid) == 1))
+            axes.fill_between(x, estimate.low, estimate.high, color=colours[method], alpha=0.2, linewidth=0)
+        handles.append(line)
+        columns = ("step", "seconds", "IQM", "low", "high")
+        numbers += [
+            {"method": method, **dict(zip(columns, row, strict=True))}
+            for row in zip(grid, seconds, *estimate, strict=True)
+        ]
+    budgets = [run.metrics[-1]["step"] for runs in methods.values() for run in runs]
+    by_steps.set(
+        xlabel="environment steps", ylabel=metric, xscale="log" if max(budgets) > 30 * min(budgets) else "linear"
     )
+    by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
+    by_time.set(xlabel="seconds", xlim=(0, None))
+    labels = [_wrapped(f"{method} (n={len(runs)})") for method, runs in methods.items()]
+    figure.legend(handles, labels, loc="outside lower center", ncols=2)
     caption = (
-        "The IQM over seeds and its 95% interval, "
-        "interpolated over the range that all of a method's seeds cover. Time includes compiling."
+        "The IQM over seeds and its 95% interval, on a grid of the steps that all of a method's seeds cover. "
+        "Time is their mean to reach each step, compiling included."
     )
     return Section(f"curves-{index}", task, caption, figure, numbers)
 
@@ -162,8 +162,8 @@ def sections(tasks: Tasks, metric: str) -> list[Section]:
     return [
         final_scores(tasks, metric),
         *([aggregate(tasks, metric, colours)] if len(tasks) > 1 else []),
-        *([improvement(tasks, metric, methods)] if len(methods) > 1 else []),
         *(learning_curves(index, task, found, metric, colours) for index, (task, found) in enumerate(tasks.items(), 1)),
+        *([improvement(tasks, metric, methods)] if len(methods) > 1 else []),
     ]
 
 

@@ -29,8 +29,8 @@ SUITES = {
         "jaxmarl", "jaxmarl", "MPE_simple_spread_v3, MPE_simple_speaker_listener_v4, halfcheetah_6x1, ..."
     ),
     "smax": Suite("jaxmarl", "jaxmarl", "3m, 2s3z, 3s5z, 5m_vs_6m, smacv2_5_units, ..."),
-    "brax": Suite("brax", "brax", "hopper, halfcheetah, walker2d, ant, humanoid, inverted_pendulum, reacher, ..."),
-    "playground": Suite("playground", "playground", "CartpoleBalance, PendulumSwingup, CheetahRun, ..."),
+    "brax": Suite("brax", "brax", "hopper, halfcheetah, inverted_pendulum, ..."),
+    "playground": Suite("playground", "playground", "CartpoleBalance, ..."),
     "gymnasium": Suite("gymnasium", "gymnasium", "CartPole-v1, Pendulum-v1, or any registered id"),
     "pettingzoo": Suite("pettingzoo", "pettingzoo", "mpe2.simple_spread_v3, or any module with a parallel_env"),
 }
