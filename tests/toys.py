@@ -129,4 +129,6 @@ class Cliff:
 
 
 def negate_rewards(sequences, key):
-    return sequences._replace(after=sequences.after._replace(reward=-sequences.after.reward))
+    """In both time steps, since the previous reward is also an input."""
+    before, after = (timestep._replace(reward=-timestep.reward) for timestep in (sequences.before, sequences.after))
+    return sequences._replace(before=before, after=after)
