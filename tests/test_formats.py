@@ -1,10 +1,12 @@
 """Files written by a release must open, whole, in every later one.
 
-`fixtures/v1` holds a run of each family on gymnax, and a recording. Never regenerate them: add `v2` beside them.
+`fixtures/vN` holds runs and a recording in format N. Never regenerate them: add the next version beside them.
+`NAME.resumed.npz` holds each seed's last line and weights, after the release that wrote NAME resumed it for one update.
 """
 
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import xarray
@@ -17,17 +19,37 @@ RECORDINGS = sorted(TESTS.glob("fixtures/v*/*.h5"))
 
 
 def test_every_family_has_a_fixture():
-    assert {run.name for run in RUNS} >= {"rec_ppo", "sac", "td3", "r2d2", "es", "openes", "erl_es"} and RECORDINGS
+    families = {"rec_ppo", "sac", "masac", "td3", "r2d2", "es", "openes", "cma_es", "erl_es", "separate", "seeds"}
+    assert {run.name for run in RUNS} >= families and RECORDINGS
+
+
+def seeds(run):
+    return sorted(run.glob("seed-*")) or [run]
+
+
+def numbers(run):
+    found = {}
+    for index, seed in enumerate(seeds(run)):
+        found |= {f"{index} {name}": value for name, value in lines(seed)[-1].items()}
+        for path, leaf in jax.tree.leaves_with_path(shoal.load(seed).params):
+            found[f"{index} weights {jax.tree_util.keystr(path, simple=True, separator='.')}"] = leaf
+    return found
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
-def test_a_stored_run_scores_as_it_did_and_resumes(run, tmp_path):
-    copy, log = shutil.copytree(run, tmp_path / "run"), lines(run)
-    assert shoal.evaluate(copy)["return"] == pytest.approx(log[-1]["eval/return"], rel=1e-3)
-    assert shoal.load(copy, "best").step in [line["step"] for line in log]
+def test_a_stored_run_scores_as_it_did_and_resumes_to_its_pinned_numbers(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    for seed in seeds(copy):
+        log = lines(seed)
+        assert shoal.evaluate(seed)["return"] == pytest.approx(log[-1]["eval/return"], rel=1e-3)
+        assert shoal.load(seed, "best").step in [line["step"] for line in log]
     shoal.resume(copy, {"steps": log[-1]["step"] + 1})
-    assert lines(copy)[:-1] == log
-    assert stored(copy, "state")["iteration"] == stored(run, "state")["iteration"] + 1
+    for before, after in zip(seeds(run), seeds(copy), strict=True):
+        assert lines(after)[:-1] == lines(before)
+        assert stored(after, "state")["iteration"] == stored(before, "state")["iteration"] + 1
+    found = numbers(copy)
+    for name, pinned in np.load(run.with_suffix(".resumed.npz")).items():
+        np.testing.assert_allclose(found[name], pinned, rtol=1e-4, atol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: f"{path.parent.name}-{path.stem}")

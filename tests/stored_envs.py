@@ -1,0 +1,75 @@
+"""The environments that runs in `fixtures` were trained on. Their numbers are pinned, so change none of these."""
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import shoal
+
+
+class Frames:
+    """Two agents see bytes with channels first, and time out after three steps."""
+
+    def __init__(self, continuous=False):
+        self.spec = shoal.EnvSpec(2, shoal.Box([-1.0], [1.0]) if continuous else shoal.Discrete(3, start=4), 3)
+
+    def reset(self, key):
+        return (), shoal.TimeStep(jax.random.randint(key, (2, 2, 6, 6), 0, 256).astype(jnp.uint8))
+
+    def step(self, state, action, key):
+        return (), self.reset(key)[1]._replace(reward=action.reshape(2).astype(float))
+
+
+class Planes(gymnasium.Env):
+    """Bytes that are 0 or 1, a number in tiny units, tiny rewards, and a mask that only a method gives."""
+
+    action_space = gymnasium.spaces.Discrete(3)
+    observation_space = gymnasium.spaces.Dict(
+        {"cue": gymnasium.spaces.Box(0, 1, (3,), np.uint8), "tiny": gymnasium.spaces.Box(0, 1, (1,))}
+    )
+
+    def __init__(self, unit=1.0):
+        self.unit = unit
+
+    def action_masks(self):
+        return np.array([False, True, True])
+
+    def observe(self):
+        return {"cue": self.np_random.integers(2, size=3).astype(np.uint8), "tiny": self.np_random.random(1) * 1e-6}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        return self.observe(), self.unit * (3 - action), False, False, {}
+
+
+def connector():
+    from jumanji.environments import Connector
+    from jumanji.environments.routing.connector.generator import UniformRandomGenerator
+
+    return Connector(UniformRandomGenerator(grid_size=4, num_agents=2))
+
+
+def wrapped_brax():
+    """A counter that Brax's own wrappers limit to three steps, under a user's wrapper."""
+    from brax.envs import Env, State, Wrapper
+    from brax.envs.wrappers import training
+
+    class Counter(Env):
+        observation_size, action_size, backend = 1, 1, "none"
+
+        def reset(self, rng):
+            return State(jnp.zeros(1), jnp.zeros(1), jnp.zeros(()), jnp.zeros(()))
+
+        def step(self, state, action):
+            return state.replace(pipeline_state=state.obs + 1, obs=state.obs + 1, reward=action[0])
+
+    class Halved(Wrapper):
+        def step(self, state, action):
+            state = self.env.step(state, action)
+            return state.replace(reward=state.reward / 2)
+
+    return Halved(training.AutoResetWrapper(training.EpisodeWrapper(Counter(), 3, 1)))
