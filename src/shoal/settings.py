@@ -13,6 +13,8 @@ def _not_a_flag(value: Any) -> Any:
 
 _NUMBER = BeforeValidator(_not_a_flag)
 TRACED = "traced"
+CONVENTIONS = 2
+"""The present value of the setting `conventions`."""
 
 Count = Annotated[int, Field(ge=1, lt=2**31), _NUMBER]
 Whole = Annotated[int, Field(ge=0, lt=2**31), _NUMBER]
@@ -123,6 +125,8 @@ class Config(Section):
     """A name for this condition in reports."""
     tuned: bool = True
     """Apply the values that shoal has tuned for this algorithm and environment."""
+    conventions: Annotated[Count, Field(le=CONVENTIONS)] = CONVENTIONS
+    """How shoal reads an environment. Runs in format 1 have 1, and so keep the task that they were trained on."""
     steps: StepCount = 1_000_000
     """Environment steps for each seed. The run does at least this many."""
     episodes: StepCount | None = None

@@ -14,11 +14,15 @@ from shoal.errors import UsageError
 class ArraySpec:
     shape: tuple[int, ...]
     dtype: str = "float32"
+    byte_scale: int = 255
+    """What networks divide it by, if it is bytes."""
 
     @classmethod
-    def of(cls, shape: Sequence[int], dtype: Any) -> "ArraySpec":
-        """Bytes stay bytes, which keeps images small. Everything else is held as float32."""
-        return cls(tuple(map(int, shape)), "uint8" if np.dtype(dtype) == np.uint8 else "float32")
+    def of(cls, shape: Sequence[int], dtype: Any, high: Any = 255) -> "ArraySpec":
+        """Bytes stay bytes, which keeps images small, and are scaled by their bound `high`. All else is float32."""
+        if np.dtype(dtype) != np.uint8:
+            return cls(tuple(map(int, shape)))
+        return cls(tuple(map(int, shape)), "uint8", int(np.clip(np.max(high), 1, 255)))
 
 
 @dataclass(frozen=True)

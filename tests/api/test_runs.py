@@ -64,7 +64,7 @@ def test_the_folder_holds_what_is_promised(seven):
     assert seven.summary["final"]["return"] == seven.metrics[-1]["eval/return"]
     assert seven.summary["best"]["return"] == max(line["eval/return"] for line in seven.metrics)
     assert seven.summary["absolute"]["step"] == seven.summary["best"]["step"]
-    assert json.loads((seven.path / "run.json").read_text())["format_version"] == 1
+    assert json.loads((seven.path / "run.json").read_text())["format_version"] == 2
     assert (seven.path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 

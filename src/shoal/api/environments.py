@@ -37,7 +37,7 @@ def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> C
         return CompiledCollector(env, policy)
     if not env.inner.seedable:
         say("This dm_env factory has no free `seed` argument, so its episodes cannot be repeated or paired.")
-    build = functools.partial(registry.make, source, config.env.model_dump())
+    build = functools.partial(registry.make, source, config.env.model_dump(), config.conventions)
     if not config.workers:
         return HostCollector(InProcess(build, spare=env), env.spec, policy)
     workers = Workers(build, config.workers)

@@ -57,7 +57,7 @@ class Trial:
             raise UsageError(f"At most {_MOST_EPISODES:,} episodes can be played at once.")
         self.seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
         self.source = env if callable(env) else self.config.environment
-        self.env = registry.make(self.source, self.request.env_settings)
+        self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
         try:
             _check_fit(self.loaded.spec, self.env.spec, self.config.environment)
             resolve.refuse_unused(changes, resolve.unused_by(self.env))

@@ -53,7 +53,7 @@ class Job:
         compiling.enable_cache()
         self._root = RunFolder(path, writes=cluster.is_primary())
         source = factory or request.config.environment
-        self._env = registry.make(source, request.env_settings)
+        self._env = registry.make(source, request.env_settings, request.config.conventions)
         try:
             self._algorithm, self.settings = resolve.settle(request, self._env, available, earlier, jax.process_count())
             self.config = self._algorithm.config

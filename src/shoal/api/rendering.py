@@ -58,7 +58,8 @@ def _draw_jax(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:
 
 def _draw_python(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:
     drawn = {"render_mode": "rgb_array"} if registry.accepts(trial.source, "render_mode") else {}
-    with contextlib.closing(registry.make(trial.source, trial.request.env_settings | drawn)) as env:
+    settings = trial.request.env_settings | drawn
+    with contextlib.closing(registry.make(trial.source, settings, trial.config.conventions)) as env:
         env.reset(seed)
         frames = [np.array(env.inner.env.render())]
         if frames[0].ndim < 2:

@@ -18,7 +18,9 @@ class DmEnv:
     global_state = None
     time_limit = None
 
-    def __init__(self, native: dm_env.Environment, rebuild: Callable[..., dm_env.Environment] | None) -> None:
+    def __init__(
+        self, native: dm_env.Environment, rebuild: Callable[..., dm_env.Environment] | None, conventions: int
+    ) -> None:
         self.env, self._rebuild, self.seedable = native, rebuild, rebuild is not None
         self._action_type = getattr(native.action_spec(), "dtype", None)
         observation = spaces.map_leaves(_observation, spaces.plain(native.observation_spec()))

@@ -24,7 +24,7 @@ class Gymnasium:
     global_state = None
     seedable = True
 
-    def __init__(self, native: gymnasium.Env, time_limit: int | None) -> None:
+    def __init__(self, native: gymnasium.Env, time_limit: int | None, conventions: int) -> None:
         self.env, self.time_limit = native, None
         wrapper: Any = native
         while isinstance(wrapper, gymnasium.Wrapper):

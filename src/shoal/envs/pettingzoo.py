@@ -27,7 +27,7 @@ def make_pettingzoo(task: str, options: dict[str, Any]) -> ParallelEnv:
 class PettingZoo:
     seedable = True
 
-    def __init__(self, native: ParallelEnv, time_limit: int | None) -> None:
+    def __init__(self, native: ParallelEnv, time_limit: int | None, conventions: int) -> None:
         self.env, agents = native, native.possible_agents
         if time_limit and hasattr(native.unwrapped, "max_cycles"):
             native.unwrapped.max_cycles = time_limit

@@ -1,6 +1,7 @@
 """From an id or a factory to an environment. Suites are imported only when they are used."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -9,9 +10,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from shoal import imports
+from shoal import imports, spaces
 from shoal.envs.python_env import PythonEnv
 from shoal.errors import UsageError, describe, unknown
+from shoal.settings import CONVENTIONS
 from shoal.types import EnvSpec
 
 
@@ -76,8 +78,17 @@ def accepts(environment: Source, option: str) -> bool:
     return option in inspect.signature(_factory(environment)).parameters
 
 
-def make(environment: Source, settings: dict[str, Any]) -> Any:
-    """A `JaxEnv` or a `PythonEnv`. `settings` are the `env.*` settings."""
+def make(environment: Source, settings: dict[str, Any], conventions: int = CONVENTIONS) -> Any:
+    """A `JaxEnv` or a `PythonEnv`. `settings` are the `env.*` settings, and `conventions` is the setting."""
+    env = _adapted(environment, settings, conventions)
+    if conventions == 1:  # Every byte was divided by 255, whatever its bound.
+        parts = {name: getattr(env.spec, name) for name in ("observation", "global_state")}
+        as_images = spaces.map_leaves(lambda leaf: leaf and dataclasses.replace(leaf, byte_scale=255), parts)
+        env.spec = dataclasses.replace(env.spec, **as_images)
+    return env
+
+
+def _adapted(environment: Source, settings: dict[str, Any], conventions: int) -> Any:
     options = dict(settings)
     time_limit, team_reward = options.pop("time_limit", None), options.pop("team_reward", None)
     with _blamed(environment if isinstance(environment, str) else imports.reference_to(environment)):
@@ -93,9 +104,10 @@ def make(environment: Source, settings: dict[str, Any]) -> Any:
             adapted = _adapter(kind).adapt(native, time_limit) if kind else native
             return _adapter("jax_env").JaxEnv(adapted, time_limit, bool(team_reward))
         try:
-            adapted = (
-                _adapter(kind).DmEnv(native, rebuild) if kind == "dm_env" else _adapter(kind).adapt(native, time_limit)
-            )
+            if kind == "dm_env":
+                adapted = _adapter(kind).DmEnv(native, rebuild, conventions)
+            else:
+                adapted = _adapter(kind).adapt(native, time_limit, conventions)
             return PythonEnv(adapted, time_limit, bool(team_reward))
         except BaseException:
             native.close()

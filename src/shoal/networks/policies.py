@@ -13,7 +13,7 @@ from shoal.ops import normalisation, trees
 from shoal.ops.distributions import Categorical, TanhNormal
 from shoal.settings import Config
 from shoal.spaces import Box, MultiDiscrete
-from shoal.types import Carry, Control, EnvSpec, TimeStep, Weights
+from shoal.types import Carry, Control, EnvSpec, TimeStep, Tree, Weights
 
 Extras = dict[str, Array]
 _LOG_STD_RANGE = (-5.0, 2.0)
@@ -43,15 +43,16 @@ class NetworkPolicy(ABC):
         context: Array | None = None,
     ) -> Output:
         """The network's outputs for a batch. If it is recurrent, the batch is a sequence with time leading."""
-        observation = normalisation.standardise(timestep.observation, weights.get("statistics"))
-        return self.network.apply(weights["actor"], observation, context, carry, first)
+        return self.network.apply(weights["actor"], self._input(weights, timestep), context, carry, first)
+
+    def _input(self, weights: Weights, timestep: TimeStep) -> Tree:
+        return normalisation.standardise(timestep.observation, self.spec.observation, weights.get("statistics"))
 
     def perceive(
         self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any = None, capture: bool = False
     ) -> Output:
         """The network's outputs for one step of one environment."""
-        observation = normalisation.standardise(timestep.observation, weights.get("statistics"))
-        observation, context = trees.take((observation, self.context(carry, timestep)), None)
+        observation, context = trees.take((self._input(weights, timestep), self.context(carry, timestep)), None)
         output = self.network.apply(weights["actor"], observation, context, carry, jnp.zeros(1, bool), silence, capture)
         return trees.take(output, 0)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from shoal.ops import parallel, trees
+from shoal.spaces import ArraySpec
 from shoal.types import Moments, TimeStep, Tree, Weights
 
 _LIMIT = 10.0
@@ -45,20 +46,20 @@ def merge(first: Moments, second: Moments) -> Moments:
     return pool(jax.tree.map(lambda a, b: jnp.stack([a, b]), first, second))
 
 
-def standardise(values: Tree, moments: Moments | None) -> Tree:
-    """Zero mean and unit variance, clipped to ten deviations. Without statistics, bytes are scaled to [0, 1]."""
+def standardise(values: Tree, specs: Tree, moments: Moments | None) -> Tree:
+    """Zero mean and unit variance, clipped to ten deviations. Without statistics, bytes are scaled as `specs` say."""
 
-    def plain(leaf: Array) -> Array:
-        return leaf / 255 if leaf.dtype == jnp.uint8 else leaf
+    def plain(leaf: Array, spec: ArraySpec) -> Array:
+        return leaf / spec.byte_scale if leaf.dtype == jnp.uint8 else leaf
 
     if moments is None:
-        return jax.tree.map(plain, values)
+        return jax.tree.map(plain, values, specs)
 
-    def standard(leaf: Array, mean: Array, variance: Array) -> Array:
+    def standard(leaf: Array, spec: ArraySpec, mean: Array, variance: Array) -> Array:
         scaled = jnp.clip((leaf - mean) * jax.lax.rsqrt(variance + 1e-8), -_LIMIT, _LIMIT)
-        return jnp.where(moments.count > 0, scaled, plain(leaf))
+        return jnp.where(moments.count > 0, scaled, plain(leaf, spec))
 
-    return jax.tree.map(standard, values, moments.mean, moments.variance)
+    return jax.tree.map(standard, values, specs, moments.mean, moments.variance)
 
 
 def absorb(moments: Moments, values: Tree, real: Array, split: bool = False) -> Moments:

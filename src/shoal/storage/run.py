@@ -16,13 +16,12 @@ from shoal import spaces, syntax, types
 from shoal.console import say
 from shoal.errors import UsageError
 from shoal.layout import Layout
+from shoal.storage import migrations
 
-FORMAT = 1
+FORMAT = 2
 _OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "learning_curve.png")
-_RECORDS = {
-    kind.__name__: kind
-    for kind in (types.EnvSpec, Layout, spaces.ArraySpec, spaces.Discrete, spaces.MultiDiscrete, spaces.Box)
-}
+_SPACES = [kind for kind in vars(spaces).values() if isinstance(kind, type) and dataclasses.is_dataclass(kind)]
+_RECORDS = {kind.__name__: kind for kind in (types.EnvSpec, Layout, *_SPACES)}
 
 
 def _to_json(value: Any) -> Any:
@@ -131,7 +130,7 @@ class RunFolder:
         if not self.exists():
             raise UsageError(f"{self.path} is not a run folder: it has no run.json and config.yaml.")
         description = self._read_json("run.json")
-        if description.get("format_version") != FORMAT:
+        if description.get("format_version") not in range(1, FORMAT + 1):
             raise UsageError(
                 f"{self.path} has format version {description.get('format_version')}, "
                 f"but this shoal reads only up to version {FORMAT}. Upgrade shoal."
@@ -145,8 +144,9 @@ class RunFolder:
             raise UsageError(f"{self.path / 'run.json'} is damaged: its spec fails at {error}.") from None
 
     def settings(self) -> dict[str, Any]:
-        _ = self.description
-        return syntax.read_file(self.path / "config.yaml")
+        """Those that it stores, and those added since its format, at the values that keep its behaviour."""
+        version, stored = self.description["format_version"], syntax.read_file(self.path / "config.yaml")
+        return stored | migrations.implied_settings(version, stored)
 
     def summary(self) -> dict[str, Any] | None:
         """`None` until the run has finished."""
