@@ -60,7 +60,7 @@ def test_a_damaged_newest_checkpoint_and_log_cost_only_the_last_interval(damage,
     elif damage == "index":
         (newest / "index/metadata").write_text((newest / "index/metadata").read_text().replace("192", "191"))
     else:
-        for path in filter(lambda path: path.is_file() and path.parent.name == "d", newest.rglob("*")):
+        for path in newest.glob("*/+packed/0"):
             content = path.read_bytes()
             middle = len(content) // 2
             path.write_bytes(

@@ -1,10 +1,13 @@
 import json
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import TESTS
 
-from shoal.storage import checkpoints
+import shoal
+from shoal.storage import arrays, checkpoints
 
 ARRAYS = {
     "flags": np.array([True, False, True]),
@@ -31,3 +34,26 @@ def test_a_changed_packing_is_damage_although_the_bytes_are_whole(change, tmp_pa
     index.write_text(json.dumps(json.loads(index.read_text())).replace(*change))
     with pytest.raises(checkpoints.Damaged, match="checksum"):
         checkpoints.Checkpoint(tmp_path, 7).arrays("state")
+
+
+@pytest.mark.parametrize("name", ["hidden=[64,64]", "a**b?", "50%20 é #1", "a|b\\c", "logs:", "x.__lock", "{a}'\n"])
+def test_any_legal_path_holds_a_checkpoint(name, tmp_path):
+    checkpoints.save(tmp_path / name, 7, {"state": ARRAYS}, {}, keep=1)
+    np.testing.assert_equal(checkpoints.Checkpoint(tmp_path / name, 7).arrays("state"), ARRAYS)
+
+
+def test_a_checkpoint_that_cannot_be_read_back_is_an_error_and_replaces_none(tmp_path, monkeypatch):
+    checkpoints.save(tmp_path, 7, {"state": ARRAYS}, {}, keep=1)
+    with monkeypatch.context() as patch, pytest.raises(shoal.TrainingError, match="cannot be read back"):
+        patch.setattr(arrays, "read", lambda item: {})
+        checkpoints.save(tmp_path, 8, {"state": ARRAYS}, {}, keep=1)
+    assert checkpoints.checkpoint_steps(tmp_path) == [7]
+
+
+def test_what_the_first_format_wrote_under_a_bracket_is_recovered(tmp_path):
+    stored = TESTS / "fixtures/v1/sac"
+    copy = shutil.copytree(stored, tmp_path / "hidden=[4]")
+    for item in ("state", "policies"):  # These two were never written there.
+        (copy / f"checkpoints/40/{item}/manifest.ocdbt").unlink()
+        shutil.rmtree(copy / f"checkpoints/40/{item}/d")
+        np.testing.assert_equal(*(checkpoints.Checkpoint(run, 40).arrays(item) for run in (copy, stored)))

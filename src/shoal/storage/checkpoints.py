@@ -12,10 +12,9 @@ from urllib.parse import quote
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
-from etils import epath
 
 from shoal.errors import TrainingError, UsageError, describe
+from shoal.storage import arrays as stored_arrays
 from shoal.storage.run import checkpoint_steps
 from shoal.types import Tree
 
@@ -55,6 +54,10 @@ def _unpack(stored: dict[str, np.ndarray], packing: Packing) -> dict[str, np.nda
     return arrays
 
 
+def _size(arrays: dict[str, np.ndarray]) -> int:
+    return sum(array.nbytes for array in arrays.values())
+
+
 def _checksum(arrays: dict[str, Any]) -> int:
     checksum = 0
     for name in sorted(arrays):
@@ -66,27 +69,25 @@ def _json_checksum(*values: Any) -> int:
     return zlib.crc32(json.dumps(values, sort_keys=True).encode())
 
 
-def _checkpointer() -> ocp.Checkpointer:
-    return ocp.Checkpointer(ocp.CompositeCheckpointHandler())
-
-
 def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], keep: int) -> None:
     arrays = {item: named(tree) for item, tree in items.items()}
     packed = {item: _pack(leaves) for item, leaves in arrays.items()}
-    parts = {item: ocp.args.PyTreeSave(stored) for item, (stored, _) in packed.items()}
     packings = {item: packing for item, (_, packing) in packed.items()}
     checksums = {item: _checksum(leaves) for item, leaves in arrays.items()}
     checksums["index"] = _json_checksum(notes, packings)
-    index = ocp.args.JsonSave({"notes": notes, "packings": packings, "checksums": checksums})
+    index = {"notes": notes, "packings": packings, "checksums": checksums}
     folder = run.resolve() / "checkpoints"
     try:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(folder / f"{step}.new-tmp", ocp.args.Composite(**parts, index=index))
+        stored_arrays.write(folder / f"{step}.new-tmp", {item: stored for item, (stored, _) in packed.items()}, index)
     except (OSError, ValueError) as error:  # The array store reports a full disk as a ValueError.
         raise TrainingError(
             f"Could not write the checkpoint for step {step:,}. Is the disk full? {describe(error)}"
         ) from error
     if jax.process_index() == 0:
+        try:  # All items are written alike, so reading the smallest shows that this place keeps them.
+            Checkpoint(run, step, f"{step}.new-tmp").arrays(min(arrays, key=lambda item: _size(arrays[item])))
+        except UsageError as error:
+            raise TrainingError(f"The checkpoint for step {step:,} cannot be read back. {error}") from error
         # A step's name only ever comes and goes by renaming, so it never stands for half a checkpoint.
         if (folder / str(step)).exists():
             (folder / str(step)).rename(folder / f"{step}.old-tmp")
@@ -98,9 +99,9 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
 
 
 class Checkpoint:
-    def __init__(self, run: Path, step: int) -> None:
+    def __init__(self, run: Path, step: int, name: str | None = None) -> None:
         self.step = step
-        self._path = run.resolve() / "checkpoints" / str(step)
+        self._path = run.resolve() / "checkpoints" / (name or str(step))
         with self._reading():
             self._index = json.loads((self._path / "index" / "metadata").read_text())
             self._verify("index", _json_checksum(self._index["notes"], self._index["packings"]))
@@ -109,6 +110,8 @@ class Checkpoint:
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except (MemoryError, PermissionError) as error:  # The checkpoint itself may be sound.
+            raise UsageError(f"Cannot read the checkpoint {self._path}: {describe(error)}") from error
         except Exception as error:
             raise Damaged(f"The checkpoint {self._path} is damaged ({describe(error)[:200]}).") from error
 
@@ -122,8 +125,7 @@ class Checkpoint:
     def arrays(self, item: str, prefix: str = "") -> dict[str, np.ndarray]:
         """The arrays of `item` whose names start with `prefix`, named from there on."""
         with self._reading():
-            arrays = ocp.PyTreeCheckpointHandler().restore(epath.Path(self._path / item), args=ocp.args.PyTreeRestore())
-            arrays = _unpack(arrays, self._index["packings"][item])
+            arrays = _unpack(stored_arrays.read(self._path / item), self._index["packings"][item])
             self._verify(item, _checksum(arrays))
         start = quote(f"{prefix}.", safe="") if prefix else ""
         return {name.removeprefix(start): np.asarray(leaf) for name, leaf in arrays.items() if name.startswith(start)}
