@@ -11,11 +11,14 @@ from shoal.envs import registry
 from shoal.envs.pool import InProcess, Workers
 from shoal.envs.python_env import PythonEnv
 from shoal.envs.registry import Source
+from shoal.errors import UsageError
 from shoal.settings import Config, EnvSettings
 from shoal.training.collector import Collector
 from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.host_collector import HostCollector
-from shoal.types import Policy
+from shoal.types import EnvSpec, Policy
+
+_MUST_MATCH = ("num_agents", "observation", "action")
 
 
 def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
@@ -29,6 +32,22 @@ def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords:
 
 def name_of(env: Source) -> str:
     return env if isinstance(env, str) else imports.reference_to(env)
+
+
+def check_fit(trained: EnvSpec, offered: EnvSpec, name: str, own_units: bool = False) -> None:
+    """Refuses an environment that a stored policy would misread.
+
+    With `own_units`, its actions must also be numbered and nested as the stored spec says, since `load` goes by that.
+    """
+    parts = {field: (getattr(trained, field), getattr(offered, field)) for field in _MUST_MATCH}
+    if own_units and trained.layout and offered.layout:
+        parts["action space"] = trained.layout.actions, offered.layout.actions
+    for part, (then, now) in parts.items():
+        if then != now:
+            raise UsageError(
+                f"{name} does not fit this policy: its {part} is {now}, but the policy was trained with {then}. "
+                "Use the environment as it was, or train a new run."
+            )
 
 
 def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> Collector:

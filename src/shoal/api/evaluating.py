@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal import syntax
-from shoal.api.environments import collector_for, name_of
+from shoal.api.environments import check_fit, collector_for, name_of
 from shoal.api.loading import load
 from shoal.api.probing import Units, silence_mask
 from shoal.api.trust import require_trust
@@ -17,7 +17,6 @@ from shoal.errors import UsageError
 from shoal.storage.run import RunFolder
 from shoal.training import compiling, keys
 from shoal.training.evaluation import Evaluator, as_json, is_strict
-from shoal.types import EnvSpec
 
 _MOST_EPISODES = 10**7
 
@@ -59,7 +58,7 @@ class Trial:
         self.source = env if callable(env) else self.config.environment
         self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
         try:
-            _check_fit(self.loaded.spec, self.env.spec, self.config.environment)
+            check_fit(self.loaded.spec, self.env.spec, self.config.environment)
             resolve.refuse_unused(changes, resolve.unused_by(self.env))
             self.collector = collector_for(self.env, self.source, self.config, self.algorithm.policy)
         except BaseException:
@@ -71,15 +70,6 @@ class Trial:
 
     def close(self) -> None:
         self.collector.close()
-
-
-def _check_fit(trained: EnvSpec, offered: EnvSpec, name: str) -> None:
-    for field in ("num_agents", "observation", "action"):
-        if getattr(trained, field) != getattr(offered, field):
-            raise UsageError(
-                f"{name} does not fit this policy: its {field} is {getattr(offered, field)}, "
-                f"but the policy was trained with {getattr(trained, field)}."
-            )
 
 
 def evaluate(

@@ -1,8 +1,10 @@
 """One invocation of training: its environment, devices and folders."""
 
 import contextlib
+import functools
 import math
 import platform
+from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -11,13 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from shoal import imports, syntax
 from shoal.api import borrowing
-from shoal.api.environments import collector_for
+from shoal.api.environments import check_fit, collector_for
 from shoal.config import resolve
 from shoal.console import say
 from shoal.envs import registry
 from shoal.envs.registry import Source
-from shoal.errors import TrainingError
+from shoal.errors import Diverged, TrainingError
 from shoal.settings import Config
 from shoal.storage import loggers
 from shoal.storage.run import RunFolder, checkpoint_steps
@@ -57,11 +60,19 @@ class Job:
         try:
             self._algorithm, self.settings = resolve.settle(request, self._env, available, earlier, jax.process_count())
             self.config = self._algorithm.config
+            if continuing:
+                self._check_continuation()
             self._collector = collector_for(self._env, source, self.config, self._algorithm.policy)
         except BaseException:
             self._env.close()
             raise
         self._together = resolve.vectorises(self._algorithm, self._env)
+
+    def _check_continuation(self) -> None:
+        check_fit(self._root.spec(), self._env.spec, self.config.environment, own_units=True)
+        # An environment, or a user's own algorithm, may have gained a setting since.
+        own = ["env", "workers", *(["algo"] if imports.is_reference(self.config.algorithm) else [])]
+        self._root.check_complete(self._root.settings(), syntax.without(self.settings, *own))
 
     def close(self) -> None:
         self._collector.close()
@@ -75,9 +86,19 @@ class Job:
         shapes, devices = trainer.shapes(), self.settings["devices"]
         check_memory(shapes, snapshot.rings(shapes), devices, len(pending) if self._together else 1)
 
-        failures = []
+        failures, folders = [], self._folders(journals, pending)
         with contextlib.ExitStack() as stack, StopRequest() as stop:
-            self._open(stack, journals, pending)
+            cluster.wait_for_all()  # Every process has looked at the folder before any changes it.
+            for folder in folders:
+                stack.enter_context(folder.locked())
+                self._check(folder)
+            for journal in () if self._together else pending[1:]:
+                resuming.check_resumable(journal, trainer)
+            say(
+                f"Training {self.config.algorithm} on {self.config.environment} in {self._root.path}, "
+                f"on {self.settings['devices']} device(s)."
+            )
+            write = functools.cache(lambda: self._write(folders))
             # Several processes can stop only where they agree to, which is between chunks.
             poll = stop.check if jax.process_count() == 1 else lambda: None
             evaluator = Evaluator(
@@ -88,13 +109,11 @@ class Job:
                     shared = math.gcd(devices, len(group)) if self._together else devices
                     trainer.load(placement.Placement(shared, len(group)), states)
                     states.clear()  # The trainer has its own copy, and a replay buffer is large.
-                    with contextlib.ExitStack() as logging:
-                        for journal in group:
-                            logging.enter_context(journal.opened(on_metrics))
-                        failures += Loop(trainer, evaluator, group, stop).run()
+                    failures += _train_group(trainer, evaluator, group, stop, write, on_metrics)
             if failures:
                 raise TrainingError("\n".join(f"{error} {_what_stays(journal.folder)}" for journal, error in failures))
             if len(journals) > 1 and self._root.writes:
+                write()
                 self._root.write_summary(_pooled([journal.folder.summary() for journal in journals]))
             cluster.wait_for_all()
 
@@ -109,12 +128,22 @@ class Job:
             for seed in range(config.seed, config.seed + config.num_seeds)
         ]
 
-    def _open(self, stack: contextlib.ExitStack, journals: list[Journal], pending: list[Journal]) -> None:
-        """Locks the folders, and creates them or brings their settings up to date."""
+    def _folders(self, journals: list[Journal], pending: list[Journal]) -> dict[RunFolder, dict[str, Any]]:
+        """Those that will be written to, each with its settings."""
         folders = {self._root: self.settings}
         for journal in pending if len(journals) > 1 else ():
             own = {"seed": journal.config.seed, "num_seeds": 1, "devices": journal.config.devices}
             folders[journal.folder] = self.settings | own
+        return folders
+
+    def _check(self, folder: RunFolder) -> None:
+        if self._continuing and folder.exists():
+            folder.metrics()  # A damaged log is refused.
+        elif folder.writes:
+            folder.check_free()
+
+    def _write(self, folders: dict[RunFolder, dict[str, Any]]) -> None:
+        """Creates the folders, or brings their settings up to date. Nothing is refused after this."""
         provenance = {
             "created": datetime.now(UTC).isoformat(),
             "given": self._given,
@@ -123,19 +152,37 @@ class Job:
                 f"{device.platform}:{device.device_kind}" for device in jax.devices()[: self.settings["devices"]]
             ],
         }
-        cluster.wait_for_all()  # Every process has looked at the folder before any changes it.
         for folder, settings in folders.items():
-            stack.enter_context(folder.locked())
             if self._continuing and folder.exists():
                 folder.reopen()
                 folder.write_settings(settings)
             elif folder.writes:
-                folder.check_free()
                 folder.create(settings, self._env.spec, provenance)
-        say(
-            f"Training {self.config.algorithm} on {self.config.environment} in {self._root.path}, "
-            f"on {self.settings['devices']} device(s)."
-        )
+
+
+def _train_group(
+    trainer: Trainer,
+    evaluator: Evaluator,
+    group: list[Journal],
+    stop: StopRequest,
+    write_folders: Callable[[], None],
+    on_metrics: loggers.Listener | None,
+) -> list[tuple[Journal, Diverged]]:
+    """Trains the seeds that `trainer` has loaded, and returns those that failed."""
+    start = group[0].progress.step
+    for journal in group if start else ():
+        restarting = " A Python environment's state is not saved, so its episodes start again."
+        say(f"Resuming {journal.folder.path} from step {start:,}.{restarting * (not trainer.compiled)}")
+    with contextlib.ExitStack() as logging:
+
+        def begin() -> None:
+            cluster.wait_for_all()  # Every process has read its checkpoint before any is removed.
+            write_folders()
+            for journal in group:
+                logging.enter_context(journal.opened(start, on_metrics))
+            cluster.wait_for_all()
+
+        return Loop(trainer, evaluator, group, stop, begin).run()
 
 
 def _what_stays(folder: RunFolder) -> str:

@@ -55,6 +55,7 @@ def gather(
     typed = {key: _storable(value) for key, value in typed.items()}
     from_file = syntax.read_file(Path(config)) if config else {}
     if config and (Path(config).parent / "run.json").exists():
+        from_file = RunFolder(Path(config).parent).completed(from_file)
         require_trust(syntax.without(from_file, *typed), Path(config), trust)
     return from_file | typed
 
@@ -84,7 +85,10 @@ def train(
     continuing = resume and out is not None and RunFolder(out).exists()
     if out is not None and not continuing:
         RunFolder(out).check_free()
-    request = resolve.request(gather(algorithm, env, settings, config, trust))
+    given = gather(algorithm, env, settings, config, trust)
+    if out is not None and continuing:  # The command that started it may be older than these settings.
+        given = RunFolder(out).implied_settings() | given
+    request = resolve.request(given)
     if cluster := Cluster.find(coordinator, num_processes, process_id):
         _join(cluster, request.config, out)
     path = Path(out) if out is not None else _new_path(request.config.algorithm, request.config.environment)

@@ -15,6 +15,7 @@ import numpy as np
 
 from shoal.errors import TrainingError, UsageError, describe
 from shoal.storage import arrays as stored_arrays
+from shoal.storage import migrations
 from shoal.storage.run import checkpoint_steps
 from shoal.types import Tree
 
@@ -120,7 +121,7 @@ class Checkpoint:
             raise ValueError(f"the checksum of its {item} is wrong")
 
     def notes(self) -> dict[str, Any]:
-        return self._index["notes"]
+        return migrations.checkpoint_notes(self._index["notes"])
 
     def arrays(self, item: str, prefix: str = "") -> dict[str, np.ndarray]:
         """The arrays of `item` whose names start with `prefix`, named from there on."""

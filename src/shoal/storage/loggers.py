@@ -9,9 +9,9 @@ import numpy as np
 
 from shoal.errors import UsageError
 from shoal.settings import Config, LogSettings
+from shoal.storage.log import Line
 from shoal.storage.run import RunFolder
 
-Line = dict[str, Any]
 Listener = Callable[[Line], Any]
 
 

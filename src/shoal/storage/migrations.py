@@ -4,8 +4,13 @@ from typing import Any
 
 
 def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
-    """The settings that `stored` lacks because they came after its format, at the values that keep its behaviour."""
+    """The settings that came after this format, at the values that keep the behaviour of a run with `stored`."""
     implied: dict[str, Any] = {}
     if version < 2:
         implied["conventions"] = 1
-    return {key: value for key, value in implied.items() if key not in stored}
+    return implied
+
+
+def checkpoint_notes(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 noted the log's length in bytes, which an editor can change. Its last step says the same."""
+    return {name: value for name, value in stored.items() if name != "log_bytes"}

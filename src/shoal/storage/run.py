@@ -1,45 +1,26 @@
 """A run folder: its settings, description, log and summary."""
 
-import dataclasses
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from shoal import spaces, syntax, types
+from shoal import syntax, types
 from shoal.console import say
 from shoal.errors import UsageError
-from shoal.layout import Layout
-from shoal.storage import migrations
+from shoal.storage import log, migrations, specs
 
 FORMAT = 2
 _OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "learning_curve.png")
-_SPACES = [kind for kind in vars(spaces).values() if isinstance(kind, type) and dataclasses.is_dataclass(kind)]
-_RECORDS = {kind.__name__: kind for kind in (types.EnvSpec, Layout, *_SPACES)}
-
-
-def _to_json(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        fields = {field.name: _to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        return {"type": type(value).__name__, **fields}
-    if isinstance(value, dict):
-        return {"type": "dict", "items": {key: _to_json(item) for key, item in value.items()}}
-    return list(map(_to_json, value)) if isinstance(value, tuple | list) else value
-
-
-def _from_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        kind, fields = value["type"], value.get("items", value)
-        if kind == "dict":
-            return {key: _from_json(item) for key, item in fields.items()}
-        return _RECORDS[kind](**{key: _from_json(item) for key, item in fields.items() if key != "type"})
-    return tuple(map(_from_json, value)) if isinstance(value, list) else value
+_ALWAYS_STORED = ("algorithm", "environment", "steps", "seed", "env.time_limit", "eval.every", "init.run")
+"""Some keys of every `config.yaml`, its last among them."""
 
 
 def checkpoint_steps(run: Path) -> list[int]:
@@ -79,42 +60,60 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock when its process dies, so a stale one blocks nothing."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        """The system releases the lock when its process dies, so a stale one blocks nothing.
+
+        If the work fails, the lock's file is not left behind, nor any folder that was made only for it.
+        """
+        if not self.writes:
+            yield
+            return
+        file = self.path / ".lock"
+        lock = filelock.FileLock(file, blocking=False)
         try:
-            if self.writes:
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock.acquire()
+            new = [path for path in (file, *file.parents) if not path.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
         except filelock.Timeout:
             raise UsageError(f"Another process is training in {self.path}. Wait for it, or stop it first.") from None
         except OSError as error:
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
         try:
             yield
+        except BaseException:
+            with suppress(OSError):  # A folder that holds anything stays.
+                for path in new:
+                    path.unlink() if path == file else path.rmdir()
+            raise
         finally:
             lock.release()
 
     def create(self, settings: dict[str, Any], spec: types.EnvSpec, provenance: dict[str, Any]) -> None:
-        self._write("run.json", json.dumps({"format_version": FORMAT, **provenance, "spec": _to_json(spec)}, indent=1))
+        description = {"format_version": FORMAT, **provenance, "spec": specs.to_json(spec)}
+        self._write("run.json", json.dumps(description, indent=1) + "\n")
         self.write_settings(settings)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         self._write("config.yaml", syntax.dump(settings))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        self._write("summary.json", json.dumps(summary, indent=1))
+        self._write("summary.json", json.dumps(summary, indent=1) + "\n")
 
     def reopen(self) -> None:
-        """Marks a finished run as unfinished."""
-        if self.writes:
-            (self.path / "summary.json").unlink(missing_ok=True)
+        """Marks a finished run as unfinished. If it has to start again, its results so far are kept."""
+        if not self.writes:
+            return
+        if not checkpoint_steps(self.path) and self.metrics():
+            results = filter(Path.exists, (self.path / "metrics.jsonl", self.path / "summary.json"))
+            kept = " and ".join(path.rename(_unused(path)).name for path in results)
+            say(f"{self.path} has no checkpoint, so it starts again. Its earlier results are kept as {kept}.")
+        (self.path / "summary.json").unlink(missing_ok=True)
 
     def _write(self, name: str, text: str) -> None:
         if self.writes:
             self.path.mkdir(parents=True, exist_ok=True)
             partial = self.path / f".{name}.tmp"
             with partial.open("w", encoding="utf-8") as file:
-                file.write(text.rstrip("\n") + "\n")
+                file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self.path / name)
@@ -139,50 +138,70 @@ class RunFolder:
 
     def spec(self) -> types.EnvSpec:
         try:
-            return _from_json(self.description["spec"])
+            return specs.from_json(self.description["spec"])
         except (KeyError, TypeError) as error:
             raise UsageError(f"{self.path / 'run.json'} is damaged: its spec fails at {error}.") from None
 
     def settings(self) -> dict[str, Any]:
-        """Those that it stores, and those added since its format, at the values that keep its behaviour."""
-        version, stored = self.description["format_version"], syntax.read_file(self.path / "config.yaml")
-        return stored | migrations.implied_settings(version, stored)
+        _ = self.description
+        settings = self.completed(syntax.read_file(self.path / "config.yaml"))
+        self.check_complete(settings, _ALWAYS_STORED)
+        return settings
+
+    def check_complete(self, settings: dict[str, Any], keys: Iterable[str]) -> None:
+        """A default must never stand in for a setting that has been lost."""
+        for key in keys:
+            if key not in settings:
+                raise UsageError(
+                    f"{self.path / 'config.yaml'} is cut short or damaged: it lacks {key}. Restore it from a copy, "
+                    "or from what `shoal config` prints for the command that started the run."
+                )
+
+    def completed(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """What settings that were stored here mean today."""
+        implied = migrations.implied_settings(self.description["format_version"], stored)
+        return stored | syntax.without(implied, *stored)
+
+    def implied_settings(self) -> dict[str, Any]:
+        """Those that came after its format, at the values that keep its behaviour."""
+        settings = self.settings()
+        return {key: settings[key] for key in migrations.implied_settings(self.description["format_version"], settings)}
 
     def summary(self) -> dict[str, Any] | None:
         """`None` until the run has finished."""
-        return self._read_json("summary.json") if (self.path / "summary.json").exists() else None
+        if not (self.path / "summary.json").exists():
+            return None
+        summary = self._read_json("summary.json")
+        if not isinstance(summary.get("final"), dict) or not {"step", "episodes"} <= summary["final"].keys():
+            raise UsageError(
+                f"{self.path / 'summary.json'} is damaged. Remove it, and resume the run to write another."
+            )
+        return summary
 
-    def metrics(self) -> list[dict[str, Any]]:
-        """A last line that was only half written is ignored."""
-        log = self.path / "metrics.jsonl"
-        *lines, rest = log.read_bytes().split(b"\n") if log.exists() else [b""]
-        if rest.strip():
-            say(f"Ignoring the half-written last line of {log}.")
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise UsageError(f"{log} is damaged: {error}") from None
+    def metrics(self) -> list[log.Line]:
+        return log.read(self.path / "metrics.jsonl")
 
-    def append(self, line: dict[str, Any]) -> int:
-        """Returns the log's new length."""
-        if not self.writes:
-            return 0
-        with (self.path / "metrics.jsonl").open("ab") as log:
-            log.write(json.dumps(line, allow_nan=False).encode() + b"\n")
-            log.flush()
-            os.fsync(log.fileno())
-            return log.tell()
+    def append(self, line: log.Line) -> None:
+        if self.writes:
+            log.append(self.path / "metrics.jsonl", line)
 
-    def rewind(self, step: int, log_bytes: int) -> None:
-        """Cuts the log back to `log_bytes`, and removes unfinished checkpoints and those after `step`."""
+    def rewind(self, step: int, logged_step: int, damaged: Collection[int]) -> None:
+        """Discards the log after `logged_step`, and checkpoints that are unfinished or come after `step`.
+
+        Those that are `damaged` are only set aside, since they may be good for something.
+        """
         if not self.writes:
             return
-        with (self.path / "metrics.jsonl").open("a+b") as log:
-            log.seek(0)
-            content = log.read()
-            if not content.endswith(b"\n") and content:
-                say(f"Dropping the half-written last line of {log.name}.")
-            log.truncate(content.rfind(b"\n", 0, log_bytes) + 1)
+        kept = [line for line in self.metrics() if line["step"] <= logged_step]
+        self._write("metrics.jsonl", "".join(map(log.as_text, kept)))
         for path in self.path.glob("checkpoints/*"):
-            if "-tmp" in path.name or (path.name.isdecimal() and int(path.name) > step):
+            if path.name.isdecimal() and int(path.name) in damaged:
+                path.rename(_unused(path.with_suffix(".damaged")))
+            elif "-tmp" in path.name or (path.name.isdecimal() and int(path.name) > step):
                 shutil.rmtree(path)
+
+
+def _unused(path: Path) -> Path:
+    """`NAME.1.SUFFIX`, or with the first higher number that is free."""
+    numbered = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+    return next(candidate for candidate in numbered if not candidate.exists())

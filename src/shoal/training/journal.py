@@ -34,7 +34,6 @@ class Progress:
     episodes: int = 0
     seconds: float = 0.0
     logged_step: int = 0
-    log_bytes: int = 0
     training_seconds: float = 0.0
     sums: dict[str, list[float]] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
@@ -50,6 +49,8 @@ class Journal:
         self.folder, self.config = folder, config
         self.progress = Progress()
         self._loggers: list[loggers.Logger] = []
+        self.damaged: set[int] = set()
+        """The steps of checkpoints that could not be read."""
         self._best: Weights = {}
         self._origin = time.perf_counter()
 
@@ -64,11 +65,13 @@ class Journal:
         self.progress = progress
         return state
 
-    @contextlib.contextmanager
-    def opened(self, listener: loggers.Listener | None) -> Iterator[None]:
-        """Discards whatever was written after the point that training continues from, and opens the loggers."""
-        self.folder.rewind(self.progress.step, self.progress.log_bytes)
+    def start_clock(self) -> None:
         self._origin = time.perf_counter() - self.progress.seconds
+
+    @contextlib.contextmanager
+    def opened(self, start: int, listener: loggers.Listener | None) -> Iterator[None]:
+        """Discards whatever was written after `start`, the step that training went on from, and opens the loggers."""
+        self.folder.rewind(start, self.progress.logged_step, self.damaged)
         with contextlib.ExitStack() as stack:
             wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step, listener)
             self._loggers = [stack.enter_context(contextlib.closing(logger)) for logger in wanted]
@@ -117,7 +120,7 @@ class Journal:
         """Writes the line for an evaluation.
 
         With `save`, this is a last evaluation between intervals. It changes nothing that a longer run would see:
-        `save` writes the checkpoint first, and the line falls beyond the log length that the checkpoint holds.
+        `save` writes the checkpoint first, and the line falls after the last one that the checkpoint knows of.
         """
         progress = self.progress
         evaluation, scores = outcome
@@ -135,7 +138,7 @@ class Journal:
         if save:
             progress.final = evaluation
             save()
-        progress.log_bytes = self.folder.append(line)
+        self.folder.append(line)
         progress.logged_step, progress.latest = progress.step, evaluation
         progress.training_seconds, progress.sums = 0.0, {}
         if selection.improves(evaluation, progress.best):

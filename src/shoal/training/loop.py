@@ -29,7 +29,16 @@ def _next_multiple(step: int, interval: int | None) -> int:
 class Loop:
     """Trains seeds that advance together, each with its journal. A seed that diverges is left behind."""
 
-    def __init__(self, trainer: Trainer, evaluator: Evaluator, journals: Sequence[Journal], stop: StopRequest) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        evaluator: Evaluator,
+        journals: Sequence[Journal],
+        stop: StopRequest,
+        begin: Callable[[], None],
+    ) -> None:
+        """`begin` prepares the folders. It waits for the first iteration, so that a failure until then changes none."""
+        self._begin = functools.cache(begin)
         self._trainer, self._evaluator, self._stop = trainer, evaluator, stop
         self._live = dict(enumerate(journals))
         self._config = journals[0].config
@@ -40,13 +49,17 @@ class Loop:
     def run(self) -> list[tuple[Journal, Diverged]]:
         """Trains to the budget, and returns the seeds that did not get there."""
         config, most = self._config, 1
+        self._each(lambda index, journal: journal.start_clock())
         with Display(config.steps, self._progress.step) as display:
             self._evaluator.warm_up(next(iter(self._trainer.policies()[0].values())))
             try:
                 while self._live:
                     step, left = self._progress.step, self._generations_left()
                     finished = step >= config.steps or left <= 0
-                    if step >= _next_multiple(self._progress.logged_step, config.eval.every):
+                    due = step >= _next_multiple(self._progress.logged_step, config.eval.every)
+                    if finished or due or self._unsaved:
+                        self._begin()
+                    if due:
                         self._evaluate(display)
                     elif finished and step > self._progress.logged_step:
                         self._evaluate(display, between_intervals=True)

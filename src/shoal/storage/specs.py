@@ -1,0 +1,29 @@
+"""An environment's spec as the JSON that `run.json` holds."""
+
+import dataclasses
+from typing import Any
+
+from shoal import spaces
+from shoal.layout import Layout
+from shoal.types import EnvSpec
+
+_SPACES = [kind for kind in vars(spaces).values() if isinstance(kind, type) and dataclasses.is_dataclass(kind)]
+_RECORDS = {kind.__name__: kind for kind in (EnvSpec, Layout, *_SPACES)}
+
+
+def to_json(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        fields = {field.name: to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {"type": type(value).__name__, **fields}
+    if isinstance(value, dict):
+        return {"type": "dict", "items": {key: to_json(item) for key, item in value.items()}}
+    return list(map(to_json, value)) if isinstance(value, tuple | list) else value
+
+
+def from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        kind, fields = value["type"], value.get("items", value)
+        if kind == "dict":
+            return {key: from_json(item) for key, item in fields.items()}
+        return _RECORDS[kind](**{key: from_json(item) for key, item in fields.items() if key != "type"})
+    return tuple(map(from_json, value)) if isinstance(value, list) else value
