@@ -41,7 +41,7 @@ def _train(args: Arguments) -> None:
 
 
 def _resume(args: Arguments) -> None:
-    _report_result(shoal.resume(args.run, syntax.read_words(args.words), trust=args.trust))
+    _report_result(shoal.resume(args.run, syntax.read_words(args.words), env=args.env, trust=args.trust))
 
 
 def _trial_options(args: Arguments) -> dict[str, Any]:
@@ -159,6 +159,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add = command("resume", _resume, "Continue a stopped run, or extend a finished one.", trust)
     add("run", metavar="RUN")
     add("words", nargs="*", metavar="steps=N", help="also devices, workers, checkpoint.* and log.*")
+    add("--env", help="where the run's environment is now, if its file has moved")
     add = command("eval", _eval, "Score a checkpoint.", trial, trust)
     add("--json", action="store_true", help="print one JSON object")
     add = command("record", _record, "Record episodes with the network's activity.", trial, trust)

@@ -26,6 +26,12 @@ def absolute(reference: str) -> str:
     return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else reference
 
 
+def file_in(value: Any) -> Path | None:
+    """The file that a stored setting names, if it is a reference to one."""
+    source = value.rpartition(":")[0] if isinstance(value, str) else ""
+    return Path(source) if source.endswith(".py") and Path(source).is_absolute() else None
+
+
 def reference_to(target: Any) -> str:
     """How a later process can find a function or class again. A lambda or closure gets a name that says it cannot."""
     name = getattr(target, "__qualname__", "<object>")
@@ -40,7 +46,10 @@ def load(reference: str) -> Any:
     if source == _UNNAMED:
         raise UsageError(f"'{name}' was a Python object with no importable name. Pass it again, as `env=`.")
     if source.endswith(".py") and not Path(source).is_file():
-        raise UsageError(f"There is no file '{source}', which '{reference}' names.")
+        raise UsageError(
+            f"There is no file '{source}', which '{reference}' names. If a run's code has moved, pass --env, "
+            "or correct the path in its config.yaml."
+        )
     try:
         module = _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:

@@ -55,6 +55,7 @@ class Job:
         available = find_devices(request.config.devices, earlier)
         compiling.enable_cache()
         self._root = RunFolder(path, writes=cluster.is_primary())
+        self._parent = request.config.init.run and RunFolder(request.config.init.run)
         source = factory or request.config.environment
         self._env = registry.make(source, request.env_settings, request.config.conventions)
         try:
@@ -81,8 +82,10 @@ class Job:
         journals = self._journals()
         pending = [journal for journal in journals if not is_complete(journal.folder, self.config)]
         trainer = Trainer(self._algorithm, self._collector)
-        if self.config.init.run and any(not checkpoint_steps(journal.folder.path) for journal in pending):
-            trainer.borrowed = borrowing.borrow(self.config.init, trainer.weights)
+        if self._parent and any(not checkpoint_steps(journal.folder.path) for journal in pending):
+            trainer.borrowed = borrowing.borrow(
+                self._parent, self.config.init.checkpoint, self._env.spec, trainer.weights
+            )
         shapes, devices = trainer.shapes(), self.settings["devices"]
         check_memory(shapes, snapshot.rings(shapes), devices, len(pending) if self._together else 1)
 

@@ -92,17 +92,18 @@ def train(
     if cluster := Cluster.find(coordinator, num_processes, process_id):
         _join(cluster, request.config, out)
     path = Path(out) if out is not None else _new_path(request.config.algorithm, request.config.environment)
-    with contextlib.closing(Job(request, path, continuing, env if callable(env) else None)) as job:
+    folder = RunFolder(path)
+    with contextlib.closing(Job(request, folder.path, continuing, env if callable(env) else None)) as job:
         if continuing:
-            _refuse_changes(RunFolder(path), job.settings)
+            _refuse_changes(folder, job.settings)
         if request.tuned:
             values = " ".join(
                 f"{key}={syntax.show(value)}" for key, value in request.tuned.items() if key in job.settings
             )
             say(f"Tuned for this environment (tuned=false skips them): {values}")
-        if not _says_complete(RunFolder(path), job.config):
+        if not _says_complete(folder, job.config):
             job.run(on_metrics)
-    return _result(RunFolder(path))
+    return _result(folder, path)
 
 
 def resume(
@@ -115,7 +116,7 @@ def resume(
 ) -> Result:
     """Continues a stopped run, or with `{"steps": N}` extends a finished one to N steps in all.
 
-    Pass `env` if the run's environment was a factory that has no importable name.
+    Pass `env` if the run's environment has moved, or was a factory that has no importable name.
     """
     folder, changes = RunFolder(run), syntax.flatten(settings or {})
     saved = folder.settings()
@@ -132,7 +133,7 @@ def resume(
     if not _says_complete(folder, request.config):
         with contextlib.closing(Job(request, folder.path, True, env if callable(env) else None)) as job:
             job.run(on_metrics)
-    return _result(folder)
+    return _result(folder, Path(run))
 
 
 def explain(
@@ -182,9 +183,10 @@ def _says_complete(folder: RunFolder, config: Config) -> bool:
     return complete
 
 
-def _result(folder: RunFolder) -> Result:
+def _result(folder: RunFolder, given: Path) -> Result:
+    path = given if given.absolute() == folder.path else folder.path
     if not folder.exists() or folder.seeds() == [folder]:
-        return Result(folder.path, folder.metrics(), folder.summary() or {})
-    seeds = {seed.settings()["seed"]: _result(seed) for seed in folder.seeds()}
+        return Result(path, folder.metrics(), folder.summary() or {})
+    seeds = {seed.settings()["seed"]: _result(seed, path / seed.path.name) for seed in folder.seeds()}
     lines = [{"seed": seed} | line for seed, result in seeds.items() for line in result.metrics]
-    return Result(folder.path, lines, folder.summary() or {}, tuple(seeds.values()))
+    return Result(path, lines, folder.summary() or {}, tuple(seeds.values()))

@@ -12,7 +12,7 @@ from typing import Any
 
 import filelock
 
-from shoal import syntax, types
+from shoal import imports, syntax, types
 from shoal.console import say
 from shoal.errors import UsageError
 from shoal.storage import log, migrations, specs
@@ -30,7 +30,7 @@ def checkpoint_steps(run: Path) -> list[int]:
 class RunFolder:
     def __init__(self, path: str | Path, writes: bool = True) -> None:
         """Of several processes that train one run, all but one pass `writes=False`."""
-        self.path, self.writes = Path(path), writes
+        self.path, self.writes = Path(path).absolute(), writes  # An environment may change the working folder.
 
     def exists(self) -> bool:
         return (self.path / "run.json").is_file() and (self.path / "config.yaml").is_file()
@@ -88,7 +88,9 @@ class RunFolder:
             lock.release()
 
     def create(self, settings: dict[str, Any], spec: types.EnvSpec, provenance: dict[str, Any]) -> None:
-        description = {"format_version": FORMAT, **provenance, "spec": specs.to_json(spec)}
+        files = [file for file in map(imports.file_in, settings.values()) if file]
+        code = {str(file): os.path.relpath(file, self.path.resolve()) for file in files}
+        description = {"format_version": FORMAT, **provenance, "code": code, "spec": specs.to_json(spec)}
         self._write("run.json", json.dumps(description, indent=1) + "\n")
         self.write_settings(settings)
 
@@ -160,7 +162,15 @@ class RunFolder:
     def completed(self, stored: dict[str, Any]) -> dict[str, Any]:
         """What settings that were stored here mean today."""
         implied = migrations.implied_settings(self.description["format_version"], stored)
-        return stored | syntax.without(implied, *stored)
+        return {key: self._relocated(value) for key, value in stored.items()} | syntax.without(implied, *stored)
+
+    def _relocated(self, value: Any) -> Any:
+        """Code that has gone from where it was may have moved together with this folder."""
+        file, code = imports.file_in(value), self.description.get("code", {})
+        if file is None or file.exists() or str(file) not in code:
+            return value
+        moved = (self.path.resolve() / code[str(file)]).resolve()
+        return value.replace(str(file), str(moved)) if moved.is_file() else value
 
     def implied_settings(self) -> dict[str, Any]:
         """Those that came after its format, at the values that keep its behaviour."""
