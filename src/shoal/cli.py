@@ -1,7 +1,6 @@
 """The `shoal` command: argument parsing and printing only. Commands import what they need when they run."""
 
 import argparse
-import contextlib
 import gc
 import json
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import shoal
-from shoal import syntax
+from shoal import console, syntax
 from shoal.console import say
 from shoal.errors import Interrupted, TrainingError, UsageError, describe
 
@@ -50,14 +49,16 @@ def _trial_options(args: Arguments) -> dict[str, Any]:
 
 
 def _eval(args: Arguments) -> None:
-    with contextlib.redirect_stdout(sys.stderr):  # Whatever an environment prints must not spoil the JSON.
+    with console.diverted():  # Whatever an environment prints must not spoil the JSON.
         scores = shoal.evaluate(args.run, **_trial_options(args))
     means = ", ".join(f"{name} {value:.6g}" for name, value in scores.items() if isinstance(value, float))
     print(json.dumps(scores) if args.json else f"step {scores['step']:,}, {len(scores['returns'])} episodes: {means}")
 
 
 def _record(args: Arguments) -> None:
-    print(shoal.record(args.run, args.out, layers=args.layers or (), replay=args.replay, **_trial_options(args)))
+    with console.diverted():
+        path = shoal.record(args.run, args.out, layers=args.layers or (), replay=args.replay, **_trial_options(args))
+    print(path)
 
 
 def _inspect(args: Arguments) -> None:
@@ -71,7 +72,7 @@ def _report(args: Arguments) -> None:
     from rich.table import Column, Table
 
     report = shoal.report(args.runs, args.out, metric=args.metric, export=args.export, marl_eval=args.marl_eval)
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 240)
+    terminal = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 240)
     for title, rows in report.tables.items():
         table = Table(
             *(Column(name, overflow="fold") for name in rows[0]),
@@ -82,20 +83,24 @@ def _report(args: Arguments) -> None:
         )
         for row in rows:
             table.add_row(*row.values())
-        console.print(table, "")
+        terminal.print(table, "")
     print(*report.notes, report.path, sep="\n")
 
 
 def _render(args: Arguments) -> None:
     from shoal.api.rendering import render
 
-    print(f"{args.out}: return {render(args.run, args.out, **_trial_options(args)):.6g}")
+    with console.diverted():
+        earned = render(args.run, args.out, **_trial_options(args))
+    print(f"{args.out}: return {earned:.6g}")
 
 
 def _check(args: Arguments) -> None:
     from shoal.api.checking import check
 
-    print("\n".join(check(args.env, syntax.read_words(args.words))))
+    with console.diverted():
+        facts = check(args.env, syntax.read_words(args.words))
+    print(*facts, sep="\n")
 
 
 def _list(args: Arguments) -> None:
@@ -114,7 +119,9 @@ def _list(args: Arguments) -> None:
 def _config(args: Arguments) -> None:
     from shoal.api.training import explain
 
-    print(explain(*_names_and_settings(args.words), config=args.config, trust=args.trust))
+    with console.diverted():
+        settings = explain(*_names_and_settings(args.words), config=args.config, trust=args.trust)
+    print(settings)
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -190,6 +197,7 @@ def command_line() -> int:
     # Importing and tracing make millions of objects that live on. Collect them seldom, and not at exit.
     gc.set_threshold(100_000)
     status = main()
+    console.end_results()
     gc.freeze()
     if status in (1, 2) and _in_cluster():
         # An orderly exit would wait for the other processes, which may be dead, or waiting for this one.

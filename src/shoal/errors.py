@@ -17,7 +17,7 @@ class Diverged(TrainingError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM, raised once the work so far is saved."""
+    """Ctrl-C, SIGTERM or the like, raised once the work so far is saved."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(signal)

@@ -16,6 +16,7 @@ from typing import Any
 
 import cloudpickle
 
+from shoal import console
 from shoal.envs.python_env import PythonEnv
 from shoal.errors import TrainingError, UsageError, describe
 from shoal.types import TimeStep
@@ -139,9 +140,11 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     threading.Thread(target=outlive_parent_briefly, daemon=True).start()
     # A scheduler signals every process of a job, and the parent needs its workers until it has saved.
-    signal.signal(signal.SIGTERM, lambda *_: None)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
     connection = Connection(descriptor)
     with (
+        console.forgiving(),
         contextlib.suppress(EOFError, OSError),
         contextlib.closing(InProcess(pickle.loads(connection.recv_bytes()))) as envs,
     ):
