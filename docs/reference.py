@@ -37,7 +37,7 @@ def allowed(annotation, metadata=()):
 def table(title, fields, defaults):
     yield f"\n## {title}\n\n| Key | Default | Range | Meaning |\n|---|---|---|---|"
     for key, field in fields:
-        default = "" if field.is_required() else f"`{syntax.show(defaults.get(key, field.default))}`"
+        default = "" if field.is_required() else f"`{syntax.show(syntax.plain(defaults.get(key, field.default)))}`"
         bounds = ", ".join(allowed(field.annotation, field.metadata))
         yield f"| `{key}` | {default} | {bounds} | {' '.join(field.description.split())} |"
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib
 import importlib.util
+import itertools
 import sys
 from collections.abc import Iterator
 from functools import reduce
@@ -14,6 +15,9 @@ from typing import Any
 from shoal.errors import UsageError, describe
 
 _UNNAMED = "<python>"
+_given: dict[str, Any] = {}
+"""The objects that this process has passed to shoal, by reference."""
+_importing: list[Path] = []
 
 
 def is_reference(text: str) -> bool:
@@ -41,23 +45,65 @@ def reference_to(target: Any) -> str:
     return f"{target.__module__}:{name}" if "." in target.__module__ else absolute(f"{file}:{name}")
 
 
+def remembered(target: Any) -> str:
+    """`reference_to`, and from now on `load` gives this very object for it."""
+    reference = reference_to(target)
+    if "<" in reference.removeprefix(_UNNAMED):  # Two lambdas or closures can share a name.
+        names = (f"{reference}-{number}" if number > 1 else reference for number in itertools.count(1))
+        reference = next(name for name in names if _given.get(name, target) is target)
+    _given[reference] = target
+    return reference
+
+
+def is_unnamed(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(f"{_UNNAMED}:")
+
+
+def is_in_script(reference: str) -> bool:
+    """Whether it names something in the program that is running, which must not be imported a second time."""
+    source, script = reference.rpartition(":")[0], getattr(sys.modules["__main__"], "__file__", None)
+    return source == "__main__" or bool(
+        script and source.endswith(".py") and Path(source).resolve() == Path(script).resolve()
+    )
+
+
+def refuse_while_importing() -> None:
+    if _importing:
+        raise UsageError(
+            f'{_importing[-1]} starts a run when it is imported. Put that under `if __name__ == "__main__":`.'
+        )
+
+
 def load(reference: str) -> Any:
     source, _, name = reference.rpartition(":")
+    if reference in _given:
+        return _given[reference]
+    if is_in_script(reference) or (source == _UNNAMED and hasattr(sys.modules["__main__"], name)):
+        source = "__main__"
     if source == _UNNAMED:
-        raise UsageError(f"'{name}' was a Python object with no importable name. Pass it again, as `env=`.")
+        raise UsageError(
+            f"'{name}' was a Python object with no importable name. Pass an environment again, as `env=`. Define "
+            "anything else again in the notebook, or put it in a file and name it in config.yaml as file.py:name."
+        )
     if source.endswith(".py") and not Path(source).is_file():
         raise UsageError(
             f"There is no file '{source}', which '{reference}' names. If a run's code has moved, pass --env, "
             "or correct the path in its config.yaml."
         )
     try:
-        module = _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+        with _outside_tracing():
+            module = _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
         raise UsageError(f"Importing '{source}' failed with {describe(error)}") from error
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:
         raise UsageError(f"'{source}' defines nothing called '{name}'.") from None
+
+
+def _outside_tracing() -> contextlib.AbstractContextManager[Any]:
+    """An array that a module makes while JAX is tracing would be a tracer, which outlives its program."""
+    return sys.modules["jax"].core.eval_context() if "jax" in sys.modules else contextlib.nullcontext()
 
 
 def _load_file(path: Path) -> ModuleType:
@@ -68,11 +114,14 @@ def _load_file(path: Path) -> ModuleType:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # Like a script, the file may import its neighbours.
+        _importing.append(path)
         try:
             spec.loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            _importing.pop()
     return sys.modules[name]
 
 

@@ -1,5 +1,7 @@
 """How settings are written: YAML files and `key=value` words, both read into flat dictionaries of dotted keys."""
 
+import copy
+import math
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +15,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 _TEXT_KEYS = ("label", "environment", "init.run")
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?$")
+_NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)$", re.IGNORECASE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -38,6 +41,15 @@ class _Loader(yaml.SafeLoader):
         value = float(text)
         return int(value) if "e" in text and value.is_integer() and abs(value) < 2**63 else value
 
+    def construct_array(self, node: yaml.MappingNode) -> Any:
+        import numpy as np  # `shoal --help` does without it.
+
+        parts = self.construct_mapping(node, deep=True)
+        try:
+            return np.array(parts["values"], parts["dtype"])[()]
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise yaml.MarkedYAMLError(problem=f"bad !array: {error!r}", problem_mark=node.start_mark) from None
+
 
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that `_Loader` would take for a number, and keeps lists on one line."""
@@ -46,14 +58,38 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:
-        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+        tag = "!tuple" if isinstance(data, tuple) else "tag:yaml.org,2002:seq"
+        return self.represent_sequence(tag, data, flow_style=True)
+
+    def represent_float(self, data: float) -> yaml.ScalarNode:
+        """With an exponent, a whole number would be read back as an integer."""
+        whole = data.is_integer() and abs(data) < 2**63
+        return (
+            self.represent_scalar("tag:yaml.org,2002:float", f"{data:.1f}") if whole else super().represent_float(data)
+        )
+
+    def represent_other(self, data: Any) -> yaml.Node:
+        if isinstance(data, Path):
+            return self.represent_scalar("!path", str(data))
+        if hasattr(data, "dtype") and data.dtype.kind in "biuf":
+            return self.represent_mapping(
+                "!array", {"dtype": data.dtype.name, "values": data.tolist()}, flow_style=True
+            )
+        return self.represent_undefined(data)
 
 
 _Loader.add_implicit_resolver("!number", _NUMBER, list("+-.0123456789"))
 _Loader.add_constructor("!number", _Loader.construct_number)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NOT_FINITE, list("+-."))
+_Loader.add_constructor("!tuple", lambda loader, node: tuple(loader.construct_sequence(node, deep=True)))
+_Loader.add_constructor("!path", lambda loader, node: Path(loader.construct_scalar(node)))
+_Loader.add_constructor("!array", _Loader.construct_array)
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _NOT_FINITE, list("+-."))
 _Dumper.add_implicit_resolver("!number", _NUMBER, list("+-.0123456789"))
 _Dumper.add_representer(list, _Dumper.represent_list)
 _Dumper.add_representer(tuple, _Dumper.represent_list)
+_Dumper.add_representer(float, _Dumper.represent_float)
+_Dumper.add_multi_representer(object, _Dumper.represent_other)
 
 
 def parse(text: str, origin: str) -> Any:
@@ -101,11 +137,21 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         raise UsageError(f"'{prefix[:40]}...' nests more than {MAX_DEPTH} levels deep.")
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        entries = flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        name = f"{prefix}{key}"
+        entries = flatten(value, f"{name}.") if _is_group(name, value) else {name: value}
         for repeated in entries.keys() & flat.keys():
             raise UsageError(f"'{repeated}' is given twice. Keep one.")
         flat |= entries
     return flat
+
+
+def _is_group(key: str, value: Any) -> bool:
+    """A mapping for the environment is one value if `nest` could not rebuild it from dotted keys."""
+    if not isinstance(value, Mapping):
+        return False
+    return not key.startswith("env.") or bool(
+        value and all(isinstance(name, str) and "." not in name for name in value)
+    )
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,22 +165,43 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
                 raise UsageError(f"'{section}' is given both as a value and as the group of '{key}'.")
         if name in level:
             raise UsageError(f"'{key}' is given both as a value and as a group.")
-        level[name] = value
+        level[name] = copy.copy(value)  # A mapping must not gain its neighbours' keys.
     return nested
 
 
 def dump(flat: Mapping[str, Any]) -> str:
-    try:
-        return yaml.dump(nest(flat), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-    except yaml.YAMLError as error:
-        raise UsageError(
-            f"Settings are stored, so they must be numbers, text or lists, not {error.args[-1]!r}."
-        ) from None
+    return yaml.dump(nest(flat), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def check_storable(flat: Mapping[str, Any]) -> None:
+    """Refuses a value that a later command would not read back from `config.yaml` as it is."""
+    for key, value in flat.items():
+        try:
+            text = show(value)
+            faithful = show(parse(text, key)) == text and len(text) < MAX_BYTES // 2
+        except (yaml.YAMLError, UsageError, RecursionError):
+            faithful = False
+        if not faithful:
+            raise UsageError(
+                f"{key}={repr(value)[:80]} cannot be stored with the run. Use numbers, text, paths, small arrays, and "
+                "lists, tuples or dictionaries of them, or set it inside the environment's factory."
+            )
+
+
+def plain(value: Any) -> Any:
+    """With lists for tuples and arrays, and text for paths, as JSON would hold it."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return list(map(plain, value))
+    return str(value) if isinstance(value, Path | bytes) else value.tolist() if hasattr(value, "tolist") else value
 
 
 def show(value: Any) -> str:
     """A value as it would be typed after `key=`."""
-    return dump({"k": value})[2:].strip().replace(", ", ",")
+    options: dict[str, Any] = {"Dumper": _Dumper, "width": math.inf, "sort_keys": False, "allow_unicode": True}
+    text = yaml.dump(value, default_flow_style=True, **options).removesuffix("...\n").strip()
+    return text if isinstance(value, str) or "'" in text or '"' in text else text.replace(", ", ",")
 
 
 def without(settings: dict[str, Any], *names: str) -> dict[str, Any]:

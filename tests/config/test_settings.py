@@ -1,9 +1,13 @@
 import subprocess
 import sys
+from datetime import date
+from pathlib import Path
 
+import numpy as np
 import pytest
 from support import toy
 
+import shoal
 from shoal import syntax
 from shoal.cli import main
 from shoal.config import resolve
@@ -113,6 +117,43 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path):
 def test_text_stays_text_when_stored(label, tmp_path):
     (tmp_path / "a.yaml").write_text(syntax.dump(syntax.read_words([f"label={label}"])), "utf-8")
     assert syntax.read_file(tmp_path / "a.yaml") == {"label": label}
+
+
+VALUES = {
+    "bonus": {1: 100, (2, 3): None},
+    "cap": float("inf"),
+    "floor": -float("inf"),
+    "large": 1e16,
+    "size": (3, (4, 5), [6]),
+    "nothing": {},
+    "files": {"a.png": "x, y"},
+    "nested": {"inner": {0: ".inf"}, "text": "1e3"},
+    "grid": np.eye(2, dtype=np.int8),
+    "folder": Path("maps"),
+}
+
+
+def test_an_environments_values_arrive_unchanged_in_every_command(tmp_path):
+    received = []
+
+    def factory(**values):
+        received.append(values)
+        return __import__("toys").Constant()
+
+    settings = {"env": VALUES, "steps": 1, "net.hidden": [2], "num_envs": 2, "devices": 1, "eval.absolute_episodes": 0}
+    shoal.make_env(factory, **VALUES)
+    shoal.train("ppo", factory, settings, out=tmp_path / "run")
+    shoal.train("ppo", factory, settings, out=tmp_path / "run", resume=True)
+    shoal.resume(tmp_path / "run", {"steps": 200}, env=factory)
+    stored = syntax.nest(syntax.read_file(tmp_path / "run/config.yaml"))["env"]
+    shoal.record(tmp_path / "run", tmp_path / "a.h5", {"env": stored}, env=factory, episodes=1)
+    assert list(map(repr, received)) == [repr(VALUES)] * 5
+
+
+@pytest.mark.parametrize("value", [date(2026, 1, 2), len, object(), [1j], np.zeros(10**5)], ids=lambda v: type(v))
+def test_a_value_that_would_come_back_changed_is_refused(value, tmp_path):
+    with pytest.raises(shoal.UsageError, match=r"(?s)env\.reward=.* cannot be stored"):
+        shoal.train(*BASE, {"env.reward": value}, out=tmp_path)
 
 
 def test_the_critic_follows_net_unless_told_otherwise():

@@ -1,6 +1,5 @@
 """Making environments, and the collector that suits each."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from shoal.console import say
 from shoal.envs import registry
 from shoal.envs.pool import InProcess, Workers
 from shoal.envs.python_env import PythonEnv
+from shoal.envs.recipes import recipe
 from shoal.envs.registry import Source
 from shoal.errors import UsageError
 from shoal.settings import Config, EnvSettings
@@ -26,8 +26,9 @@ def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords:
 
     The `env.*` settings can be given as keywords or in a dictionary, with or without that prefix.
     """
-    flat = {key.removeprefix("env."): value for key, value in syntax.flatten({**(settings or {}), **keywords}).items()}
-    return registry.make(env, schema.checked(EnvSettings, syntax.nest(flat), "env.").model_dump())
+    given = {**(settings or {}), **keywords}
+    flat = syntax.flatten({key if key.partition(".")[0] == "env" else f"env.{key}": given[key] for key in given})
+    return registry.make(env, schema.checked(EnvSettings, syntax.nest(flat).get("env", {}), "env.").model_dump())
 
 
 def name_of(env: Source) -> str:
@@ -56,7 +57,7 @@ def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> C
         return CompiledCollector(env, policy)
     if not env.inner.seedable:
         say("This dm_env factory has no free `seed` argument, so its episodes cannot be repeated or paired.")
-    build = functools.partial(registry.make, source, config.env.model_dump(), config.conventions)
+    build = recipe(source, config.env.model_dump(), config.conventions)
     if not config.workers:
         return HostCollector(InProcess(build, spare=env), env.spec, policy)
     workers = Workers(build, config.workers)

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shoal import syntax
+import numpy as np
+
+from shoal import imports, syntax
 from shoal.api.environments import name_of
 from shoal.api.job import Job, is_complete
 from shoal.api.trust import require_trust
@@ -37,11 +39,13 @@ class Result:
     """With `num_seeds`, each seed's result. `metrics` then holds all their lines, each with a `seed`."""
 
 
-def _storable(value: Any) -> Any:
-    """A path, a class or function, or a NumPy number, as a settings file would give it."""
-    if isinstance(value, Path):
-        return str(value)
-    return name_of(value) if callable(value) else value.tolist() if hasattr(value, "tolist") else value
+def _storable(key: str, value: Any) -> Any:
+    """A path, a class or function, or an array, as a settings file would give it. An environment's own stay whole."""
+    if key.startswith("env."):
+        return value if not hasattr(value, "tolist") else np.asarray(value) if np.ndim(value) else value.tolist()
+    if callable(value):
+        return name_of(value) if key == "environment" else imports.remembered(value)
+    return syntax.plain(value)
 
 
 def gather(
@@ -49,10 +53,8 @@ def gather(
 ) -> dict[str, Any]:
     """Everything that the user gave, flat, with later sources winning."""
     typed = syntax.flatten(settings or {})
-    typed |= {
-        key: name_of(value) for key, value in (("algorithm", algorithm), ("environment", env)) if value is not None
-    }
-    typed = {key: _storable(value) for key, value in typed.items()}
+    typed |= {key: value for key, value in (("algorithm", algorithm), ("environment", env)) if value is not None}
+    typed = {key: _storable(key, value) for key, value in typed.items()}
     from_file = syntax.read_file(Path(config)) if config else {}
     if config and (Path(config).parent / "run.json").exists():
         from_file = RunFolder(Path(config).parent).completed(from_file)
@@ -80,6 +82,7 @@ def train(
     call starts the run, continues it, or finds it complete. `on_metrics` is given each line of metrics, with its
     `seed`. The last three arguments join several processes into one run.
     """
+    imports.refuse_while_importing()
     if resume and out is None:
         raise UsageError("--resume needs --out, to know which run to continue.")
     continuing = resume and out is not None and RunFolder(out).exists()
@@ -168,13 +171,19 @@ def _refuse_changes(folder: RunFolder, settings: dict[str, Any]) -> None:
     changed = [
         f"{key}={syntax.show(saved.get(key))}, not {syntax.show(settings.get(key))}"
         for key in keys
-        if saved.get(key) != settings.get(key)
+        if not _same(saved.get(key), settings.get(key))
     ]
     if changed:
         raise UsageError(
             f"{folder.path} was started with other settings: {'; '.join(changed)}. "
             f"Choose another --out, or extend it with: shoal resume {folder.path} steps=N"
         )
+
+
+def _same(saved: Any, given: Any) -> bool:
+    """An object with no importable name cannot be recognised, so it is taken on trust."""
+    both_unnamed = imports.is_unnamed(saved) and imports.is_unnamed(given)
+    return both_unnamed or syntax.plain(saved) == syntax.plain(given) or syntax.show(saved) == syntax.show(given)
 
 
 def _says_complete(folder: RunFolder, config: Config) -> bool:

@@ -62,6 +62,7 @@ def request(given: dict[str, Any], tune: bool = True) -> Request:
             raise UsageError(f"No {key} is given. Name both, as in: shoal train ppo gymnax/CartPole-v1")
     given = given | {key: imports.absolute(reference) for key, reference in named_code(given).items()}
     name, environment = given["algorithm"], given["environment"]
+    syntax.check_storable(given)
     kind = algorithm_class(name)
     preset = kind.defaults | (catalogue.presets()[name].settings if name in catalogue.presets() else {})
     if kind.actions == (Box,):
@@ -73,7 +74,6 @@ def request(given: dict[str, Any], tune: bool = True) -> Request:
         return schema.validate(inherited | values, kind.Settings)
 
     tuned = catalogue.tuned(name, environment) if tune and merged({}).tuned else {}
-    syntax.dump(given)  # Refuses values that could not be stored.
     return Request(kind, merged(tuned), given, {key: value for key, value in tuned.items() if key not in given})
 
 

@@ -53,8 +53,8 @@ def checked(section: Any, values: dict[str, Any], prefix: str) -> Any:
 
 
 def flat(config: Config) -> dict[str, Any]:
-    values = config.model_dump()
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in syntax.flatten(values).items()}
+    values = syntax.flatten(config.model_dump())
+    return {key: value if key.startswith("env.") else syntax.plain(value) for key, value in values.items()}
 
 
 def explain(settings: dict[str, Any], algo: type[AlgoSettings]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from shoal import syntax
 from shoal.errors import UsageError
 from shoal.settings import Config, LogSettings
 from shoal.storage.log import Line
@@ -62,7 +63,7 @@ class WeightsAndBiases:
             reinit="create_new",
             name=folder.path.name,
             group=settings["label"],
-            config=settings,
+            config=syntax.plain(settings),
         )
         self._run.define_metric("*", step_metric="step")
 
