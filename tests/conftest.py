@@ -8,7 +8,7 @@ os.environ["SDL_VIDEODRIVER"] = "dummy"
 
 import pytest
 
-from shoal.training.compiling import enable_cache
+from shoal.training.cache import enable_cache
 
 enable_cache()
 

@@ -13,6 +13,7 @@ def _not_a_flag(value: Any) -> Any:
 
 _NUMBER = BeforeValidator(_not_a_flag)
 TRACED = "traced"
+MOST_EPISODES = 10**7
 CONVENTIONS = 2
 """The present value of the setting `conventions`."""
 
@@ -81,13 +82,13 @@ class EnvSettings(Section):
 class EvalSettings(Section):
     every: StepCount | None = None
     """Steps between evaluations. Default: a tenth of the run's first budget."""
-    episodes: Count = 32
+    episodes: Annotated[Count, Field(le=MOST_EPISODES)] = 32
     """Episodes in each evaluation. They are the same ones every time."""
     greedy: bool = True
     """Take the most likely action rather than a sample."""
     metric: str | None = None
     """What picks the best policy. Default: `win_rate` where the environment has one, otherwise `return`."""
-    absolute_episodes: Whole | None = None
+    absolute_episodes: Annotated[Whole, Field(le=10 * MOST_EPISODES)] | None = None
     """Fresh episodes that the best policy plays at the end, 0 for none. Default: ten times `eval.episodes`."""
 
 
@@ -141,6 +142,10 @@ class Config(Section):
     """Devices to use; a CPU core counts as one. Results depend on it. Default: chosen for the algorithm and machine."""
     workers: Annotated[Whole, Field(le=1024)] = 0
     """Processes that step Python environments. With 0 they step in the training process."""
+    matmul_precision: Literal["default", "tensorfloat32", "float32"] = "default"
+    """Of products on an accelerator. `default` leaves it to JAX, which on recent GPUs means `tensorfloat32`."""
+    deterministic_kernels: bool = False
+    """On a GPU, use only kernels that give the same bits each time. They are slower. A CPU's always do."""
     algo: SerializeAsAny[AlgoSettings] = Field(default_factory=AlgoSettings)
     net: NetSettings = Field(default_factory=NetSettings)
     critic: NetSettings = Field(default_factory=NetSettings)

@@ -41,6 +41,12 @@ class _Loader(yaml.SafeLoader):
         value = float(text)
         return int(value) if "e" in text and value.is_integer() and abs(value) < 2**63 else value
 
+    def construct_tuple(self, node: yaml.SequenceNode) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
+
+    def construct_path(self, node: yaml.ScalarNode) -> Path:
+        return Path(self.construct_scalar(node))
+
     def construct_array(self, node: yaml.MappingNode) -> Any:
         import numpy as np  # `shoal --help` does without it.
 
@@ -81,8 +87,8 @@ class _Dumper(yaml.SafeDumper):
 _Loader.add_implicit_resolver("!number", _NUMBER, list("+-.0123456789"))
 _Loader.add_constructor("!number", _Loader.construct_number)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NOT_FINITE, list("+-."))
-_Loader.add_constructor("!tuple", lambda loader, node: tuple(loader.construct_sequence(node, deep=True)))
-_Loader.add_constructor("!path", lambda loader, node: Path(loader.construct_scalar(node)))
+_Loader.add_constructor("!tuple", _Loader.construct_tuple)
+_Loader.add_constructor("!path", _Loader.construct_path)
 _Loader.add_constructor("!array", _Loader.construct_array)
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _NOT_FINITE, list("+-."))
 _Dumper.add_implicit_resolver("!number", _NUMBER, list("+-.0123456789"))

@@ -5,6 +5,7 @@ weights that they played, and then each learner trains on its own batches.
 """
 
 import math
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -81,13 +82,21 @@ class ERL(Algorithm):
         self.es, self.td3 = es.ES(config, spec), TD3(config, spec)
         self.policy = self.td3.policy
         settings = self.settings
-        episodes = np.repeat([settings.episodes, settings.actor_episodes], [settings.population, settings.actors])
-        self._player = np.repeat(np.arange(len(episodes)), episodes)
-        """For each environment, who plays in it: the members, and then the actors."""
-        self._is_actor = self._player >= settings.population
+        self._episodes = settings.population * settings.episodes + settings.actors * settings.actor_episodes
         # The collector gives all weights equally many episodes, so those that need more are passed more than once.
         each = math.gcd(settings.episodes, settings.actor_episodes)
-        self.rollout = WholeEpisodes(len(self._player) // each, each, transitions=True)
+        self.rollout = WholeEpisodes(self._episodes // each, each, transitions=True)
+
+    @cached_property
+    def _player(self) -> np.ndarray:
+        """For each environment, who plays in it: the members, and then the actors."""
+        settings = self.settings
+        episodes = np.repeat([settings.episodes, settings.actor_episodes], [settings.population, settings.actors])
+        return np.repeat(np.arange(len(episodes)), episodes)
+
+    @property
+    def _is_actor(self) -> np.ndarray:
+        return self._player >= self.settings.population
 
     def init_weights(self, key: Array) -> Weights:
         return self.td3.init_weights(key)
@@ -177,7 +186,7 @@ class ERL(Algorithm):
         return {"algo.elites": self.settings.elites or max(1, self.settings.population // 4)}
 
     def check(self) -> None:
-        settings, generation = self.settings, len(self._player) * self.spec.time_limit
+        settings, generation = self.settings, self._episodes * self.spec.time_limit
         self.es.check()
         self.td3.check_networks()
         if settings.actors > (settings.elites or 0):

@@ -15,10 +15,8 @@ from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.errors import UsageError
 from shoal.storage.run import RunFolder
-from shoal.training import compiling, keys
+from shoal.training import cache, compiling, keys
 from shoal.training.evaluation import Evaluator, as_json, is_strict
-
-_MOST_EPISODES = 10**7
 
 
 class Trial:
@@ -36,7 +34,7 @@ class Trial:
         seed: int | None = None,
         trust: bool = False,
     ) -> None:
-        compiling.enable_cache()
+        cache.enable_cache()
         self.loaded = load(run, checkpoint, policy, trust=trust)
         self.algorithm = self.loaded._algorithm
         saved, changes = RunFolder(run).settings(), syntax.flatten(settings or {})
@@ -52,24 +50,23 @@ class Trial:
         self.request = resolve.request(saved | changes, tune=False)
         self.config = self.request.config
         resolve.check_greedy(self.request)
-        if self.config.eval.episodes > _MOST_EPISODES:
-            raise UsageError(f"At most {_MOST_EPISODES:,} episodes can be played at once.")
         self.seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
         self.source = env if callable(env) else self.config.environment
-        self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(compiling.numerics(self.config))
+            self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
+            stack.callback(self.env.close)
             check_fit(self.loaded.spec, self.env.spec, self.config.environment)
             resolve.refuse_unused(changes, resolve.unused_by(self.env))
             self.collector = collector_for(self.env, self.source, self.config, self.algorithm.policy)
-        except BaseException:
-            self.env.close()
-            raise
+            stack.callback(self.collector.close)
+            self._open = stack.pop_all()
 
     def evaluator(self, **options: Any) -> Evaluator:
         return Evaluator(self.collector, self.config.eval.greedy, strict=is_strict(self.algorithm.rollout), **options)
 
     def close(self) -> None:
-        self.collector.close()
+        self._open.close()
 
 
 def evaluate(

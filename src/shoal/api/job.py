@@ -24,8 +24,8 @@ from shoal.errors import Diverged, TrainingError
 from shoal.settings import Config
 from shoal.storage import loggers
 from shoal.storage.run import RunFolder, checkpoint_steps
-from shoal.training import cluster, compiling, placement, resuming, snapshot
-from shoal.training.devices import check_memory, find_devices
+from shoal.training import cache, cluster, compiling, memory, placement, resuming, snapshot
+from shoal.training.devices import find_devices
 from shoal.training.evaluation import Evaluator, is_strict
 from shoal.training.journal import Journal
 from shoal.training.loop import Loop
@@ -53,7 +53,7 @@ class Job:
         self._continuing = continuing
         earlier = RunFolder(path).settings().get("devices") if self._continuing else None
         available = find_devices(request.config.devices, earlier)
-        compiling.enable_cache()
+        cache.enable_cache()
         self._root = RunFolder(path, writes=cluster.is_primary())
         self._parent = request.config.init.run and RunFolder(request.config.init.run)
         source = factory or request.config.environment
@@ -79,6 +79,10 @@ class Job:
         self._collector.close()
 
     def run(self, on_metrics: loggers.Listener | None = None) -> None:
+        with compiling.numerics(self.config):
+            self._run(on_metrics)
+
+    def _run(self, on_metrics: loggers.Listener | None) -> None:
         journals = self._journals()
         pending = [journal for journal in journals if not is_complete(journal.folder, self.config)]
         trainer = Trainer(self._algorithm, self._collector)
@@ -86,8 +90,10 @@ class Job:
             trainer.borrowed = borrowing.borrow(
                 self._parent, self.config.init.checkpoint, self._env.spec, trainer.weights
             )
-        shapes, devices = trainer.shapes(), self.settings["devices"]
-        check_memory(shapes, snapshot.rings(shapes), devices, len(pending) if self._together else 1)
+        devices, seeds = self.settings["devices"], len(pending) if self._together else 1
+        memory.check_experience(self._algorithm, trainer.weights, trainer.compiled, devices, seeds)
+        shapes = trainer.shapes()
+        memory.check_state(shapes, snapshot.rings(shapes), devices, seeds)
 
         failures, folders = [], self._folders(journals, pending)
         with contextlib.ExitStack() as stack, StopRequest() as stop:

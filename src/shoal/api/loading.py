@@ -16,7 +16,7 @@ from shoal.config import resolve
 from shoal.errors import UsageError
 from shoal.storage import checkpoints, selection
 from shoal.storage.run import RunFolder
-from shoal.training import keys
+from shoal.training import compiling, keys
 from shoal.types import Carry, Control, TimeStep, Tree, Weights
 
 
@@ -75,9 +75,9 @@ class LoadedPolicy:
             ),
         )
         control = Control(noise=None if key is None or self._algorithm.deterministic else 1.0)
-        carry, action, extras = self._algorithm.policy.act(
-            params, carry, timestep, keys.roots(0)[0] if key is None else key, control
-        )
+        key = keys.roots(0)[0] if key is None else key
+        with compiling.numerics(self._algorithm.config):
+            carry, action, extras = self._algorithm.policy.act(params, carry, timestep, key, control)
         return action, carry, extras
 
     @cached_property

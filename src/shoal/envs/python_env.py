@@ -41,7 +41,7 @@ class PythonEnv:
 
     def __init__(self, adapter: Adapter, time_limit: int | None, team_reward: bool) -> None:
         self.inner, self.team_reward, self._time = adapter, team_reward, 0
-        layout = adapter.layout
+        layout, self._closed = adapter.layout, False
         limit = time_limit or adapter.time_limit or EnvSpec.time_limit
         self.spec = EnvSpec(
             len(layout.agents), layout.action, limit, (), layout.observation, adapter.global_state, layout
@@ -57,7 +57,9 @@ class PythonEnv:
         return self._completed(self.inner.step(self.inner.layout.unpack_action(np.array(action))))
 
     def close(self) -> None:
-        self.inner.env.close()
+        if not self._closed:
+            self._closed = True
+            self.inner.env.close()
 
     def call(self, method: str, argument: Any, watch: Any) -> TimeStep:
         """`reset` or `step` for a collector. With a true `watch`, which may be an observer, `info` is a `Detail`."""

@@ -7,7 +7,7 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     """The settings that came after this format, at the values that keep the behaviour of a run with `stored`."""
     implied: dict[str, Any] = {}
     if version < 2:
-        implied["conventions"] = 1
+        implied |= {"conventions": 1, "matmul_precision": "default", "deterministic_kernels": False}
     return implied
 
 

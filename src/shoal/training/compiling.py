@@ -1,25 +1,35 @@
-"""Compiled programs, and the cache that keeps them between runs."""
+"""Compiled programs."""
 
-import os
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from contextvars import ContextVar
 from typing import Any
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
+
+from shoal.settings import Config
+from shoal.training import memory
+from shoal.training.cache import enable_cache as enable_cache
 
 _COMPILERS = ThreadPoolExecutor(thread_name_prefix="shoal-compiler")
+_DETERMINISTIC = ContextVar("deterministic", default=False)
 
 
-def enable_cache() -> None:
-    """Keeps compiled code in the user's cache folder, unless JAX has been given a folder already."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "shoal" / "compiled"))
-        compilation_cache.reset_cache()
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+@contextlib.contextmanager
+def numerics(config: Config) -> Iterator[None]:
+    """Whatever is traced and compiled in here follows `matmul_precision` and `deterministic_kernels`."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_DETERMINISTIC.reset, _DETERMINISTIC.set(config.deterministic_kernels))
+        if config.matmul_precision != "default":
+            stack.enter_context(jax.default_matmul_precision(config.matmul_precision))
+        yield
+
+
+def gpu_options() -> dict[str, Any]:
+    """Autotuning picks kernels by timing them, so two processes could round differently."""
+    return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0} if _DETERMINISTIC.get() else {}
 
 
 def _quick_to_compile() -> dict[str, Any]:
@@ -57,14 +67,16 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         if self._compiled is None:
             started = time.perf_counter()
-            self._compiled = self.prepare(*arguments).result()
+            compiled = self.prepare(*arguments).result()
+            memory.check_program(compiled)
+            self._compiled = compiled
             Program._seconds_compiling += time.perf_counter() - started
         return self._compiled(*arguments)
 
     def prepare(self, *arguments: Any) -> Future[Any]:
         """Traces it now, and compiles it in the background. Much of XLA's compiling uses only one core."""
         if self._compiling is None:
-            options = self._options if jax.default_backend() == "cpu" else None
+            options = {"cpu": self._options, "gpu": gpu_options()}.get(jax.default_backend())
             self._compiling = _COMPILERS.submit(self._jitted.lower(*arguments).compile, options)
         return self._compiling
 

@@ -1,15 +1,12 @@
-"""How many devices a run can use, and whether its state fits on them."""
+"""How many devices a run can use."""
 
 import contextlib
 import os
 
 import jax
-import psutil
 
 from shoal.console import say
 from shoal.errors import UsageError
-from shoal.ops import trees
-from shoal.types import Tree
 
 
 def cores() -> int:
@@ -45,17 +42,3 @@ def find_devices(wanted: int | None, earlier: int | None = None) -> int:
     elif not wanted and present < cores() and jax.default_backend() == "cpu":
         say(f"JAX started with {present} CPU device(s). JAX_NUM_CPU_DEVICES={cores()} would give one to each core.")
     return min(present, max(cores(), wanted or earlier or 1)) if jax.default_backend() == "cpu" else present
-
-
-def check_memory(shapes: Tree, replay: Tree, devices: int, seeds: int) -> None:
-    """Refuses a state that cannot fit, before any of it is allocated. `replay` is the part that is replay buffers."""
-    needed, buffers = (trees.size_in_bytes(part) * max(seeds, devices) for part in (shapes, replay))
-    accelerator = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    room = accelerator * devices if accelerator else psutil.virtual_memory().available
-    if needed > room:
-        what, remedy = ("training state", "num_envs, num_seeds or the size of the networks")
-        if buffers > needed / 2:
-            what, remedy = "replay buffer", "algo.buffer_size"
-        raise UsageError(
-            f"The {what} needs {needed / 1e9:,.1f} GB, but {room / 1e9:,.1f} GB of memory is free. Lower {remedy}."
-        )

@@ -1,0 +1,48 @@
+"""The folder that keeps compiled programs between runs."""
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import compilation_cache
+
+MOST_BYTES = 2**30
+_read_entry = compilation_cache.get_executable_and_time
+
+
+@functools.cache
+def enable_cache() -> None:
+    """Keeps compiled code in the user's cache folder, unless JAX has been given a folder already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "shoal" / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        compilation_cache.reset_cache()
+        prune(folder, MOST_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.get_executable_and_time = _read_or_discard
+
+
+def prune(folder: Path, most_bytes: int) -> None:
+    """Removes the entries that were used longest ago. JAX's own limit takes a lock and scans at every write."""
+    with contextlib.suppress(OSError):  # Another process is pruning too, or the folder is read-only.
+        entries = sorted(((path.stat(), path) for path in folder.glob("*-cache")), key=lambda entry: -entry[0].st_mtime)
+        for status, path in entries:
+            most_bytes -= status.st_size
+            if most_bytes < 0:
+                path.unlink()
+
+
+def _read_or_discard(cache_key: str, *arguments: Any, **options: Any) -> Any:
+    """JAX warns of a damaged entry for ever, since it never overwrites one. Once it is gone, JAX writes another."""
+    entry = Path(jax.config.values["jax_compilation_cache_dir"] or "", f"{cache_key}-cache")
+    try:
+        found = _read_entry(cache_key, *arguments, **options)
+    except Exception:
+        entry.unlink()
+        return None, None
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+    return found

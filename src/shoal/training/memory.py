@@ -1,0 +1,85 @@
+"""Refuses what cannot fit in memory, before it is allocated."""
+
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+from shoal.algorithm import Algorithm
+from shoal.errors import UsageError
+from shoal.ops import trees
+from shoal.types import Steps, Tree
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_PYTHON_ENV_BYTES = 10_000
+"""The least that an instance of a Python environment takes."""
+
+
+def free_on_host() -> int:
+    """The least of what the machine has free, and what `ulimit`, a container or a scheduler leaves this process."""
+    used = psutil.Process().memory_info()
+    limits = ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", 0)))
+    caps = [resource.getrlimit(kind)[0] - taken for kind, taken in limits if resource.getrlimit(kind)[0] >= 0]
+    return max(0, min([psutil.virtual_memory().available, *caps, *(cap - used.rss for cap in _cgroup_caps())]))
+
+
+def _cgroup_caps() -> Iterator[int]:
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):  # Versions 2 and 1.
+            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(group.lstrip("/"))
+            for file in (_CGROUPS / controllers / folder / name for folder in (own, *own.parents)):
+                if file.exists() and (text := file.read_text().strip()).isdecimal():
+                    yield int(text)
+
+
+def _free_on_devices(devices: int) -> int:
+    status = jax.local_devices()[0].memory_stats() or {}
+    return (status["bytes_limit"] - status["bytes_in_use"]) * devices if "bytes_limit" in status else free_on_host()
+
+
+def _require(needed: int, free: int, what: str, remedy: str) -> None:
+    if needed > free:
+        raise UsageError(
+            f"{what} needs {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB of memory is free. Lower {remedy}."
+        )
+
+
+def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, devices: int, seeds: int) -> None:
+    """The least that one iteration can take. It is only arithmetic, so it comes before anything is traced."""
+    spec, rollout = algorithm.spec, algorithm.rollout
+    # Each agent has a reward and an action too. On the host there are two time steps, and then their stacked copy.
+    step = spec.num_agents * (trees.size_in_bytes(spec.observation) + 8) * (1 if compiled else 3)
+    if isinstance(rollout, Steps):
+        count, length, members = algorithm.config.num_envs, rollout.length, 0
+        remedy = "num_envs, or the steps that each takes in an iteration (algo.rollout_length)"
+    else:
+        count, length = rollout.members * rollout.each, spec.time_limit if rollout.transitions else 1
+        members = rollout.members * trees.size_in_bytes(weights.get("actor"))
+        remedy = "algo.population, algo.episodes or the size of the network"
+    needed = seeds * (count * length * step + members)
+    if compiled:
+        _require(needed, _free_on_devices(devices) * jax.process_count(), "One iteration", remedy)
+    else:
+        _require(needed + count * _PYTHON_ENV_BYTES, free_on_host(), "One iteration", remedy)
+
+
+def check_state(shapes: Tree, replay: Tree, devices: int, seeds: int) -> None:
+    """`replay` is the part of the training state that is replay buffers."""
+    needed, buffers = (trees.size_in_bytes(part) * max(seeds, devices) for part in (shapes, replay))
+    what, remedy = "The training state", "num_envs, num_seeds or the size of the networks"
+    if buffers > needed / 2:
+        what, remedy = "The replay buffer", "algo.buffer_size"
+    _require(needed, _free_on_devices(devices), what, remedy)
+
+
+def check_program(compiled: Any) -> None:
+    """What XLA says that a program takes, beyond its arguments."""
+    if analysis := compiled.memory_analysis():
+        devices = len(compiled.runtime_executable().local_devices())
+        each = analysis.temp_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+        remedy = "num_envs, the size of a rollout, batch or population, or the size of the networks"
+        _require(each * devices, _free_on_devices(devices), "A compiled step of this run", remedy)

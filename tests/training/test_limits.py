@@ -1,0 +1,90 @@
+"""Memory, the compilation cache, and how an accelerator computes."""
+
+import os
+import resource
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import QUIET, start, toy, train
+
+import shoal
+from shoal.config import resolve
+from shoal.training import cache, compiling, memory
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        (f"es {toy('Counter')} algo.population=1e7", "algo.population"),
+        (f"ppo {toy('Counter')} algo.rollout_length=1e8", "algo.rollout_length"),
+        ("ppo stored_envs:Planes num_envs=1e6", "num_envs"),
+        (f"erl_es {toy('Cliff')} algo.population=4e8 algo.buffer_size=2e9", "algo.population"),
+        (f"sac {toy('Cliff')} algo.batch_size=1e8", "A compiled step"),
+    ],
+)
+def test_what_cannot_fit_is_refused(request_, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "free_on_host", lambda: 8 * 10**9)
+    algorithm, env, settings = request_.split(maxsplit=2)
+    with pytest.raises(shoal.UsageError, match=r"8\.0 GB of memory is free") as refusal:
+        train(algorithm, env, settings, tmp_path / "run")
+    assert message in str(refusal.value) and not (tmp_path / "run").exists()
+
+
+def test_a_ulimit_counts(tmp_path):
+    arguments = f"train ppo {toy('Counter')} {QUIET} num_envs=1000 algo.rollout_length=6e5 --out {tmp_path}".split()
+    process = start(*arguments)
+    resource.prlimit(process.pid, resource.RLIMIT_AS, (9 * 10**9,) * 2)
+    assert "One iteration needs 9.6 GB" in process.communicate()[1] and process.returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("own", "limits"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "5000"}),
+        ("5:cpu:/\n4:memory:/job", {"memory/job/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_a_schedulers_limit_counts(own, limits, tmp_path, monkeypatch):
+    for name, text in (limits | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert memory.free_on_host() == 0
+
+
+def test_the_cache_loses_what_was_used_longest_ago(tmp_path):
+    for age, name in enumerate(["c-cache", "a-cache", "b-cache", "notes"]):
+        (tmp_path / name).write_bytes(bytes(100))
+        os.utime(tmp_path / name, (0, 1000 - age))
+    cache.prune(tmp_path, 250)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a-cache", "c-cache", "notes"]
+
+
+def test_a_damaged_cache_entry_is_replaced(tmp_path):
+    run = train("ppo", toy("Counter"), "net.hidden=[2] num_envs=4 steps=1", tmp_path / "run").path
+
+    def evaluate():
+        printed, messages = start("eval", run, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}).communicate()
+        assert "return 3" in printed and "Error reading" not in messages
+
+    evaluate()
+    entries = list(tmp_path.rglob("*-cache"))
+    for entry in entries:
+        entry.write_bytes(b"damaged")
+    evaluate()
+    assert entries and all(entry.stat().st_size > 100 for entry in entries)
+
+
+def test_the_precision_and_the_deterministic_kernels_reach_the_compiler():
+    def lowered():
+        return jax.jit(lambda x: x @ x).lower(jnp.ones((2, 2)))
+
+    with compiling.numerics(resolve.request({"matmul_precision": "float32", "deterministic_kernels": True}).config):
+        assert "HIGHEST" in lowered().as_text()
+        assert compiling.gpu_options()["xla_gpu_deterministic_ops"]
+        compiled = lowered().compile(compiling.gpu_options())  # XLA refuses an option that it does not know.
+    np.testing.assert_array_equal(compiled(jnp.ones((2, 2))), 2)
+    assert "HIGHEST" not in lowered().as_text() and not compiling.gpu_options()
