@@ -132,3 +132,20 @@ def negate_rewards(sequences, key):
     """In both time steps, since the previous reward is also an input."""
     before, after = (timestep._replace(reward=-timestep.reward) for timestep in (sequences.before, sequences.after))
     return sequences._replace(before=before, after=after)
+
+
+class Cue:
+    """Name the cue, one of three, on each of five steps. The best return is five rewards."""
+
+    spec = shoal.EnvSpec(1, shoal.Discrete(3), 5)
+
+    def __init__(self, unit=1.0, reward=1.0):
+        self.unit, self.reward = unit, reward
+
+    def reset(self, key):
+        cue = jax.random.randint(key, (1,), 0, 3)
+        return cue, shoal.TimeStep(self.unit * jax.nn.one_hot(cue, 3))
+
+    def step(self, cue, action, key):
+        following, timestep = self.reset(key)
+        return following, timestep._replace(reward=self.reward * (action == cue))

@@ -54,6 +54,8 @@ class NetSettings(Section):
     """`mlp` flattens the observation, `cnn` convolves its images, and `file.py:Name` is your own Flax module."""
     channels: tuple[Count, ...] = (16, 32)
     """Channels of each 3 x 3 convolution of the `cnn` encoder."""
+    image_axis: Whole | None = None
+    """For `cnn`, the axis of an image's height: 0 if channels come last, 1 if first. Default: judged by its shape."""
     hidden: tuple[Count, ...] = (64, 64)
     """Widths of the layers after the encoder and before the core."""
     core: Literal["none", "gru", "lstm"] = "none"
@@ -127,7 +129,7 @@ class Config(Section):
     tuned: bool = True
     """Apply the values that shoal has tuned for this algorithm and environment."""
     conventions: Annotated[Count, Field(le=CONVENTIONS)] = CONVENTIONS
-    """How shoal reads an environment. Runs in format 1 have 1, and so keep the task that they were trained on."""
+    """How shoal reads and scales an environment. Runs in format 1 have 1, and so keep what they were trained with."""
     steps: StepCount = 1_000_000
     """Environment steps for each seed. The run does at least this many."""
     episodes: StepCount | None = None

@@ -279,7 +279,8 @@ class PPO(Algorithm):
 
         last, running = jax.lax.scan(discount, state.discounted_return.value, (after.reward, after.done))
         moments = normalisation.absorb(state.return_moments, running, jnp.ones(running.shape, bool), split=True)
-        deviation = jnp.where(moments.variance > 1e-8, jnp.sqrt(moments.variance), 1)
+        negligible = normalisation.negligible(moments.mean, moments.variance, self.config.conventions > 1)
+        deviation = jnp.where(moments.variance > negligible, jnp.sqrt(moments.variance), 1)
         return state._replace(discounted_return=PerEnv(last), return_moments=moments), after.reward / deviation
 
     def value(self, weights: Weights, episode: Transition) -> Array:

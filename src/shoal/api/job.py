@@ -21,6 +21,7 @@ from shoal.console import say
 from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.errors import Diverged, TrainingError
+from shoal.networks import images
 from shoal.settings import Config
 from shoal.storage import loggers
 from shoal.storage.run import RunFolder, checkpoint_steps
@@ -107,6 +108,8 @@ class Job:
                 f"Training {self.config.algorithm} on {self.config.environment} in {self._root.path}, "
                 f"on {self.settings['devices']} device(s)."
             )
+            for notice in images.notices(self.config.net, self._env.spec.observation):
+                say(notice)
             write = functools.cache(lambda: self._write(folders))
             # Several processes can stop only where they agree to, which is between chunks.
             poll = stop.check if jax.process_count() == 1 else lambda: None

@@ -182,7 +182,7 @@ def _unused(config: Config, agents: int) -> dict[str, str]:
         if net.core == "none":
             reasons |= dict.fromkeys([f"{name}.core_size", f"{name}.post"], f"{name}.core is none")
         if net.encoder != "cnn":
-            reasons[f"{name}.channels"] = f"{name}.encoder is not cnn"
+            reasons |= dict.fromkeys([f"{name}.channels", f"{name}.image_axis"], f"{name}.encoder is not cnn")
     return reasons
 
 

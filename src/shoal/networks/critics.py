@@ -14,7 +14,7 @@ class Critic:
     """Gives one value for each agent. A centralised critic gives them all in one pass."""
 
     def __init__(self, config: Config, spec: EnvSpec, centralised: bool, action_size: int = 0) -> None:
-        self.centralised, self._spec = centralised, spec
+        self.centralised, self._spec, self._any_unit = centralised, spec, config.conventions > 1
         self._sees_state = centralised and spec.global_state is not None
         self._state_spec = spec.global_state if self._sees_state and config.algo.normalise_observations else None
         together = spec.num_agents if centralised else 1
@@ -35,11 +35,10 @@ class Critic:
     def view(self, statistics: Weights, timestep: TimeStep) -> Tree:
         """What the critic sees of a batch of time steps."""
         if self._sees_state:
-            seen = normalisation.standardise(
-                timestep.global_state, self._spec.global_state, statistics.get("state_statistics")
-            )
+            values, specs, moments = timestep.global_state, self._spec.global_state, statistics.get("state_statistics")
         else:
-            seen = normalisation.standardise(timestep.observation, self._spec.observation, statistics.get("statistics"))
+            values, specs, moments = timestep.observation, self._spec.observation, statistics.get("statistics")
+        seen = normalisation.standardise(values, specs, moments, self._any_unit)
         batch = timestep.alive.ndim - 1
         return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, batch), seen) if self._adds_axis else seen
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from shoal import imports
 from shoal.errors import UsageError, describe, unknown
+from shoal.networks.images import height_axis
 from shoal.settings import NetSettings
 from shoal.types import Tree
 
@@ -71,7 +72,7 @@ def flatten(observation: Tree) -> Float[Array, "row feature"]:
 
 
 class Convolutional(nn.Module):
-    """Convolves each image (`height width` or `height width channel`), and passes vectors through."""
+    """Convolves each image (an array of two or more axes), and passes vectors through."""
 
     net: NetSettings
 
@@ -84,6 +85,8 @@ class Convolutional(nn.Module):
 
     @nn.nowrap
     def _convolve(self, image: Array, index: int) -> Array:
+        height = 1 + height_axis(self.net, image.shape[1:])
+        image = jnp.moveaxis(image, (height, height + 1), (1, 2))
         image = image.reshape(*image.shape[:3], -1)
         for depth, channels in enumerate(self.net.channels):
             strides = tuple(2 if side > 12 else 1 for side in image.shape[1:3])

@@ -25,7 +25,7 @@ class NetworkPolicy(ABC):
     def __init__(self, config: Config, spec: EnvSpec, heads: Sequence[Head], context: int = 0) -> None:
         self.spec = spec
         self.network = Network(config.net, config.algo, heads, spec.observation, spec.num_agents, context=context)
-        self._normalise = config.algo.normalise_observations
+        self._normalise, self._any_unit = config.algo.normalise_observations, config.conventions > 1
 
     def init(self, key: Array) -> Weights:
         statistics = {"statistics": normalisation.empty(self.spec.observation)} if self._normalise else {}
@@ -46,7 +46,8 @@ class NetworkPolicy(ABC):
         return self.network.apply(weights["actor"], self._input(weights, timestep), context, carry, first)
 
     def _input(self, weights: Weights, timestep: TimeStep) -> Tree:
-        return normalisation.standardise(timestep.observation, self.spec.observation, weights.get("statistics"))
+        statistics = weights.get("statistics")
+        return normalisation.standardise(timestep.observation, self.spec.observation, statistics, self._any_unit)
 
     def perceive(
         self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any = None, capture: bool = False

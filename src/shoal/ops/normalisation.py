@@ -46,7 +46,12 @@ def merge(first: Moments, second: Moments) -> Moments:
     return pool(jax.tree.map(lambda a, b: jnp.stack([a, b]), first, second))
 
 
-def standardise(values: Tree, specs: Tree, moments: Moments | None) -> Tree:
+def negligible(mean: Array, variance: Array, any_unit: bool = True) -> Array | float:
+    """The variance that is mere rounding: 1e-8, or with `any_unit`, less for an array whose entries are all tiny."""
+    return jnp.clip(1e-4 * jnp.max(mean**2 + variance), 1e-36, 1e-8) if any_unit else 1e-8
+
+
+def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bool = True) -> Tree:
     """Zero mean and unit variance, clipped to ten deviations. Without statistics, bytes are scaled as `specs` say."""
 
     def plain(leaf: Array, spec: ArraySpec) -> Array:
@@ -56,7 +61,9 @@ def standardise(values: Tree, specs: Tree, moments: Moments | None) -> Tree:
         return jax.tree.map(plain, values, specs)
 
     def standard(leaf: Array, spec: ArraySpec, mean: Array, variance: Array) -> Array:
-        scaled = jnp.clip((leaf - mean) * jax.lax.rsqrt(variance + 1e-8), -_LIMIT, _LIMIT)
+        scaled = jnp.clip(
+            (leaf - mean) * jax.lax.rsqrt(variance + negligible(mean, variance, any_unit)), -_LIMIT, _LIMIT
+        )
         return jnp.where(moments.count > 0, scaled, plain(leaf, spec))
 
     return jax.tree.map(standard, values, specs, moments.mean, moments.variance)

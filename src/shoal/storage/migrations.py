@@ -8,6 +8,7 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {}
     if version < 2:
         implied |= {"conventions": 1, "matmul_precision": "default", "deterministic_kernels": False}
+        implied |= {f"{net}.image_axis": 0 for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"}
     return implied
 
 
