@@ -149,3 +149,23 @@ class Cue:
     def step(self, cue, action, key):
         following, timestep = self.reset(key)
         return following, timestep._replace(reward=self.reward * (action == cue))
+
+
+class Film:
+    """Bytes that show a number for the episode, and the time. An episode lasts up to `longest` steps."""
+
+    def __init__(self, longest=20, continuous=False):
+        self.spec, self.longest = shoal.EnvSpec(2, UNIT if continuous else shoal.Discrete(2), 20), longest
+
+    def show(self, number, time):
+        image = jnp.zeros((2, 8, 8), jnp.uint8).at[:, 0, :2].set(jnp.array([number, time], jnp.uint8))
+        return (number, time), shoal.TimeStep(image, global_state=image[0])
+
+    def reset(self, key):
+        return self.show(jax.random.randint(key, (), 1, 256), 0)
+
+    def step(self, state, action, key):
+        (number, time), timestep = self.show(state[0], state[1] + 1)
+        over = time > number % self.longest
+        ending = {"terminated": over & (number < 128), "truncated": over}
+        return (number, time), timestep._replace(reward=action.reshape(2) * 1.0, **ending)

@@ -140,6 +140,10 @@ class Transition(NamedTuple):
     after: TimeStep
     """What followed the action. At the end of an episode it holds the final observation, not a reset's."""
 
+    def without_global_state(self) -> Transition:
+        before, after = (timestep._replace(global_state=None) for timestep in (self.before, self.after))
+        return self._replace(before=before, after=after)
+
 
 class Moments(NamedTuple):
     count: Any

@@ -15,12 +15,11 @@ from jaxtyping import Array
 
 from shoal.algorithm import Algorithm
 from shoal.algorithms import es
-from shoal.algorithms.off_policy import Agent
+from shoal.algorithms.off_policy import Agent, Replay
 from shoal.algorithms.strategies import Canonical
 from shoal.algorithms.td3 import TD3, TD3UpdateSettings
 from shoal.errors import UsageError
 from shoal.ops import normalisation, ranking, trees
-from shoal.ops.replay import Ring
 from shoal.settings import Config, Count, Horizon, NonNegative
 from shoal.spaces import Box
 from shoal.types import (
@@ -60,7 +59,7 @@ class ERLState(NamedTuple):
     evolution: es.ESState
     agents: Agent
     """With a leading axis of learners."""
-    replay: Ring
+    replay: Replay
 
 
 class ERL(Algorithm):
@@ -109,7 +108,7 @@ class ERL(Algorithm):
         return ERLState(
             self.es.init(weights, key),
             jax.tree.map(lambda *leaves: jnp.stack(leaves), *agents),
-            self.td3.empty_replay(),
+            self.td3.empty_replay(self._episodes, self._episodes * (self.spec.time_limit + 1)),
         )
 
     def policies(self, state: ERLState) -> dict[str, Weights]:
@@ -140,7 +139,7 @@ class ERL(Algorithm):
         settings, steps = self.settings, episodes.transitions
         assert steps is not None
         real = (jnp.arange(len(steps.first))[:, None] < episodes.lengths) & episodes.sound
-        replay = state.replay.add(self.td3.rows(steps), real.ravel())
+        replay = self.td3.store(state.replay, steps, real)
         statistics = normalisation.observe(
             state.evolution.statistics, steps.before._replace(alive=steps.before.alive & real[..., None])
         )
@@ -160,7 +159,7 @@ class ERL(Algorithm):
         metrics = es.fitness_metrics(members) | {
             "sigma": Latest(search.std),
             "generations": Latest(clock.iteration + 1),
-            "buffer_size": Latest(replay.size),
+            "buffer_size": Latest(replay.usable),
             "actor_step_share": Mean((episodes.lengths * self._is_actor).sum(), episodes.lengths.sum()),
             "actor_elite_rate": Mean(
                 (weights[settings.population :] > 0).sum(),

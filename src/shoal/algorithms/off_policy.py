@@ -12,7 +12,8 @@ from shoal.algorithm import Algorithm
 from shoal.errors import UsageError
 from shoal.networks.critics import QCritics
 from shoal.networks.policies import NetworkPolicy
-from shoal.ops import normalisation, trees
+from shoal.ops import frames, normalisation, trees
+from shoal.ops.frames import FrameReplay, Frames
 from shoal.ops.optimiser import Learner, repeat
 from shoal.ops.replay import Ring
 from shoal.settings import AlgoSettings, Config, Count, Fraction, Horizon, Positive
@@ -80,10 +81,13 @@ class Agent(NamedTuple):
     temperature: Learner | None = None
 
 
+Replay = Ring | FrameReplay
+
+
 class OffPolicyState(NamedTuple):
     agent: Agent
     statistics: dict[str, Moments]
-    replay: Ring
+    replay: Replay
 
 
 def td_target(after: TimeStep, next_value: Float[Array, "batch agent"], gamma: float) -> Float[Array, "batch agent"]:
@@ -147,7 +151,9 @@ class OffPolicy(Algorithm):
         trained = {name: getattr(agent, name).params for name in agent.targets}
         return agent._replace(targets=optax.incremental_update(trained, agent.targets, self.settings.tau))
 
-    def learn(self, agent: Agent, statistics: Weights, replay: Ring, key: Array, ready: Array) -> tuple[Agent, Metrics]:
+    def learn(
+        self, agent: Agent, statistics: Weights, replay: Replay, key: Array, ready: Array
+    ) -> tuple[Agent, Metrics]:
         """One iteration's updates, or none unless `ready`. Each metric is a mean over the updates that really ran."""
         settings = self.settings
         sample_key, noise_key = jax.random.split(key)
@@ -174,26 +180,40 @@ class OffPolicy(Algorithm):
         counts = {"critic_updates": Latest(agent.critics.adam.count), "actor_updates": Latest(agent.actor.adam.count)}
         return agent, metrics | counts
 
-    def empty_replay(self) -> Ring:
+    def empty_replay(self, envs: int, frames_at_once: int) -> Replay:
         agents = self.spec.num_agents
         seen = TimeStep(
             jax.tree.map(lambda leaf: ArraySpec((agents, *leaf.shape), leaf.dtype), self.spec.observation),
             ArraySpec((agents,)),
             ArraySpec((), "bool"),
             alive=ArraySpec((agents,), "bool"),
-            global_state=self.spec.global_state,
+            global_state=self.spec.global_state if self.settings.centralised else None,
         )
-        return Ring.empty(self._kept(seen, ArraySpec(self.spec.full_mask.shape), seen), self.settings.buffer_size)
+        action, size = ArraySpec(self.spec.full_mask.shape), self.settings.buffer_size
+        if self.config.conventions == 1 or not frames.has_images((self.spec.observation, seen.global_state)):
+            return Ring.empty(self._kept(seen, action, seen), size)
+        numbered = frames.numbered(seen, frames.NUMBER)
+        return FrameReplay(
+            Ring.empty(self._kept(numbered, action, numbered), size),
+            Frames.empty(seen, envs, size, self.spec.time_limit, frames_at_once),
+        )
 
-    def rows(self, steps: Transition) -> Batch:
-        """Collected steps as rows of replay."""
+    def store(self, replay: Replay, steps: Transition, real: Array | None = None) -> Replay:
+        """Adds collected steps, or only those that are `real`."""
+        if not self.settings.centralised:
+            steps = steps.without_global_state()
+        kept = None if real is None else real.ravel()
+        if isinstance(replay, Ring):
+            return replay.add(self._rows(steps), kept)
+        stored, steps = replay.frames.add(steps, real)
+        return FrameReplay(replay.steps.add(self._rows(steps), kept), stored)
+
+    def _rows(self, steps: Transition) -> Batch:
         assert isinstance(self.spec.action, Box)
         return trees.merge_axes(self._kept(steps.before, self.spec.action.to_unit(steps.action), steps.after), 2)
 
     def _kept(self, before: TimeStep, action: Any, after: TimeStep) -> Batch:
-        dropped: Any = dict.fromkeys(
-            ["truncated", "action_mask", "info", *([] if self.settings.centralised else ["global_state"])]
-        )
+        dropped: Any = dict.fromkeys(["truncated", "action_mask", "info"])
         return Batch(before._replace(reward=None, terminated=None, **dropped), action, after._replace(**dropped))
 
     def init_weights(self, key: Array) -> Weights:
@@ -201,7 +221,8 @@ class OffPolicy(Algorithm):
         return self.policy.init(actor_key) | {"critics": self.critics.init(critic_key)} | self.critics.init_statistics()
 
     def init(self, weights: Weights, key: Array) -> OffPolicyState:
-        return OffPolicyState(self.init_agent(weights), normalisation.statistics_in(weights), self.empty_replay())
+        replay = self.empty_replay(self.config.num_envs, 2 * self.config.num_envs * self.settings.rollout_length)
+        return OffPolicyState(self.init_agent(weights), normalisation.statistics_in(weights), replay)
 
     def policies(self, state: OffPolicyState) -> dict[str, Weights]:
         return {
@@ -215,12 +236,12 @@ class OffPolicy(Algorithm):
     def tell(
         self, state: OffPolicyState, behaviour: Behaviour, steps: Transition, clock: Clock
     ) -> tuple[OffPolicyState, Metrics]:
-        replay = state.replay.add(self.rows(steps))
+        replay = self.store(state.replay, steps)
         statistics = normalisation.observe(state.statistics, steps.before)
         agent, metrics = self.learn(
             state.agent, statistics, replay, clock.key, replay.size >= self.settings.warmup_steps
         )
-        return OffPolicyState(agent, statistics, replay), metrics | {"buffer_size": Latest(replay.size)}
+        return OffPolicyState(agent, statistics, replay), metrics | {"buffer_size": Latest(replay.usable)}
 
     def value(self, weights: Weights, episode: Transition) -> Array:
         assert isinstance(self.spec.action, Box)

@@ -10,8 +10,9 @@ from shoal import imports
 from shoal.algorithm import Algorithm
 from shoal.errors import UsageError, describe
 from shoal.networks.policies import QPolicy
-from shoal.ops import normalisation, priorities, returns, trees
+from shoal.ops import frames, normalisation, priorities, returns, trees
 from shoal.ops.distributions import masked
+from shoal.ops.frames import Frames
 from shoal.ops.optimiser import Learner, repeat
 from shoal.ops.priorities import SequenceReplay
 from shoal.settings import AlgoSettings, Config, Count, Fraction, Horizon, Positive, Whole
@@ -115,19 +116,35 @@ class R2D2(Algorithm):
         return self.policy.init(key)
 
     def init(self, weights: Weights, key: Array) -> R2D2State:
-        period, agents, flag = self.settings.period, self.spec.num_agents, jnp.zeros((), bool)
-        observation = trees.zeros(self.spec.observation, (agents,))
-        seen = TimeStep(
-            observation, jnp.zeros(agents), flag, flag, jnp.zeros(agents, bool), jnp.asarray(self.spec.full_mask)
-        )
-        step = Transition(seen, flag, self.policy.initial_carry(), jnp.zeros(agents, jnp.int32), {}, seen)
-        block = trees.take(self._blocks(trees.repeat(trees.repeat(step, 1), period)), 0)
-        replay = SequenceReplay.empty(block, self.settings.buffer_size // self._block_steps, self.config.num_envs)
+        replay = self._empty_replay()
         if self.settings.transform:  # A faulty one is refused before any training.
             self.sequences(replay, jnp.zeros(self.settings.batch_size, jnp.int32), key)
         return R2D2State(
             Learner.of(weights["actor"]), weights["actor"], normalisation.statistics_in(weights), replay, jnp.zeros(())
         )
+
+    def _empty_replay(self) -> SequenceReplay:
+        settings, envs, agents, flag = self.settings, self.config.num_envs, self.spec.num_agents, jnp.zeros((), bool)
+        observation = trees.zeros(self.spec.observation, (agents,))
+        seen = TimeStep(
+            observation, jnp.zeros(agents), flag, flag, jnp.zeros(agents, bool), jnp.asarray(self.spec.full_mask)
+        )
+        images = None
+        if self.config.conventions > 1 and frames.has_images(self.spec.observation):
+            fewest = 2 * self._span * self._block_steps
+            images = Frames.empty(seen, envs, settings.buffer_size, self.spec.time_limit, fewest)
+            seen = frames.numbered(seen, trees.zeros(frames.NUMBER))
+        step = Transition(seen, flag, self.policy.initial_carry(), jnp.zeros(agents, jnp.int32), {}, seen)
+        block = trees.take(self._blocks(trees.repeat(trees.repeat(step, 1), settings.period)), 0)
+        return SequenceReplay.empty(block, settings.buffer_size // self._block_steps, envs)._replace(frames=images)
+
+    def _store(self, replay: SequenceReplay, steps: Transition) -> SequenceReplay:
+        if replay.frames is None:
+            return replay.add(self._blocks(steps), self._span)
+        images, steps = replay.frames.add(steps)
+        replay = replay._replace(frames=images).add(self._blocks(steps), self._span)
+        blocks, priority = replay.ring.rows
+        return replay.reprioritised(slice(None), priority * images.holds(blocks.before.observation[:, 0]))
 
     def policies(self, state: R2D2State) -> dict[str, Weights]:
         return {"policy": {"actor": state.online.params, **state.statistics}}
@@ -141,7 +158,7 @@ class R2D2(Algorithm):
         self, state: R2D2State, behaviour: Behaviour, steps: Transition, clock: Clock
     ) -> tuple[R2D2State, Metrics]:
         settings = self.settings
-        replay = state.replay.add(self._blocks(steps), self._span)
+        replay = self._store(state.replay, steps.without_global_state())
         statistics = normalisation.observe(state.statistics, steps.before)
         stored = replay.ring.size * settings.period
         ready = (stored >= settings.warmup_steps) & (stored >= self._span * self._block_steps)
@@ -170,7 +187,7 @@ class R2D2(Algorithm):
 
     def _blocks(self, steps: Transition) -> Sequences:
         """One iteration's steps as a row for each environment, with the carry from before the first."""
-        before, after = (timestep._replace(global_state=None, info=None) for timestep in (steps.before, steps.after))
+        before, after = (timestep._replace(info=None) for timestep in (steps.before, steps.after))
         timed = (
             steps.first,
             before._replace(terminated=None, truncated=None),
@@ -186,6 +203,8 @@ class R2D2(Algorithm):
             lambda leaf: leaf.reshape(len(leaf), -1, *leaf.shape[3:]).swapaxes(0, 1)[:length], blocks[1:]
         )
         batch = Sequences(trees.take(blocks.carry, (slice(None), 0)), *timed)
+        if replay.frames:
+            batch = batch._replace(before=replay.frames.fetch(batch.before), after=replay.frames.fetch(batch.after))
         if not self.settings.transform:
             return batch
         transform = imports.load(self.settings.transform)

@@ -47,8 +47,8 @@ def merge(first: Moments, second: Moments) -> Moments:
 
 
 def negligible(mean: Array, variance: Array, any_unit: bool = True) -> Array | float:
-    """The variance that is mere rounding: 1e-8, or with `any_unit`, less for an array whose entries are all tiny."""
-    return jnp.clip(1e-4 * jnp.max(mean**2 + variance), 1e-36, 1e-8) if any_unit else 1e-8
+    """The variance that is mere rounding: 1e-8, or with `any_unit`, that share of an array's size if it is below 1."""
+    return jnp.clip(1e-8 * jnp.max(mean**2 + variance), 1e-36, 1e-8) if any_unit else 1e-8
 
 
 def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bool = True) -> Tree:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from shoal.ops.frames import Frames
 from shoal.ops.replay import Ring
 from shoal.types import Tree
 
@@ -19,6 +20,8 @@ class SequenceReplay(NamedTuple):
 
     ring: Ring
     """Its rows are `(block, priority)`."""
+    frames: Frames | None = None
+    """Where the blocks' observations are, if they are images."""
 
     @classmethod
     def empty(cls, block: Tree, additions: int, envs: int) -> "SequenceReplay":
@@ -31,13 +34,13 @@ class SequenceReplay(NamedTuple):
     def add(self, blocks: Tree, span: int) -> "SequenceReplay":
         """Sequences that this completes get the highest priority in the buffer."""
         envs, highest = len(jax.tree.leaves(blocks)[0]), self.priorities.max()
-        added = SequenceReplay(self.ring.add((blocks, jnp.zeros(envs))))
+        added = self._replace(ring=self.ring.add((blocks, jnp.zeros(envs))))
         completed = (added.ring.head - span * envs + jnp.arange(envs)) % added.ring.capacity
         return added.reprioritised(completed, jnp.where(highest > 0, highest, 1.0) * (added.ring.size >= span * envs))
 
     def reprioritised(self, places: Int[Array, " batch"] | slice, priorities: Array) -> "SequenceReplay":
         blocks, old = self.ring.rows
-        return SequenceReplay(self.ring._replace(rows=(blocks, old.at[places].set(priorities))))
+        return self._replace(ring=self.ring._replace(rows=(blocks, old.at[places].set(priorities))))
 
     def take(self, places: Int[Array, " batch"], span: int, envs: int) -> Tree:
         """With leading axes `batch block`."""

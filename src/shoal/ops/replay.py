@@ -28,6 +28,11 @@ class Ring(NamedTuple):
     def capacity(self) -> int:
         return jax.tree.leaves(self.rows)[0].shape[0]
 
+    @property
+    def usable(self) -> Int[Array, ""]:
+        """How many rows can be sampled."""
+        return self.size
+
     def add(self, rows: Tree, real: Bool[Array, " row"] | None = None) -> "Ring":
         """Appends the rows that are `real`, of which there must be at most `capacity`."""
         real = jnp.ones(len(jax.tree.leaves(rows)[0]), bool) if real is None else real

@@ -39,10 +39,10 @@ def saved(state: State, replay: bool) -> State:
 def restore(checkpoint: checkpoints.Checkpoint, shapes: State) -> State:
     arrays, origin = checkpoint.arrays("state"), f"the checkpoint at step {checkpoint.step:,}"
     counters = checkpoints.fill(_map_rings(lambda ring: ring._replace(rows=None), shapes), arrays, origin)
+    if not all(ring.additions for ring in rings(counters)):
+        say("The checkpoint holds no replay, so the buffer is refilled before learning goes on.")
 
     def filled(ring: Ring, stored: Ring) -> Ring:
-        if not stored.additions:
-            say("The checkpoint holds no replay, so the buffer is refilled before learning goes on.")
         size = int(stored.size)
         return ring._replace(
             rows=jax.tree.map(lambda rows: jax.ShapeDtypeStruct((size, *rows.shape[1:]), rows.dtype), ring.rows)
