@@ -16,6 +16,7 @@ from shoal.training.compiling import Program
 from shoal.types import Behaviour, Carry, Episodes, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
 
 _LONGEST_STRETCH = 32
+_MOST_STRETCH_BYTES = 2**26
 
 
 class _Episode(NamedTuple):
@@ -119,7 +120,9 @@ class CompiledCollector:
 
     def _play_stretch(self, playing: tuple[_Episode, Carry], behaviour: Behaviour) -> Any:
         limit = self.spec.time_limit
-        length = math.ceil(limit / math.ceil(limit / _LONGEST_STRETCH))  # So that little is played past the limit.
+        step_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(playing[0].timestep))
+        longest = max(1, min(_LONGEST_STRETCH, _MOST_STRETCH_BYTES // step_bytes))
+        length = math.ceil(limit / math.ceil(limit / longest))  # So that little is played past the limit.
         return jax.lax.scan(lambda playing, _: self._step(playing, behaviour), playing, length=length)
 
     def _fresh_carry(self, count: int) -> Carry:

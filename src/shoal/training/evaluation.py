@@ -1,6 +1,6 @@
 """Complete episodes with fixed seeds. Training, `eval` and `record` all play them here, so that they agree."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,10 @@ from shoal.errors import Diverged
 from shoal.ops import trees
 from shoal.training.collector import Collector, finite, from_environment
 from shoal.training.compiling import Program
-from shoal.types import Behaviour, Control, Transition, Weights, WholeEpisodes
+from shoal.types import Behaviour, Control, TimeStep, Transition, Tree, Weights, WholeEpisodes
+
+_MOST_KEPT_BYTES = 2**28
+"""For the steps of episodes that are played together. One episode alone may take more."""
 
 
 class Played(NamedTuple):
@@ -62,33 +65,43 @@ class Evaluator:
         """
         width, behaviour = self._collector.width, self._behaviour(weights)
         for start in range(0, len(seeds), width):
-            batch = seeds[start : start + width]
-            for first in range(0, len(batch), together or width):
+            batch, first = seeds[start : start + width], 0
+            while first < len(batch):
                 slots = np.arange(first, min(first + (together or width), len(batch)))
-                yield from self._play_batch(behaviour, np.resize(batch, width), slots, watch)
+                first += yield from self._play_batch(behaviour, np.resize(batch, width), slots, watch)
 
-    def _play_batch(self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, watch: Any) -> Iterator[Played]:
+    def _play_batch(
+        self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, watch: Any
+    ) -> Generator[Played, None, int]:
+        """Returns how many of `slots` it finished. It gives up the last ones if their steps take too much memory."""
         running = np.isin(np.arange(len(seeds)), slots)
         scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *self._collector.spec.metrics)}
-        kept: list[Transition] = []
+        kept, finished = {slot: _Column() for slot in slots}, 0
         waiting, seconds, resumed = list(slots), 0.0, Program.working_clock()
         for stretch in self._collector.play(behaviour, seeds, running.copy(), watch):
             self._poll()
             running = self._add(scores, stretch, running)
-            kept += [jax.tree.map(np.asarray, stretch)] if watch else []
+            if watch:
+                stretch = jax.tree.map(np.asarray, stretch)
+                for slot in waiting:
+                    kept[slot].extend(stretch, slot, int(scores["length"][slot]))
+                while len(waiting) > 1 and sum(column.bytes for column in kept.values()) > _MOST_KEPT_BYTES:
+                    running[waiting[-1]] = False
+                    del kept[waiting.pop()]
             seconds += Program.working_clock() - resumed
             while waiting and not running[waiting[0]]:
-                slot = waiting.pop(0)
+                slot, finished = waiting.pop(0), finished + 1
                 own = {name: float(values[slot]) for name, values in scores.items()}
                 yield Played(
                     int(seeds[slot]),
                     own,
                     seconds * own["length"] / scores["length"].sum(),
-                    _column(kept, slot, int(own["length"])) if watch else None,
+                    kept.pop(slot).joined() if watch else None,
                 )
             if not waiting:
-                return
+                break
             resumed = Program.working_clock()
+        return finished
 
     def _add(self, scores: dict[str, np.ndarray], stretch: Transition, running: np.ndarray) -> np.ndarray:
         """Adds a stretch to the scores, and says which episodes go on."""
@@ -111,9 +124,35 @@ class Evaluator:
         return running & ~ends.any(0)
 
 
-def _column(stretches: list[Transition], slot: int, length: int) -> Transition:
-    columns = [trees.take(stretch, (slice(None), slot)) for stretch in stretches]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:length], *columns)
+class _Column:
+    """One slot's steps, copied out of the stretches. A time step is stored once, though two transitions share it."""
+
+    def __init__(self) -> None:
+        self.bytes = self._length = 0
+        self._timesteps: list[TimeStep] = []
+        self._others: list[Tree] = []
+
+    def extend(self, stretch: Transition, slot: int, length: int) -> None:
+        """Takes the rows that bring it to `length`."""
+        if length == self._length:
+            return
+        if not self._timesteps:
+            self._timesteps.append(self._copy(stretch.before, 1, slot))
+        rows, self._length = length - self._length, length
+        self._timesteps.append(self._copy(stretch.after, rows, slot))
+        self._others.append(self._copy((stretch.first, stretch.carry, stretch.action, stretch.extras), rows, slot))
+
+    def _copy(self, tree: Tree, rows: int, slot: int) -> Tree:
+        copied = jax.tree.map(lambda leaf: leaf[:rows, slot].copy(), tree)
+        self.bytes += sum(leaf.nbytes for leaf in jax.tree.leaves(copied))
+        return copied
+
+    def joined(self) -> Transition:
+        timesteps, (first, carry, action, extras) = (
+            jax.tree.map(lambda *parts: np.concatenate(parts), *pieces) for pieces in (self._timesteps, self._others)
+        )
+        before, after = trees.take(timesteps, slice(-1)), trees.take(timesteps, slice(1, None))
+        return Transition(before, first, carry, action, extras, after)
 
 
 def is_strict(rollout: Any) -> bool:
