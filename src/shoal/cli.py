@@ -145,7 +145,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     def trial(add: Any) -> None:
         add("run", metavar="RUN")
-        add("words", nargs="*", metavar="key=value", help="env.*, eval.greedy or workers")
+        add("words", nargs="*", metavar="key=value", help="env.*, eval.greedy, eval.info, non_finite or workers")
         add("--checkpoint", default="last", metavar="last|best|STEP")
         add("--policy", metavar="NAME", help="which of the run's policies (default: the one that earned its score)")
         add("--env", help="play in another environment, without the run's env.* settings")
@@ -165,7 +165,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--process-id", type=int, metavar="I", help="which of them this is, from 0")
     add = command("resume", _resume, "Continue a stopped run, or extend a finished one.", trust)
     add("run", metavar="RUN")
-    add("words", nargs="*", metavar="steps=N", help="also devices, workers, checkpoint.* and log.*")
+    add("words", nargs="*", metavar="steps=N", help="also devices, workers, non_finite, checkpoint.* and log.*")
     add("--env", help="where the run's environment is now, if its file has moved")
     add = command("eval", _eval, "Score a checkpoint.", trial, trust)
     add("--json", action="store_true", help="print one JSON object")

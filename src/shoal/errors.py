@@ -1,6 +1,7 @@
 """The ways in which a command can end badly, one for each exit status."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -36,3 +37,9 @@ def unknown(kind: str, name: object, choices: Iterable[str], remedy: str = "") -
 def describe(error: BaseException) -> str:
     """Someone else's exception, short enough to quote in a message."""
     return f"{type(error).__name__}: {str(error)[:600]}"
+
+
+def located(error: BaseException) -> str:
+    """`describe`, with where it was raised."""
+    where = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{describe(error)} ({where.filename}, line {where.lineno})."

@@ -16,6 +16,10 @@ from shoal.errors import UsageError
 from shoal.spaces import ActionSpace, ArraySpec, Box, Discrete, MultiDiscrete, field, leaves, map_leaves
 
 
+class OutsideSpace(ValueError):
+    """An observation or a mask does not fit the space that its environment declares."""
+
+
 def _encoded_spec(space: ArraySpec | Discrete) -> ArraySpec:
     return ArraySpec((space.n,)) if isinstance(space, Discrete) else space
 
@@ -25,7 +29,7 @@ def _encode(space: ArraySpec | Discrete, value: Any, xp: Any) -> Any:
         return (xp.arange(space.n) == xp.asarray(value).reshape(()) - space.start).astype("float32")
     array = xp.array(value, space.dtype)  # A copy, since environments reuse their buffers.
     if array.shape != space.shape and not array.size == math.prod(space.shape) == 1:
-        raise ValueError(f"an observation has shape {array.shape}, but its space says {space.shape}")
+        raise OutsideSpace(f"an observation has shape {array.shape}, but its space says {space.shape}")
     return array.reshape(space.shape)
 
 

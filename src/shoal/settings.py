@@ -88,8 +88,10 @@ class EvalSettings(Section):
     """Episodes in each evaluation. They are the same ones every time."""
     greedy: bool = True
     """Take the most likely action rather than a sample."""
+    info: tuple[str, ...] = ()
+    """Keys of the environment's info, such as `is_success`. Each one's last value is logged as `eval/KEY`."""
     metric: str | None = None
-    """What picks the best policy. Default: `win_rate` where the environment has one, otherwise `return`."""
+    """What picks the best policy, such as a key of `eval.info`. Default: `win_rate` if there is one, else `return`."""
     absolute_episodes: Annotated[Whole, Field(le=10 * MOST_EPISODES)] | None = None
     """Fresh episodes that the best policy plays at the end, 0 for none. Default: ten times `eval.episodes`."""
 
@@ -144,6 +146,8 @@ class Config(Section):
     """Devices to use; a CPU core counts as one. Results depend on it. Default: chosen for the algorithm and machine."""
     workers: Annotated[Whole, Field(le=1024)] = 0
     """Processes that step Python environments. With 0 they step in the training process."""
+    non_finite: Literal["stop", "drop"] = "stop"
+    """When an environment returns NaN or inf: end the run, or drop that episode and count it."""
     matmul_precision: Literal["default", "tensorfloat32", "float32"] = "default"
     """Of products on an accelerator. `default` leaves it to JAX, which on recent GPUs means `tensorfloat32`."""
     deterministic_kernels: bool = False

@@ -77,6 +77,13 @@ class Env(Protocol):
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]: ...
 
 
+@dataclass(frozen=True)
+class LastInfo:
+    """Asks a Python environment for the latest value in its episode of each of these info keys, or NaN."""
+
+    keys: tuple[str, ...]
+
+
 class Control(NamedTuple):
     """How a policy departs from its greedy action. A field left as `None` costs nothing."""
 
@@ -161,6 +168,8 @@ class Episodes(NamedTuple):
     """Of each episode's observations."""
     transitions: Transition | None
     """Padded to the time limit."""
+    stuck: Bool[Array, " env"] | None = None
+    """Where an agent was left no legal action."""
 
     @property
     def sound(self) -> Bool[Array, " env"]:

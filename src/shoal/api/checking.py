@@ -1,22 +1,39 @@
 """`shoal check`: plays an environment at random, and says where it breaks the contract."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from shoal import spaces
 from shoal.api.environments import make_env
-from shoal.envs.jax_env import JaxEnv
-from shoal.errors import UsageError, describe
-from shoal.spaces import Box
-from shoal.types import EnvSpec, TimeStep
+from shoal.api.random_play import Budget, Outcome, RandomPlay
+from shoal.envs.python_env import PythonEnv
+from shoal.errors import TrainingError, UsageError
+from shoal.training import cache, collector
+from shoal.training.audit import Audit
+from shoal.training.compiled_collector import CompiledCollector
+from shoal.types import Behaviour, Carry, EnvSpec, TimeStep
 
-_SEEDS = (1, 2, 3, 1)
-_MOST_STEPS = 1000
+BUDGET = Budget(episodes=3, steps=1000, seconds=8)
+
+
+class _Idle:
+    """A policy whose actions random play replaces."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self._spec = spec
+
+    def initial_carry(self) -> Carry:
+        return {}
+
+    def act(self, weights: Any, carry: Carry, timestep: TimeStep, key: Any, control: Any) -> Any:
+        return (
+            carry,
+            collector.random_action(self._spec, timestep.action_mask, jnp.zeros(self._spec.full_mask.shape)),
+            {},
+        )
 
 
 def check(name: str, settings: dict[str, Any]) -> list[str]:
@@ -24,70 +41,46 @@ def check(name: str, settings: dict[str, Any]) -> list[str]:
     for key in settings:
         if not key.startswith("env."):
             raise UsageError(f"check takes only env.* settings, not {key}.")
-    with contextlib.closing(make_env(name, settings)) as env, contextlib.redirect_stdout(sys.stderr):
-        reset, step = _stateful(env) if isinstance(env, JaxEnv) else (env.reset, env.step)
-        episodes = [list(_play(env.spec, reset, step, seed)) for seed in _SEEDS]
-    spec, returns = env.spec, [sum(float(step.reward.mean()) for step in episode) for episode in episodes]
+    env, outcome, audit, warnings = _play(name, settings)
+    spec, played = env.spec, outcome.lengths > 0
     shapes = ", ".join(f"{path} {leaf.shape}".strip() for path, leaf in spaces.leaves(spec.observation))
-    facts = [
-        f"{name} is a sound {'JAX' if isinstance(env, JaxEnv) else 'Python'} environment.",
+    kind = "Python" if isinstance(env, PythonEnv) else "JAX"
+    notes = []
+    if unfinished := (outcome.running & played).sum():
+        notes.append(f"{unfinished} episode(s) had not ended after {BUDGET.steps:,} steps or {BUDGET.seconds} seconds.")
+    elif not outcome.terminated:
+        notes.append("no episode terminated, so only the time limit ended them.")
+    if len(outcome.starts) == 1 < played.sum():
+        notes.append("different seeds gave the same first observation.")
+    if not audit.largest_reward:
+        if env.team_reward and spec.num_agents > 1:
+            _, _, audit, warnings = _play(name, settings | {"env.team_reward": False})
+        cancelled = "the agents' rewards always sum to zero, so env.team_reward leaves none."
+        notes.append(cancelled if audit.largest_reward else "every reward was zero.")
+    return [
+        f"{name} is a {kind} environment that runs, but see the warnings."
+        if warnings
+        else f"{name} is a sound {kind} environment.",
         f"Agents: {spec.num_agents}. Observation: {shapes}. Action: {spec.action}. Time limit: {spec.time_limit}.",
-        f"Random play earned {np.mean(returns[:-1]):.4g} in "
-        f"{np.mean([len(e) - 1 for e in episodes[:-1]]):.4g} steps on average.",
+        f"Random play earned {np.mean(outcome.returns[played]):.4g} in "
+        f"{np.mean(outcome.lengths[played]):.4g} steps on average.",
+        *warnings,
+        *(f"Note: {note}" for note in notes),
     ]
-    if not _same(episodes[0], episodes[-1]):
-        facts.append("Warning: the same seed and actions gave different episodes, so scores will not be repeatable.")
-    if all(_same(episodes[0][:1], episode[:1]) for episode in episodes):
-        facts.append("Note: different seeds gave the same first observation.")
-    if not any(episode[-1].terminated for episode in episodes):
-        facts.append("Note: no episode terminated, so only the time limit ended them.")
-    if not any(step.reward.any() for episode in episodes for step in episode):
-        facts.append("Note: every reward was zero.")
-    return facts
 
 
-def _stateful(env: JaxEnv) -> tuple[Callable[[int], TimeStep], Callable[[np.ndarray], TimeStep]]:
-    """Under `jit` and `vmap`, as training runs it."""
-    compiled_reset, compiled_step = jax.jit(jax.vmap(env.reset)), jax.jit(jax.vmap(env.step))
-    held: dict[str, Any] = {}
-
-    def unbatch(state: Any, timestep: TimeStep) -> TimeStep:
-        held["state"] = state
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[0], timestep)
-
-    def reset(seed: int) -> TimeStep:
-        held["keys"] = iter(np.asarray(jax.random.split(jax.random.PRNGKey(seed), (_MOST_STEPS + 1, 1))))
-        return unbatch(*compiled_reset(next(held["keys"])))
-
-    return reset, lambda action: unbatch(*compiled_step(held["state"], action[None], next(held["keys"])))
-
-
-def _play(spec: EnvSpec, reset: Any, step: Any, seed: int) -> Iterator[TimeStep]:
-    rng, timestep = np.random.default_rng(seed), None
-    for time in range(_MOST_STEPS + 1):
-        where = f"step {time}" if time else "reset"
-        try:
-            timestep = reset(seed) if timestep is None else step(_random_action(spec, timestep.action_mask, rng))
-        except Exception as error:
-            raise UsageError(f"The environment failed at {where} with {describe(error)}") from error
-        for part in ("observation", "reward", "global_state"):
-            for path, leaf in spaces.leaves(getattr(timestep, part), part):
-                if leaf is not None and not np.isfinite(leaf).all():
-                    raise UsageError(f"The environment's {path} holds NaN or inf at {where}.")
-        stuck = timestep.alive & ~timestep.action_mask.any(-1).reshape(spec.num_agents, -1).all(-1)
-        if stuck.any() and not timestep.done:
-            raise UsageError(f"The action mask leaves agent {stuck.argmax()} no legal action at {where}.")
-        yield timestep
-        if timestep.done:
-            return
-
-
-def _random_action(spec: EnvSpec, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    if isinstance(spec.action, Box):
-        return spec.action.from_unit(rng.uniform(-1, 1, mask.shape)).astype(np.float32)
-    return (rng.random(mask.shape) + mask).argmax(-1).astype(np.int32)
-
-
-def _same(first: list[TimeStep], second: list[TimeStep]) -> bool:
-    leaves = [jax.tree.leaves([(step.observation, step.reward) for step in episode]) for episode in (first, second)]
-    return len(first) == len(second) and all(map(np.array_equal, *leaves))
+def _play(name: str, settings: dict[str, Any]) -> tuple[Any, Outcome, Audit, list[str]]:
+    warnings: list[str] = []
+    with contextlib.closing(make_env(name, settings)) as env:
+        play = RandomPlay(Audit(env.spec, False, env.limit_is_default, warnings.append), BUDGET)
+        if isinstance(env, PythonEnv):
+            try:
+                outcome = play.in_python(env, lambda: make_env(name, settings))
+            except TrainingError as error:
+                raise UsageError(str(error)) from error
+        else:
+            cache.enable_cache()
+            outcome = play.in_jax(CompiledCollector(env, _Idle(env.spec)), Behaviour({}))
+    if outcome.non_finite:
+        raise UsageError(outcome.non_finite)
+    return env, outcome, play.audit, warnings

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shoal import imports, syntax
+from shoal.api.random_play import BRIEF, RandomPlay
 from shoal.config import schema
 from shoal.console import say
 from shoal.envs import registry
@@ -13,6 +14,7 @@ from shoal.envs.recipes import recipe
 from shoal.envs.registry import Source
 from shoal.errors import UsageError
 from shoal.settings import Config, EnvSettings
+from shoal.training.audit import Audit
 from shoal.training.collector import Collector
 from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.host_collector import HostCollector
@@ -52,14 +54,22 @@ def check_fit(trained: EnvSpec, offered: EnvSpec, name: str, own_units: bool = F
 
 
 def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> Collector:
-    """A collector of environments like `env`, which it takes over."""
+    """A collector of environments like `env`."""
+    drops = config.non_finite == "drop"
     if not isinstance(env, PythonEnv):
-        return CompiledCollector(env, policy)
+        return CompiledCollector(env, policy, drops)
     if not env.inner.seedable:
         say("This dm_env factory has no free `seed` argument, so its episodes cannot be repeated or paired.")
     build = recipe(source, config.env.model_dump(), config.conventions)
-    if not config.workers:
-        return HostCollector(InProcess(build, spare=env), env.spec, policy)
-    workers = Workers(build, config.workers)
-    env.close()
-    return HostCollector(workers, env.spec, policy)
+    return HostCollector(
+        Workers(build, config.workers) if config.workers else InProcess(build), env.spec, policy, drops
+    )
+
+
+def start_audit(env: Any, source: Source, config: Config) -> RandomPlay:
+    """Tries a Python environment, which it then closes. A JAX one is left to the caller, who has the weights."""
+    audit = Audit(env.spec, config.algo.normalise_observations, env.limit_is_default)
+    play = RandomPlay(audit, BRIEF, checks_masks=config.conventions > 1)
+    if isinstance(env, PythonEnv):
+        play.in_python(env, recipe(source, config.env.model_dump(), config.conventions), config.eval.info)
+    return play

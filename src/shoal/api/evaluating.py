@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal import syntax
-from shoal.api.environments import check_fit, collector_for, name_of
+from shoal.api.environments import check_fit, collector_for, name_of, start_audit
 from shoal.api.loading import load
 from shoal.api.probing import Units, silence_mask
 from shoal.api.trust import require_trust
@@ -16,7 +16,9 @@ from shoal.envs.registry import Source
 from shoal.errors import UsageError
 from shoal.storage.run import RunFolder
 from shoal.training import cache, compiling, keys
-from shoal.training.evaluation import Evaluator, as_json, is_strict
+from shoal.training.evaluation import Evaluator, as_json
+
+_MAY_CHANGE = ("eval.greedy", "eval.episodes", "eval.info", "non_finite", "workers")
 
 
 class Trial:
@@ -38,8 +40,8 @@ class Trial:
         self.loaded = load(run, checkpoint, policy, trust=trust)
         self.algorithm = self.loaded._algorithm
         saved, changes = RunFolder(run).settings(), syntax.flatten(settings or {})
-        for key in syntax.without(changes, "env", "eval.greedy", "eval.episodes", "workers"):
-            raise UsageError(f"{key} cannot change once a policy is trained. Only env.*, eval.greedy and workers can.")
+        for key in syntax.without(changes, "env", *_MAY_CHANGE):
+            raise UsageError(f"{key} cannot change once a policy is trained. Only env.*, {', '.join(_MAY_CHANGE)} can.")
         if env is None:
             require_trust({"environment": saved["environment"]}, Path(run), trust)
             if "env.time_limit" not in RunFolder(run).description["given"]:
@@ -58,12 +60,14 @@ class Trial:
             stack.callback(self.env.close)
             check_fit(self.loaded.spec, self.env.spec, self.config.environment)
             resolve.refuse_unused(changes, resolve.unused_by(self.env))
+            resolve.check_info(self.config, self.env)
+            self._audit = start_audit(self.env, self.source, self.config).audit
             self.collector = collector_for(self.env, self.source, self.config, self.algorithm.policy)
             stack.callback(self.collector.close)
             self._open = stack.pop_all()
 
     def evaluator(self, **options: Any) -> Evaluator:
-        return Evaluator(self.collector, self.config.eval.greedy, strict=is_strict(self.algorithm.rollout), **options)
+        return Evaluator.of(self.collector, self.config, self.algorithm.rollout, self._audit, **options)
 
     def close(self) -> None:
         self._open.close()
@@ -84,16 +88,18 @@ def evaluate(
     """Scores a checkpoint. With no options, this reproduces the score that was logged at its step.
 
     Returns `step`, the mean `return` and `length`, each episode's `returns` and `lengths`, and the mean of each of
-    the environment's own metrics. `settings` may hold `env.*`, `eval.greedy` and `workers`.
+    the environment's own metrics and of `eval.info`. `settings` may hold `env.*`, `eval.greedy`, `eval.info`,
+    `non_finite` and `workers`.
     """
     trial = Trial(
         run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
     )
     with contextlib.closing(trial):
-        scores = trial.evaluator(silence=silence_mask(trial.loaded, silence)).scores(trial.loaded.params, trial.seeds)
+        evaluator = trial.evaluator(silence=silence_mask(trial.loaded, silence))
+        scores = evaluator.scores(trial.loaded.params, trial.seeds)
     return {
         "step": trial.loaded.step,
-        **{name: as_json(values.mean()) for name, values in scores.items()},
+        **evaluator.means(scores),
         "returns": list(map(as_json, scores["return"])),
         "lengths": scores["length"].astype(int).tolist(),
     }

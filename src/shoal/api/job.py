@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal import imports, syntax
 from shoal.api import borrowing
-from shoal.api.environments import check_fit, collector_for
+from shoal.api.environments import check_fit, collector_for, start_audit
 from shoal.config import resolve
 from shoal.console import say
 from shoal.envs import registry
@@ -26,8 +26,10 @@ from shoal.settings import Config
 from shoal.storage import loggers
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.training import cache, cluster, compiling, memory, placement, resuming, snapshot
+from shoal.training.audit import Audit
+from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.devices import find_devices
-from shoal.training.evaluation import Evaluator, is_strict
+from shoal.training.evaluation import Evaluator
 from shoal.training.journal import Journal
 from shoal.training.loop import Loop
 from shoal.training.signals import StopRequest
@@ -57,7 +59,7 @@ class Job:
         cache.enable_cache()
         self._root = RunFolder(path, writes=cluster.is_primary())
         self._parent = request.config.init.run and RunFolder(request.config.init.run)
-        source = factory or request.config.environment
+        self._source = source = factory or request.config.environment
         self._env = registry.make(source, request.env_settings, request.config.conventions)
         try:
             self._algorithm, self.settings = resolve.settle(request, self._env, available, earlier, jax.process_count())
@@ -78,6 +80,7 @@ class Job:
 
     def close(self) -> None:
         self._collector.close()
+        self._env.close()
 
     def run(self, on_metrics: loggers.Listener | None = None) -> None:
         with compiling.numerics(self.config):
@@ -113,14 +116,22 @@ class Job:
             write = functools.cache(lambda: self._write(folders))
             # Several processes can stop only where they agree to, which is between chunks.
             poll = stop.check if jax.process_count() == 1 else lambda: None
-            evaluator = Evaluator(
-                self._collector, self.config.eval.greedy, strict=is_strict(self._algorithm.rollout), poll=poll
+            random_play = start_audit(self._env, self._source, self.config)
+            evaluator = Evaluator.of(
+                self._collector, self.config, self._algorithm.rollout, random_play.audit, poll=poll
             )
+            untried = self._collector if isinstance(self._collector, CompiledCollector) else None
             for cohort in [pending] if self._together else [[journal] for journal in pending]:
                 for group, states in resuming.starting_groups(cohort, trainer):
                     shared = math.gcd(devices, len(group)) if self._together else devices
                     trainer.load(placement.Placement(shared, len(group)), states)
                     states.clear()  # The trainer has its own copy, and a replay buffer is large.
+                    for journal in group:
+                        journal.start_clock()
+                    if untried:  # Meanwhile the training program compiles.
+                        random_play.in_jax(untried, evaluator.behaviour(next(iter(trainer.policies()[0].values()))))
+                        untried = None
+                    self._warn_if_cancelled(random_play.audit)
                     failures += _train_group(trainer, evaluator, group, stop, write, on_metrics)
             if failures:
                 raise TrainingError("\n".join(f"{error} {_what_stays(journal.folder)}" for journal, error in failures))
@@ -128,6 +139,12 @@ class Job:
                 write()
                 self._root.write_summary(_pooled([journal.folder.summary() for journal in journals]))
             cluster.wait_for_all()
+
+    def _warn_if_cancelled(self, audit: Audit) -> None:
+        if "env.team_reward" in self._given and self._env.team_reward and not audit.largest_reward:
+            audit.warn(
+                "team", "env.team_reward has given only zeros so far. It cancels rewards that oppose each other."
+            )
 
     def _journals(self) -> list[Journal]:
         config = self.config

@@ -25,7 +25,7 @@ from shoal.storage.run import RunFolder
 from shoal.training.cluster import Cluster
 
 # They change how a run is carried out, not what it is.
-_MAY_CHANGE = ("devices", "workers", "checkpoint", "log")
+_MAY_CHANGE = ("devices", "workers", "checkpoint", "log", "non_finite")
 
 
 @dataclass(frozen=True)

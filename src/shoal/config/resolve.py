@@ -14,6 +14,7 @@ from shoal.spaces import Box, Discrete, MultiDiscrete
 from shoal.types import EnvSpec, Steps
 
 _CODE_KEYS = ("algorithm", "net.encoder", "critic.encoder")
+_SCORE_NAMES = ("step", "policy", "episodes", "return", "returns", "length", "lengths", "dropped_episodes")
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,11 @@ def settle(
     elif config.episodes and "steps" not in request.given:
         config = config.model_copy(update={"steps": config.episodes * spec.time_limit})
     refuse_unused(request.given, unused)
-    metrics = ["return", "length", *spec.metrics]
+    check_info(config, env)
+    metrics = ["return", "length", *spec.metrics, *config.eval.info]
     if config.eval.metric not in (None, *metrics):
-        raise unknown("eval.metric", config.eval.metric, metrics)
+        remedy = f"Choose from {', '.join(metrics)}, or for a key of the info add eval.info=[{config.eval.metric}]."
+        raise unknown("eval.metric", config.eval.metric, metrics, remedy)
     devices = _devices(draft, env, available, earlier, processes)
     every = config.eval.every or max(1, config.steps // 10)
     absolute = config.eval.absolute_episodes
@@ -143,6 +146,15 @@ def _devices(algorithm: Algorithm, env: Any, available: int, earlier: int | None
 def vectorises(algorithm: Algorithm, env: Any) -> bool:
     """Whether several seeds advance in one computation, each whole on a device. Otherwise they take turns."""
     return algorithm.config.num_seeds > 1 and isinstance(algorithm.rollout, Steps) and not isinstance(env, PythonEnv)
+
+
+def check_info(config: Config, env: Any) -> None:
+    """A Python environment's keys show only when it is played."""
+    for key in config.eval.info:
+        if key in _SCORE_NAMES:
+            raise UsageError(f"eval.info cannot log '{key}', since shoal uses that name. Rename the key.")
+        if not isinstance(env, PythonEnv) and key not in env.shapes[1].info:
+            raise unknown("eval.info key", key, env.shapes[1].info)
 
 
 def check_greedy(request: Request) -> None:

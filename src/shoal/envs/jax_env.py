@@ -23,6 +23,7 @@ class JaxEnv:
     def __init__(self, env: Env, time_limit: int | None, team_reward: bool) -> None:
         self.inner = env
         self.team_reward = team_reward
+        self.limit_is_default = False
         self.spec: EnvSpec = dataclasses.replace(env.spec, time_limit=time_limit or env.spec.time_limit)
         # Under `jit`, the environment's Python runs once however many programs include it.
         self._reset = jax.jit(lambda key: self._completed(*env.reset(key)))

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
@@ -18,7 +17,7 @@ import cloudpickle
 
 from shoal import console
 from shoal.envs.python_env import PythonEnv
-from shoal.errors import TrainingError, UsageError, describe
+from shoal.errors import TrainingError, UsageError, describe, located
 from shoal.types import TimeStep
 
 _GRACE_SECONDS = 5
@@ -29,8 +28,8 @@ Call = tuple[str, int, str, Any]
 
 
 class InProcess:
-    def __init__(self, build: Callable[[], PythonEnv], spare: PythonEnv | None = None) -> None:
-        self._build, self._spares = build, [spare] if spare else []
+    def __init__(self, build: Callable[[], PythonEnv]) -> None:
+        self._build = build
         self._envs: dict[tuple[str, int], PythonEnv] = {}
 
     def run(self, calls: Sequence[Call], watch: Any = None) -> list[TimeStep]:
@@ -40,19 +39,16 @@ class InProcess:
         group, slot, method, argument = call
         try:
             if (group, slot) not in self._envs:
-                self._envs[group, slot] = self._spares.pop() if self._spares else self._build()
+                self._envs[group, slot] = self._build()
             return self._envs[group, slot].call(method, argument, watch)
         except Exception as error:
-            where = traceback.extract_tb(error.__traceback__)[-1]
-            raise TrainingError(
-                f"{group} {slot} failed in {method} with {describe(error)} ({where.filename}, line {where.lineno})."
-            ) from error
+            raise TrainingError(f"{group} {slot} failed in {method} with {located(error)}") from error
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for env in (*self._spares, *self._envs.values()):
+            for env in self._envs.values():
                 stack.callback(env.close)
-            self._spares, self._envs = [], {}
+            self._envs = {}
 
 
 class Workers:

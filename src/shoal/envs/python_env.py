@@ -2,13 +2,16 @@
 
 import copy
 import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from shoal.layout import Layout
-from shoal.types import EnvSpec, TimeStep
+from shoal.layout import Layout, OutsideSpace
+from shoal.types import EnvSpec, LastInfo, TimeStep
+
+_DEEPEST_INFO = 16
 
 
 class Adapter(Protocol):
@@ -36,6 +39,14 @@ class Detail:
     constants: dict[str, Any] = field(default_factory=dict)
 
 
+def _flat(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in info.items():
+        if isinstance(value, Mapping) and prefix.count(".") < _DEEPEST_INFO:
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
 class PythonEnv:
     """Adds the time limit and the team reward. `reset(seed)` and `step(action)` give time steps of NumPy arrays."""
 
@@ -43,6 +54,8 @@ class PythonEnv:
         self.inner, self.team_reward, self._time = adapter, team_reward, 0
         layout, self._closed = adapter.layout, False
         limit = time_limit or adapter.time_limit or EnvSpec.time_limit
+        self.limit_is_default = not (time_limit or adapter.time_limit)
+        self._last_info: dict[str, Any] = {}
         self.spec = EnvSpec(
             len(layout.agents), layout.action, limit, (), layout.observation, adapter.global_state, layout
         )
@@ -67,6 +80,10 @@ class PythonEnv:
         timestep = getattr(self, method)(argument)
         if not watch:
             return timestep._replace(info=None)
+        if isinstance(watch, LastInfo):
+            earlier = {} if method == "reset" else self._last_info
+            self._last_info = earlier | dict(_flat(self.inner.info(timestep) or {}))
+            return timestep._replace(info={key: self._info_value(key) for key in watch.keys})
         seconds = time.perf_counter() - started
         detail = Detail(dict(self.inner.info(timestep) or {}), seconds)
         if hasattr(watch, "step"):
@@ -74,6 +91,19 @@ class PythonEnv:
         if hasattr(watch, "episode") and method == "reset":
             detail.constants = watch.episode(self.inner.env)
         return timestep._replace(info=copy.deepcopy(detail))  # The environment may go on to change these in place.
+
+    def info_keys(self) -> list[str]:
+        """Those that `LastInfo` has met in this episode."""
+        return list(self._last_info)
+
+    def _info_value(self, key: str) -> float:
+        """Where each agent has its own info, the mean over those that give the key."""
+        names = [key] if key in self._last_info else [f"{agent}.{key}" for agent in self.inner.layout.agents]
+        values = [self._last_info[name] for name in names if name in self._last_info]
+        try:
+            return float(np.mean([np.asarray(value, float).mean() for value in values])) if values else np.nan
+        except (TypeError, ValueError):
+            raise OutsideSpace(f"eval.info needs numbers, but '{key}' is {values[0]!r}") from None
 
     def _completed(self, raw: TimeStep) -> TimeStep:
         layout, agents = self.inner.layout, self.spec.num_agents

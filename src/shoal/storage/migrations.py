@@ -7,7 +7,8 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     """The settings that came after this format, at the values that keep the behaviour of a run with `stored`."""
     implied: dict[str, Any] = {}
     if version < 2:
-        implied |= {"conventions": 1, "matmul_precision": "default", "deterministic_kernels": False}
+        implied |= {"conventions": 1, "eval.info": [], "non_finite": "stop"}
+        implied |= {"matmul_precision": "default", "deterministic_kernels": False}
         implied |= {f"{net}.image_axis": 0 for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"}
     return implied
 

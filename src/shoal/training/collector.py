@@ -9,8 +9,23 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from shoal.ops import normalisation, trees
+from shoal.spaces import Box
 from shoal.training import keys
-from shoal.types import Behaviour, Carry, Control, EnvSpec, Episodes, Moments, Policy, Transition, Tree, WholeEpisodes
+from shoal.types import (
+    Behaviour,
+    Carry,
+    Control,
+    EnvSpec,
+    Episodes,
+    Moments,
+    Policy,
+    TimeStep,
+    Transition,
+    Tree,
+    WholeEpisodes,
+)
+
+STUCK_REMEDY = "End the episode there, mark the agent as not alive, or allow an action that does nothing."
 
 
 class Collector(Protocol):
@@ -32,7 +47,8 @@ class Collector(Protocol):
     def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
         """Consecutive stretches of one episode in each slot. Rows are valid in `wanted` slots, until their end.
 
-        With a true `watch`, Python environments report their info, their timings, and what an observer sees.
+        With a true `watch`, Python environments report their info, their timings, and what an observer sees. If it
+        is a `LastInfo`, they report only those keys.
         """
 
     def restart(self) -> None:
@@ -85,6 +101,36 @@ def sound(step: Transition, xp: Any = jnp) -> Bool[Array, " env"]:
     return finite((from_environment(step), step.action), step.first.shape, xp)
 
 
+def without_non_finite(step: Transition, xp: Any = jnp) -> Transition:
+    """Where the environment gave NaN or inf, the episode is cut at its last sound observation, and `dropped` is set."""
+    dropped = ~finite(from_environment(step), step.first.shape, xp)
+
+    def where_dropped(instead: Any, leaf: Any) -> Any:
+        return xp.where(dropped.reshape(-1, *[1] * (leaf.ndim - 1)), instead, leaf)
+
+    # A start may be non-finite too, and then so is all that the policy made of it.
+    step = jax.tree.map(lambda leaf: where_dropped(xp.where(xp.isfinite(leaf), leaf, xp.zeros_like(leaf)), leaf), step)
+    cut = step.before._replace(reward=xp.zeros_like(step.after.reward), terminated=False, truncated=True)
+    return step._replace(after=jax.tree.map(where_dropped, cut, step.after), extras=step.extras | {"dropped": dropped})
+
+
+def stuck(timestep: TimeStep) -> Bool[Array, "... agent"]:
+    """Whether each agent is alive but has no legal action."""
+    return timestep.alive & ~timestep.action_mask.any(-1).reshape(*timestep.alive.shape, -1).all(-1)
+
+
+def in_episode(running: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """For each row and slot of a stretch, whether it belongs to the episode that was `running` at its start."""
+    return running & (np.cumsum(ends, 0) - ends == 0)
+
+
+def random_action(spec: EnvSpec, mask: Any, uniform: Any) -> Any:
+    """A legal action, from numbers in [0, 1) that are shaped like the mask."""
+    if isinstance(spec.action, Box):
+        return spec.action.from_unit(2 * uniform - 1).astype("float32")
+    return (uniform + mask).argmax(-1).astype("int32")
+
+
 def starts(behaviour: Behaviour, rollout: WholeEpisodes) -> Any:
     """For each environment, the number that its episode's key derives from."""
     return np.arange(rollout.members * rollout.each) if behaviour.starts is None else behaviour.starts
@@ -98,11 +144,13 @@ class Totals(NamedTuple):
     """Summed over agents too. Dividing only at the end keeps equal returns exactly equal, so that they tie."""
     lengths: Array
     moments: Moments | None
+    stuck: Array | None
 
     @classmethod
     def start(cls, spec: EnvSpec, count: int, moments: bool) -> "Totals":
         empty = trees.repeat(normalisation.empty(spec.observation), count) if moments else None
-        return cls(jnp.ones(count, bool), jnp.zeros(count), jnp.zeros(count, jnp.int32), empty)
+        stuck = None if isinstance(spec.action, Box) else jnp.zeros(count, bool)
+        return cls(jnp.ones(count, bool), jnp.zeros(count), jnp.zeros(count, jnp.int32), empty, stuck)
 
     def add(self, step: Transition) -> "Totals":
         healthy = sound(step)
@@ -116,7 +164,8 @@ class Totals(NamedTuple):
             jnp.where(self.running, rewards, self.rewards),
             self.lengths + self.running,
             moments,
+            None if self.stuck is None else self.stuck | (self.running & stuck(step.before).any(-1)),
         )
 
     def outcome(self, spec: EnvSpec, transitions: Transition | None) -> Episodes:
-        return Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions)
+        return Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions, self.stuck)

@@ -1,5 +1,6 @@
 """The collector for JAX environments. All of it but `play` is traced into the training program."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -49,9 +50,11 @@ class CompiledCollector:
     compiled = True
     width = 32
 
-    def __init__(self, env: Any, policy: Policy) -> None:
+    def __init__(self, env: Any, policy: Policy, drops: bool = False) -> None:
+        """If it `drops`, `steps` cuts an episode that meets a non-finite number."""
         self.spec = env.spec
-        self._env, self._policy = env, policy
+        self._env, self._policy, self._drops = env, policy, drops
+        self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
         self._begin = Program(lambda key: (self._reset(key, info=True), self._fresh_carry(self.width)))
         self._stretch = Program(self._play_stretch)
 
@@ -70,6 +73,7 @@ class CompiledCollector:
         def step(stream: _Stream, _: None) -> tuple[_Stream, Transition]:
             stream = self._renew(stream)
             (episode, carry), transition = self._step((stream.episode, stream.carry), behaviour)
+            transition = collector.without_non_finite(transition) if self._drops else transition
             return stream._replace(episode=episode, carry=carry, ended=transition.after.done), transition
 
         stream, transitions = jax.lax.scan(step, state.value, length=length)
@@ -107,9 +111,18 @@ class CompiledCollector:
         return totals.outcome(self.spec, kept)
 
     def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
+        return self._play(behaviour, seeds, itertools.repeat(np.full(self._noise_shape, -1, np.float32)))
+
+    def play_at_random(self, behaviour: Behaviour) -> Iterator[Transition]:
+        """`play`, with random legal actions in place of the policy's. It is the same compiled program."""
+        rng = np.random.default_rng(0)
+        noise = (rng.random(self._noise_shape, np.float32) for _ in itertools.count())
+        return self._play(behaviour, np.arange(self.width), noise)
+
+    def _play(self, behaviour: Behaviour, seeds: np.ndarray, noise: Iterator[np.ndarray]) -> Iterator[Transition]:
         playing = self._begin(keys.from_seeds(seeds))
-        while True:
-            playing, transitions = self._stretch(playing, behaviour)
+        for uniform in noise:
+            playing, transitions = self._stretch(playing, behaviour, uniform)
             yield transitions
 
     def restart(self) -> None:
@@ -118,12 +131,12 @@ class CompiledCollector:
     def close(self) -> None:
         """Nothing is held."""
 
-    def _play_stretch(self, playing: tuple[_Episode, Carry], behaviour: Behaviour) -> Any:
+    def _play_stretch(self, playing: tuple[_Episode, Carry], behaviour: Behaviour, uniform: Array) -> Any:
         limit = self.spec.time_limit
         step_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(playing[0].timestep))
         longest = max(1, min(_LONGEST_STRETCH, _MOST_STRETCH_BYTES // step_bytes))
         length = math.ceil(limit / math.ceil(limit / longest))  # So that little is played past the limit.
-        return jax.lax.scan(lambda playing, _: self._step(playing, behaviour), playing, length=length)
+        return jax.lax.scan(lambda playing, row: self._step(playing, behaviour, uniform=row), playing, uniform[:length])
 
     def _fresh_carry(self, count: int) -> Carry:
         return trees.repeat(self._policy.initial_carry(), count)
@@ -147,10 +160,15 @@ class CompiledCollector:
         )
 
     def _step(
-        self, playing: tuple[_Episode, Carry], behaviour: Behaviour, members: int | None = None
+        self, playing: tuple[_Episode, Carry], behaviour: Behaviour, members: int | None = None, uniform: Any = None
     ) -> tuple[tuple[_Episode, Carry], Transition]:
+        """Numbers in `uniform`, unless they are negative, pick random actions in place of the policy's."""
         (state, before, key, time), carry = playing
         next_carry, action, extras = collector.act(self._policy, behaviour, carry, before, key, time, members)
+        if uniform is not None:
+            action = jnp.where(
+                uniform.min() < 0, action, collector.random_action(self.spec, before.action_mask, uniform)
+            )
         state, after = jax.vmap(self._env.step)(state, action, jax.vmap(keys.for_step)(key, time))
         if before.info is None:
             after = after._replace(info=None)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from shoal.algorithm import Algorithm
 from shoal.ops import parallel, trees
-from shoal.training.collector import Collector, finite, from_environment
+from shoal.training.collector import Collector, finite, from_environment, stuck
 from shoal.training.compiling import Program, quick_to_run
 from shoal.training.keys import Purpose
 from shoal.types import Behaviour, Clock, Episodes, Mean, Metrics, PerEnv, Steps, Transition, Tree, Weights, counted
@@ -40,6 +40,10 @@ class Report(NamedTuple):
     episodes: Array
     faulty: Array
     """The first environment that returned a non-finite number, or -1."""
+    stuck: Array
+    """The first environment that left an agent no legal action, or -1."""
+    dropped: Array
+    """Episodes that met a non-finite number, if the run goes on without them."""
     metrics: Metrics
 
 
@@ -135,12 +139,18 @@ def _report_steps(so_far: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
     faulty = (~finite(from_environment(rollout), done.shape) & policy_sound) | (
         ~finite(rollout.before.observation, done.shape) & rollout.first
     )
-    columns = [jnp.where(done[..., None], running, 0).sum(0), done.sum(0)[:, None], faulty.any(0)[:, None]]
-    returns, lengths, ended, faulty = parallel.gathered(jnp.concatenate(columns, -1, jnp.float32)).T
+    dropped = rollout.extras.get("dropped", jnp.zeros_like(done))
+    flags = jnp.stack([done & ~dropped, faulty, stuck(rollout.before).any(-1), dropped], -1)
+    columns = jnp.concatenate([jnp.where(flags[..., :1], running, 0), flags], -1, jnp.float32).sum(0)
+    returns, lengths, ended, faulty, blocked, dropped = parallel.gathered(columns).T
     metrics = {"return": Mean(returns.sum(), ended.sum()), "length": Mean(lengths.sum(), ended.sum())}
-    return PerEnv(last), Report(
-        jnp.int32(len(done) * len(ended)), jnp.int32(ended.sum()), jnp.where(faulty.any(), faulty.argmax(), -1), metrics
-    )
+    steps = jnp.int32(len(done) * len(ended))
+    report = Report(steps, jnp.int32(ended.sum()), _first(faulty), _first(blocked), jnp.int32(dropped.sum()), metrics)
+    return PerEnv(last), report
+
+
+def _first(counts: Array | None) -> Array:
+    return jnp.int32(-1) if counts is None else jnp.where(counts.any(), (counts > 0).argmax(), -1)
 
 
 def _report_episodes(episodes: Episodes) -> Report:
@@ -150,4 +160,6 @@ def _report_episodes(episodes: Episodes) -> Report:
         "length": Mean(jnp.where(sound, episodes.lengths, 0).sum(), sound.sum()),
         "non_finite_episodes": Mean((~sound).sum(), len(sound)),
     }
-    return Report(episodes.lengths.sum(), jnp.int32(len(sound)), jnp.int32(-1), metrics)
+    return Report(
+        episodes.lengths.sum(), jnp.int32(len(sound)), _first(None), _first(episodes.stuck), (~sound).sum(), metrics
+    )

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.errors import Diverged
+from shoal.errors import Diverged, TrainingError
 from shoal.ops import trees
-from shoal.training.collector import Collector, finite, from_environment
+from shoal.settings import Config
+from shoal.training.audit import Audit
+from shoal.training.collector import STUCK_REMEDY, Collector, finite, from_environment, in_episode, stuck
 from shoal.training.compiling import Program
-from shoal.types import Behaviour, Control, TimeStep, Transition, Tree, Weights, WholeEpisodes
+from shoal.types import Behaviour, Control, LastInfo, TimeStep, Transition, Tree, Weights, WholeEpisodes
 
 _MOST_KEPT_BYTES = 2**28
 """For the steps of episodes that are played together. One episode alone may take more."""
@@ -34,27 +36,52 @@ class Evaluator:
         silence: np.ndarray | None = None,
         strict: bool = True,
         poll: Callable[[], None] = lambda: None,
+        drops: bool = False,
+        checks_masks: bool = True,
+        info: tuple[str, ...] = (),
+        audit: Audit | None = None,
     ) -> None:
         """A non-finite number from the environment is an error if `strict`, and else gives that episode a NaN return.
 
-        `poll` is called often, and may raise to abandon the work.
+        If it `drops`, means leave such episodes out. `info` names keys to score beside the environment's own metrics,
+        unless steps are watched. `poll` is called often, and may raise to abandon the work.
         """
-        self._collector, self._strict, self._poll = collector, strict, poll
+        self._collector, self._strict, self._poll = collector, strict and not drops, poll
+        self._drops, self._checks_masks, self._info, self._audit = drops, checks_masks, info, audit
         self._control = Control(noise=None if greedy else np.float32(1), silence=silence)
 
-    def warm_up(self, weights: Weights) -> None:
-        """Compiles the programs that playing needs, so that this can be done while training's own compiles."""
-        if self._collector.compiled:
-            seeds = np.zeros(self._collector.width, np.uint32)
-            next(self._collector.play(self._behaviour(weights), seeds, seeds == 0, None))
+    @classmethod
+    def of(cls, collector: Collector, config: Config, rollout: Any, audit: Audit, **options: Any) -> "Evaluator":
+        """As a run's settings ask. Evolution survives a non-finite episode, so its evaluation does too."""
+        return cls(
+            collector,
+            config.eval.greedy,
+            strict=not isinstance(rollout, WholeEpisodes),
+            drops=config.non_finite == "drop",
+            checks_masks=config.conventions > 1,
+            info=config.eval.info,
+            audit=audit,
+            **options,
+        )
 
-    def _behaviour(self, weights: Weights) -> Behaviour:
+    def behaviour(self, weights: Weights) -> Behaviour:
         return jax.device_put(Behaviour(weights, self._control), jax.local_devices()[0])
 
     def scores(self, weights: Weights, seeds: np.ndarray) -> dict[str, np.ndarray]:
         """Each score of each episode."""
         played = [episode.scores for episode in self.play(weights, seeds)]
         return {name: np.array([scores[name] for scores in played]) for name in played[0]}
+
+    def means(self, scores: dict[str, np.ndarray]) -> dict[str, Any]:
+        """Over episodes. A key of the info is averaged over those that gave it."""
+        kept = np.isfinite(scores["return"]) | (not self._drops)
+        means: dict[str, Any] = {}
+        for name, values in scores.items():
+            given = kept & (~np.isnan(values) | (name not in self._info))
+            means[name] = as_json(values[given].mean()) if given.any() else None
+            if self._audit and given.sum() < kept.sum():
+                self._audit.warn(name, f"only {given.sum()} of {kept.sum()} episodes gave '{name}' in their info.")
+        return means | ({"dropped_episodes": int((~kept).sum())} if self._drops else {})
 
     def play(
         self, weights: Weights, seeds: np.ndarray, watch: Any = None, together: int | None = None
@@ -63,22 +90,25 @@ class Evaluator:
 
         Episode i always runs in the same slot of a batch of the same width, so that no rounding depends on the others.
         """
-        width, behaviour = self._collector.width, self._behaviour(weights)
+        width, behaviour = self._collector.width, self.behaviour(weights)
         for start in range(0, len(seeds), width):
             batch, first = seeds[start : start + width], 0
             while first < len(batch):
                 slots = np.arange(first, min(first + (together or width), len(batch)))
                 first += yield from self._play_batch(behaviour, np.resize(batch, width), slots, watch)
+            if self._audit:
+                self._audit.conclude()
 
     def _play_batch(
         self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, watch: Any
     ) -> Generator[Played, None, int]:
         """Returns how many of `slots` it finished. It gives up the last ones if their steps take too much memory."""
         running = np.isin(np.arange(len(seeds)), slots)
-        scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *self._collector.spec.metrics)}
+        info = () if watch else self._info
+        scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *self._collector.spec.metrics, *info)}
         kept, finished = {slot: _Column() for slot in slots}, 0
         waiting, seconds, resumed = list(slots), 0.0, Program.working_clock()
-        for stretch in self._collector.play(behaviour, seeds, running.copy(), watch):
+        for stretch in self._collector.play(behaviour, seeds, running.copy(), LastInfo(info) if info else watch):
             self._poll()
             running = self._add(scores, stretch, running)
             if watch:
@@ -105,22 +135,33 @@ class Evaluator:
 
     def _add(self, scores: dict[str, np.ndarray], stretch: Transition, running: np.ndarray) -> np.ndarray:
         """Adds a stretch to the scores, and says which episodes go on."""
-        after, info = stretch.after, {name: stretch.after.info[name] for name in self._collector.spec.metrics}
+        after, info = stretch.after, {name: stretch.after.info[name] for name in list(scores)[2:]}
         # Only what scoring needs comes to the host.
         numbers, reward, terminated, truncated, info = jax.tree.map(
             np.asarray, (from_environment(stretch), after.reward, after.terminated, after.truncated, info)
         )
         broken = ~finite(numbers, terminated.shape, np)
         ends = terminated | truncated | broken
-        real = running & (np.cumsum(ends, 0) - ends == 0)
+        real = in_episode(running, ends)
+        choices = jax.tree.map(
+            np.asarray, TimeStep(None, alive=stretch.before.alive, action_mask=stretch.before.action_mask)
+        )
+        if self._checks_masks and (stuck(choices).any(-1) & real).any():
+            raise TrainingError(f"The action mask left an agent no legal action in an evaluation. {STUCK_REMEDY}")
         if self._strict and (real & broken).any():
             slot = (real & broken).any(0).argmax()
-            raise Diverged(f"Evaluation environment {slot} returned a non-finite observation or reward (NaN or inf).")
+            raise Diverged(
+                f"Evaluation environment {slot} returned a non-finite observation or reward (NaN or inf). "
+                "To go on without such episodes, set non_finite=drop."
+            )
         reward = np.where(broken, np.nan, reward.mean(-1, dtype=float))
         scores["return"] += np.where(real, reward, 0).sum(0)
         scores["length"] += real.sum(0)
         for name, values in info.items():
             scores[name] += np.where(real & ends, values.reshape(*real.shape, -1).mean(-1), 0).sum(0)
+        if self._audit:
+            self._audit.see_rewards(stretch, real & ~broken)
+            self._audit.see_cuts(scores["length"][(real & truncated).any(0)])
         return running & ~ends.any(0)
 
 
@@ -153,11 +194,6 @@ class _Column:
         )
         before, after = trees.take(timesteps, slice(-1)), trees.take(timesteps, slice(1, None))
         return Transition(before, first, carry, action, extras, after)
-
-
-def is_strict(rollout: Any) -> bool:
-    """Evolution survives a non-finite episode, so its evaluation does too."""
-    return not isinstance(rollout, WholeEpisodes)
 
 
 def as_json(score: Any) -> float | None:

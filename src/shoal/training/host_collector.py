@@ -91,8 +91,9 @@ class HostCollector:
     compiled = False
     width = 16
 
-    def __init__(self, pool: Pool, spec: EnvSpec, policy: Policy) -> None:
-        self.spec, self._pool, self._policy = spec, pool, policy
+    def __init__(self, pool: Pool, spec: EnvSpec, policy: Policy, drops: bool = False) -> None:
+        """If it `drops`, `steps` cuts an episode that meets a non-finite number."""
+        self.spec, self._pool, self._policy, self._drops = spec, pool, policy, drops
         self._evaluating = _Batch(pool, "Evaluation environment", policy, self.width)
         self._training: _Batch | None = None
         self._ended: np.ndarray | None = None
@@ -114,7 +115,8 @@ class HostCollector:
         for time in range(length):
             if self._ended is not None and self._ended.any():
                 batch.reset(slots[self._ended], [None] * self._count)
-            transitions.append(batch.step(behaviour, each, time, slots))
+            step = batch.step(behaviour, each, time, slots)
+            transitions.append(collector.without_non_finite(step, np) if self._drops else step)
             self._ended = transitions[-1].after.done
         return None, _stack(transitions)
 

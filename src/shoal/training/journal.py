@@ -11,13 +11,15 @@ import jax
 import numpy as np
 
 from shoal.analysis.curves import save_learning_curve
-from shoal.errors import Diverged
+from shoal.console import say
+from shoal.errors import Diverged, TrainingError
 from shoal.settings import Config
 from shoal.storage import checkpoints, loggers, selection
 from shoal.storage.run import RunFolder
 from shoal.training import keys, snapshot
+from shoal.training.collector import STUCK_REMEDY
 from shoal.training.cycle import Report, State
-from shoal.training.evaluation import Evaluator, as_json
+from shoal.training.evaluation import Evaluator
 from shoal.types import Latest, Weights
 
 Evaluation = dict[str, Any]
@@ -32,6 +34,7 @@ class Progress:
 
     step: int = 0
     episodes: int = 0
+    dropped: int = 0
     seconds: float = 0.0
     logged_step: int = 0
     training_seconds: float = 0.0
@@ -47,7 +50,7 @@ class Progress:
 class Journal:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self.folder, self.config = folder, config
-        self.progress = Progress()
+        self.progress, self._drops = Progress(), config.non_finite == "drop"
         self._loggers: list[loggers.Logger] = []
         self.damaged: set[int] = set()
         """The steps of checkpoints that could not be read."""
@@ -82,6 +85,9 @@ class Journal:
         self._check(reports)
         progress.step += int(reports.steps.sum(dtype=np.int64))
         progress.episodes += int(reports.episodes.sum(dtype=np.int64))
+        if self._drops and reports.dropped.any() and not progress.dropped:
+            say("Warning: an episode met NaN or inf, and was dropped. train/dropped_episodes counts them.")
+        progress.dropped += int(reports.dropped.sum(dtype=np.int64))
         progress.training_seconds += seconds
         for name, metric in reports.metrics.items():
             if isinstance(metric, Latest):
@@ -93,6 +99,11 @@ class Journal:
 
     def _check(self, reports: Report) -> None:
         """Raises for the earliest thing that went wrong, and within an iteration blames the environment first."""
+        if self.config.conventions > 1 and reports.stuck.max() >= 0:
+            raise TrainingError(
+                f"The action mask of environment {reports.stuck.max()} left an agent no legal action after step "
+                f"{self.progress.step:,}. {STUCK_REMEDY}"
+            )
         faults = {"": reports.faulty >= 0}
         for name, metric in sorted(reports.metrics.items(), key=lambda item: "loss" not in item[0]):
             if metric[0].ndim == 1:
@@ -104,7 +115,7 @@ class Journal:
             if not name:
                 raise Diverged(
                     f"Environment {reports.faulty[row]} returned a non-finite observation or reward (NaN "
-                    f"or inf) by step {step:,}."
+                    f"or inf) by step {step:,}. To go on without such episodes, set non_finite=drop."
                 )
             raise Diverged(
                 f"train/{name} became non-finite by step {step:,}. Try a lower learning rate or smaller rewards."
@@ -133,6 +144,7 @@ class Journal:
             "steps_per_second": round((progress.step - progress.logged_step) / progress.training_seconds, 1),
             **scores,
             "train/episodes": progress.episodes,
+            **({"train/dropped_episodes": progress.dropped} if self._drops else {}),
             **{f"train/{name}": trained[name] for name in sorted(trained)},
         }
         if save:
@@ -149,7 +161,7 @@ class Journal:
 
     def evaluate(self, policies: dict[str, Weights], evaluator: Evaluator) -> Outcome:
         seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
-        means = {name: _means(evaluator.scores(weights, seeds)) for name, weights in policies.items()}
+        means = {name: evaluator.means(evaluator.scores(weights, seeds)) for name, weights in policies.items()}
         scores = {name: values[str(self.config.eval.metric)] for name, values in means.items()}
         winner = selection.choose_policy(None, list(policies), scores)
         line = {f"eval/{metric}": value for metric, value in means[winner].items()}
@@ -179,13 +191,9 @@ class Journal:
         summary["final"]["episodes"], summary["absolute"] = self.progress.episodes, None
         if episodes := self.config.eval.absolute_episodes:
             seeds = keys.episode_seeds(self.config.seed, episodes, keys.Purpose.ABSOLUTE)
-            scores = _means(evaluator.scores(self._best[best["policy"]], seeds))
+            scores = evaluator.means(evaluator.scores(self._best[best["policy"]], seeds))
             summary["absolute"] = {"step": best["step"], **scores, "episodes": episodes}
         if self.folder.writes:
             title = f"{self.config.label or self.config.algorithm} on {self.config.environment}"
             save_learning_curve(self.folder.metrics(), title, self.folder.path / "learning_curve.png")
         self.folder.write_summary(summary)
-
-
-def _means(scores: dict[str, np.ndarray]) -> dict[str, float | None]:
-    return {name: as_json(values.mean()) for name, values in scores.items()}

@@ -49,9 +49,7 @@ class Loop:
     def run(self) -> list[tuple[Journal, Diverged]]:
         """Trains to the budget, and returns the seeds that did not get there."""
         config, most = self._config, 1
-        self._each(lambda index, journal: journal.start_clock())
         with Display(config.steps, self._progress.step) as display:
-            self._evaluator.warm_up(next(iter(self._trainer.policies()[0].values())))
             try:
                 while self._live:
                     step, left = self._progress.step, self._generations_left()

@@ -1,0 +1,232 @@
+"""Plays an environment at random for a short while. `check` does only this, and the other commands start with it."""
+
+import contextlib
+import itertools
+import random
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from shoal import spaces
+from shoal.console import say
+from shoal.envs.python_env import PythonEnv
+from shoal.errors import TrainingError, UsageError, located, unknown
+from shoal.layout import OutsideSpace
+from shoal.training import collector
+from shoal.training.audit import Audit
+from shoal.training.compiled_collector import CompiledCollector
+from shoal.types import Behaviour, LastInfo, TimeStep, Transition
+
+_PROGRESS_SECONDS = 3
+
+
+class Budget(NamedTuple):
+    episodes: int
+    steps: int
+    """Of each episode."""
+    seconds: float
+    """Of playing. Showing that a Python environment repeats takes up to twice as long again."""
+
+
+BRIEF = Budget(1, 200, 0.25)
+
+
+@dataclass
+class Outcome:
+    """Of the episodes, one in each slot."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    running: np.ndarray
+    terminated: bool = False
+    starts: set[int] = field(default_factory=set)
+    """A checksum of each different first observation."""
+    non_finite: str | None = None
+    """Where a NaN or inf first appeared."""
+
+    @classmethod
+    def start(cls, count: int) -> "Outcome":
+        return cls(np.zeros(count), np.zeros(count, int), np.ones(count, bool))
+
+
+@dataclass
+class RandomPlay:
+    audit: Audit
+    budget: Budget
+    checks_masks: bool = True
+
+    def in_jax(self, batch: CompiledCollector, behaviour: Behaviour) -> Outcome:
+        """It runs the program that evaluation uses, and so compiles nothing of its own."""
+        outcome, clock = Outcome.start(batch.width), None
+        for stretch in batch.play_at_random(behaviour):
+            clock = clock or _Clock(self.budget.seconds)
+            self._add(outcome, slice(None), jax.tree.map(np.asarray, _without_policy(stretch)))
+            if not outcome.running.any() or outcome.lengths.max() >= self.budget.steps or clock.is_out():
+                break
+        self.audit.conclude()
+        return outcome
+
+    def in_python(self, env: PythonEnv, build: Callable[[], PythonEnv], info: tuple[str, ...] = ()) -> Outcome:
+        """Plays `env` and one more, and closes both. Global generators are left as they were."""
+        with contextlib.closing(env), _generators_restored(), contextlib.closing(build()) as other:
+            if _innermost(env) is _innermost(other):
+                raise UsageError(
+                    "The factory returns the same environment every time, so parallel episodes would share it. "
+                    "Make a new one at each call."
+                )
+            outcome, clock, checksums = Outcome.start(self.budget.episodes), _Clock(self.budget.seconds), []
+            for slot in range(self.budget.episodes):
+                for step in itertools.islice(_episode(env, slot + 1, info), self.budget.steps):
+                    self._add(outcome, slice(slot, slot + 1), jax.tree.map(lambda x: np.asarray(x)[None, None], step))
+                    checksums += [_checksum(step)] if slot == 0 else []
+                    if not outcome.running[slot] or clock.is_out():
+                        break
+                if clock.is_out():
+                    break
+            for key in () if outcome.running.all() or outcome.non_finite else info:
+                if np.isnan(step.after.info[key]):
+                    raise unknown("eval.info key", key, env.info_keys())
+            if env.inner.seedable and not outcome.non_finite:
+                self._check_repeats(env, other, checksums)
+        self.audit.conclude()
+        return outcome
+
+    def _add(self, outcome: Outcome, slots: slice, steps: Transition) -> None:
+        running, so_far = outcome.running[slots], outcome.lengths[slots]
+        broken = ~collector.finite(collector.from_environment(steps), steps.first.shape, np)
+        real = collector.in_episode(running, steps.after.done | broken)
+        stuck = collector.stuck(steps.before) & real[..., None]
+        if self.checks_masks and stuck.any():
+            row, slot, agent = np.argwhere(stuck)[0]
+            raise UsageError(
+                f"The action mask leaves agent {agent} no legal action at {_moment(so_far[slot] + row)}. "
+                f"{collector.STUCK_REMEDY}"
+            )
+        if (real & broken).any() and not outcome.non_finite:
+            row, slot = np.argwhere(real & broken)[0]
+            outcome.non_finite = _non_finite_part(jax.tree.map(lambda leaf: leaf[row, slot], steps), so_far[slot] + row)
+        sound = real & ~broken
+        self.audit.see_observations(steps, sound)
+        self.audit.see_rewards(steps, sound)
+        for row, slot in np.argwhere(real & steps.first):
+            outcome.starts.add(_checksum(jax.tree.map(lambda x, at=(row, slot): x[at], steps.before.observation)))
+        outcome.returns[slots] += np.where(sound, steps.after.reward.mean(-1), 0).sum(0)
+        outcome.lengths[slots] += real.sum(0)
+        outcome.running[slots] &= ~(steps.after.done | broken).any(0)
+        outcome.terminated |= bool((real & steps.after.terminated).any())
+        self.audit.see_cuts(outcome.lengths[slots][(real & steps.after.truncated).any(0)])
+
+    def _check_repeats(self, env: PythonEnv, other: PythonEnv, first: list[int]) -> None:
+        """Plays the first episode again, while another instance plays too."""
+        untouched, clock = _generators(), _Clock(np.inf)
+
+        beside = itertools.chain(_episode(other, 2), itertools.repeat(None))
+        together = zip(first, _episode(env, 1), beside, strict=False)
+        if all(_checksum(step) == known and not clock.is_out() for known, step, _ in together):
+            return
+        if stateful := [name for name in _wrappers(env) if "Normalize" in name]:
+            cause = (
+                f"{stateful[0]} keeps running statistics, which differ between instances and are not saved. Remove "
+                "it, and use algo.normalise_observations or algo.scale_returns."
+            )
+        elif _generators() != untouched:
+            cause = "It uses a global random generator, which instances share. Give each its own, seeded at the reset."
+        else:
+            cause = "Its reset ignores the seed, or state outlives an episode or is shared between instances."
+        self.audit.warn(
+            "repeats",
+            "the same seed and actions gave different episodes, so this run will not repeat, and eval, record and "
+            f"the log will disagree. {cause}",
+        )
+
+
+def _episode(env: PythonEnv, seed: int, info: tuple[str, ...] = ()) -> Iterator[Any]:
+    rng, watch = np.random.default_rng(seed), LastInfo(info) if info else None
+
+    def call(method: str, argument: Any, time: int) -> TimeStep:
+        try:
+            return env.call(method, argument, watch)
+        except OutsideSpace as error:
+            raise UsageError(
+                f"The environment failed at {_moment(time)} with ValueError: {error}. Correct it, or its space."
+            ) from error
+        except Exception as error:
+            raise TrainingError(f"The environment failed at {_moment(time)} with {located(error)}") from error
+
+    before = call("reset", seed, 0)
+    for count in itertools.count(1):
+        action = collector.random_action(env.spec, before.action_mask, rng.random(before.action_mask.shape))
+        # The caller is shown a mask with no legal action before the environment is given an illegal one.
+        if collector.stuck(before).any():
+            yield Transition(before, count == 1, {}, action, {}, before)
+        after = call("step", action, count)
+        yield Transition(before, count == 1, {}, action, {}, after)
+        if after.done:
+            return
+        before = after
+
+
+class _Clock:
+    """Says that play is going on, if it takes a while."""
+
+    def __init__(self, seconds: float) -> None:
+        self._started = self._said = time.monotonic()
+        self._seconds = seconds
+
+    def is_out(self) -> bool:
+        if (now := time.monotonic()) - self._said > _PROGRESS_SECONDS:
+            self._said = now
+            say(f"Still trying the environment, after {now - self._started:.0f} s.")
+        return now - self._started > self._seconds
+
+
+def _without_policy(steps: Transition) -> Transition:
+    return Transition(steps.before._replace(info=None), steps.first, {}, None, {}, steps.after._replace(info=None))
+
+
+def _moment(time: int) -> str:
+    return f"step {time}" if time else "reset"
+
+
+def _non_finite_part(step: Transition, time: int) -> str:
+    return next(
+        f"The environment's {path} holds NaN or inf at {_moment(time + later)}."
+        for later, timestep in enumerate((step.before, step.after))
+        for part in ("observation", "reward", "global_state")
+        for path, leaf in spaces.leaves(getattr(timestep, part), part)
+        if leaf is not None and not np.isfinite(leaf).all()
+    )
+
+
+def _checksum(tree: Any) -> int:
+    numbers = collector.from_environment(tree) if isinstance(tree, Transition) else tree
+    return zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(numbers)))
+
+
+def _innermost(env: PythonEnv) -> Any:
+    return getattr(env.inner.env, "unwrapped", env.inner.env)
+
+
+def _wrappers(env: PythonEnv) -> Iterator[str]:
+    layer = env.inner.env
+    while layer is not None and layer is not _innermost(env):
+        yield type(layer).__name__
+        layer = vars(layer).get("env")
+
+
+def _generators() -> Any:
+    _, key, *position = np.random.get_state()
+    return bytes(key), position, random.getstate()  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _generators_restored() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(random.setstate, random.getstate())
+        yield
