@@ -18,6 +18,8 @@ the result. An unknown key is refused, and so is one that would have no effect.
 
 A file is UTF-8 YAML with nested or dotted keys, of at most {syntax.MAX_BYTES // 1024} KiB and
 {syntax.MAX_DEPTH} levels, without aliases or repeated keys. `2e6` and `2_000_000` are whole numbers.
+Values for the environment keep their Python types: a file writes them as `.inf`, `!tuple [3, 4]`, `!path maps` or
+`!array {{dtype: int8, values: [1, 2]}}`. One that could not be read back is refused.
 `critic.*` has the keys of `net.*`, for the critic alone, and defaults to them."""
 FAMILIES = {"PPO": "ppo", "SAC": "sac", "TD3": "td3", "R2D2": "r2d2", "Evolution strategies": "es", "ERL-ES": "erl_es"}
 SIGNS = {"ge": "≥", "gt": ">", "le": "≤"}
