@@ -5,15 +5,24 @@ not import JAX: `xp` is NumPy or `jax.numpy`.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from numbers import Number
 from typing import Any, Literal
 
 import numpy as np
 
+from shoal.console import say
 from shoal.errors import UsageError
-from shoal.spaces import ActionSpace, ArraySpec, Box, Discrete, MultiDiscrete, field, leaves, map_leaves
+from shoal.spaces import ActionSpace, ArraySpec, Box, Discrete, MultiDiscrete, Reshaped, field, leaves, map_leaves
+
+notice = cache(say)
+"""Says a thing once, however many instances of an environment meet it."""
+
+
+class OutsideSpace(ValueError):
+    """An observation or a mask does not fit the space that its environment declares."""
 
 
 class OutsideSpace(ValueError):
@@ -24,18 +33,123 @@ def _encoded_spec(space: ArraySpec | Discrete) -> ArraySpec:
     return ArraySpec((space.n,)) if isinstance(space, Discrete) else space
 
 
-def _encode(space: ArraySpec | Discrete, value: Any, xp: Any) -> Any:
+def _unscaled(tree: Any) -> Any:
+    return map_leaves(lambda leaf: replace(leaf, byte_scale=255) if isinstance(leaf, ArraySpec) else leaf, tree)
+
+
+def _encode(space: ArraySpec | Discrete, value: Any, xp: Any, checked: bool) -> Any:
+    checked = checked and (xp is np or isinstance(value, np.ndarray | Number))  # A traced value cannot be read.
     if isinstance(space, Discrete):
-        return (xp.arange(space.n) == xp.asarray(value).reshape(()) - space.start).astype("float32")
+        hot = xp.arange(space.start, space.start + space.n) == xp.asarray(value).reshape(())
+        if checked and not np.count_nonzero(hot):
+            raise OutsideSpace(
+                f"an observation is {value}, but its space, Discrete({space.n}, start={space.start}), "
+                f"holds only the integers from {space.start} to {space.start + space.n - 1}"
+            )
+        return hot.astype("float32")
+    if checked and space.dtype == "uint8":
+        _check_bytes(np.asarray(value), space.byte_scale)
     array = xp.array(value, space.dtype)  # A copy, since environments reuse their buffers.
     if array.shape != space.shape and not array.size == math.prod(space.shape) == 1:
         raise OutsideSpace(f"an observation has shape {array.shape}, but its space says {space.shape}")
     return array.reshape(space.shape)
 
 
+def _check_bytes(value: np.ndarray, scale: int) -> None:
+    if value.dtype != np.uint8:
+        fits = (value >= 0) & (value <= 255)
+        if value.dtype.kind == "f":
+            fits &= value == np.floor(value)
+        if not fits.all():
+            raise OutsideSpace(
+                f"an observation holds {value[~fits][0]}, but its space says uint8, the integers from 0 to 255"
+            )
+    if scale < 255 and value.max(initial=0) > scale:
+        notice(f"An observation of bytes exceeds {scale}, the bound that scales it. Declare its true bound.")
+
+
 def _padded(array: Any, shape: Sequence[int], xp: Any) -> Any:
     widths = [(0, want - have) for want, have in zip(shape, array.shape, strict=True)]
     return array if array.shape == tuple(shape) else xp.pad(array, widths)
+
+
+def _joined(action: Any) -> Any:
+    """The one flat space that holds every part of an action, in the order of `leaves`."""
+    if isinstance(action, ActionSpace):
+        return action
+    parts = [part.choices if isinstance(part, Reshaped) else part for _, part in leaves(action)]
+    continuous = {isinstance(part, Box) for part in parts}
+    if len(continuous) != 1:
+        raise UsageError(
+            "No algorithm suits an action that is empty, or has both discrete and continuous parts. Wrap the "
+            "environment so that all are of one kind: cut a Box into choices, or make a choice the argmax of a Box."
+        )
+    if continuous.pop():
+        return Box(*(np.concatenate([np.ravel(getattr(part, end)) for part in parts]) for end in ("low", "high")))
+    return MultiDiscrete(tuple(size for part in parts for size in _sizes(part)))
+
+
+def _sizes(action: Any) -> tuple[int, ...]:
+    return (action.n,) if isinstance(action, Discrete) else _joined(action).sizes
+
+
+def _width(action: Any) -> int:
+    """How many entries of the flat action it takes."""
+    if isinstance(action, dict | tuple):
+        return sum(_width(part) for _, part in leaves(action))
+    return np.size(action.low) if isinstance(action, Box) else len(_sizes(action))
+
+
+def _unjoined(action: Any, flat: Any) -> Any:
+    """The leading entries of `flat`, in the nesting, shapes and offsets of `action`."""
+    if isinstance(action, Discrete):
+        return (flat[0] if flat.ndim else flat) + action.start
+    if isinstance(action, Box):
+        return flat[: np.size(action.low)].reshape(np.shape(action.low))
+    if isinstance(action, MultiDiscrete):
+        return flat[: len(action.sizes)] + np.int32(action.start)
+    if isinstance(action, Reshaped):
+        return _unjoined(action.choices, flat).reshape(action.shape)
+    parts = {}
+    for key in sorted(action) if isinstance(action, dict) else range(len(action)):
+        parts[key], flat = _unjoined(action[key], flat), flat[_width(action[key]) :]
+    return {key: parts[key] for key in action} if isinstance(action, dict) else tuple(parts.values())
+
+
+def _is_row(mask: Any) -> bool:
+    return not (mask[0] is None or isinstance(mask[0], Mapping | list | tuple) or np.ndim(mask[0]))
+
+
+def _rows(mask: Any) -> list[Any]:
+    return [mask] if _is_row(mask) else [row for part in mask for row in _rows(part)]
+
+
+def _mask_rows(action: Any, mask: Any, xp: Any, checked: bool) -> list[Any]:
+    """A row for each choice. The mask is nested as the action is, or has its rows end to end, or as a table."""
+    if mask is None:
+        return [np.ones(size, bool) for size in _sizes(action)]
+    if isinstance(action, dict):
+        if not isinstance(mask, Mapping) or mask.keys() - action.keys():
+            raise ValueError(f"it must be a dictionary with the keys {', '.join(action)}")
+        return [row for key in sorted(action) for row in _mask_rows(action[key], mask.get(key), xp, checked)]
+    if isinstance(action, tuple) and not _is_row(mask):
+        return [row for part, own in zip(action, mask, strict=True) for row in _mask_rows(part, own, xp, checked)]
+    sizes = _sizes(action)
+    if _is_row(mask):
+        if checked and len(mask) != sum(sizes):
+            raise ValueError(f"it has {len(mask)} entries, not {sum(sizes)}")
+        return xp.split(xp.asarray(mask), np.cumsum(sizes)[:-1])
+    rows = _rows(mask)
+    if checked and (len(rows) != len(sizes) or any(len(row) < size for row, size in zip(rows, sizes, strict=True))):
+        raise ValueError(f"its rows have {tuple(map(len, rows))} entries, not {sizes}")
+    return rows
+
+
+def _legal(row: Any, xp: Any, checked: bool) -> Any:
+    row = xp.asarray(row)
+    if checked and xp is np and row.dtype.kind == "f" and row.min() < 0:  # As with 0 and -inf, to add to logits.
+        raise ValueError(f"it holds {row.min()}")
+    return row.astype(bool)
 
 
 @dataclass(frozen=True)
@@ -45,26 +159,38 @@ class Layout:
     kind: Literal["single", "named", "stacked"]
     agents: tuple[str, ...]
     observations: tuple[Any, ...]
-    actions: tuple[ActionSpace, ...]
+    actions: tuple[Any, ...]
+    """For each agent, a space or nested dictionaries and tuples of them, whose parts shoal joins into one."""
     inside: str | None = None
     """The field that holds the observation proper, where an action mask travels beside it."""
+    conventions: int = 1
+    """The run's setting. With 1, values are not checked against their spaces, nor unequal agents' bytes scaled."""
+
+    def under(self, conventions: int) -> "Layout":
+        """This layout for a run with that setting. With 1, every byte has the scale of an image."""
+        observations = _unscaled(self.observations) if conventions == 1 else self.observations
+        return replace(self, observations=observations, conventions=conventions)
 
     @cached_property
     def _alike(self) -> bool:
-        return all(space == self.observations[0] for space in self.observations)
+        return all(_unscaled(space) == _unscaled(self.observations[0]) for space in self.observations)
+
+    @cached_property
+    def _flat_actions(self) -> list[Any]:
+        return list(map(_joined, self.actions))
 
     @cached_property
     def observation(self) -> Any:
         """One agent's observation inside shoal. Unequal observations are flattened and padded with zeros."""
         encoded = [map_leaves(_encoded_spec, space) for space in self.observations]
         if self._alike:
-            return encoded[0]
+            return map_leaves(lambda *specs: max(specs, key=lambda spec: spec.byte_scale), *encoded)
         return ArraySpec((max(sum(math.prod(leaf.shape) for _, leaf in leaves(spec)) for spec in encoded),))
 
     @cached_property
     def action(self) -> ActionSpace:
         """The one space that covers every agent's."""
-        spaces: Any = self.actions
+        spaces = self._flat_actions
         if len({type(space) for space in spaces}) > 1:
             raise UsageError("The agents' actions are of different kinds. No algorithm suits that: give them one kind.")
         if isinstance(spaces[0], Discrete):
@@ -81,7 +207,8 @@ class Layout:
     @cached_property
     def _own_masks(self) -> list[np.ndarray]:
         own = [
-            np.ones(np.size(space.low), bool) if isinstance(space, Box) else space.full_mask for space in self.actions
+            np.ones(np.size(space.low), bool) if isinstance(space, Box) else space.full_mask
+            for space in self._flat_actions
         ]
         masks = [_padded(mask, self.action.full_mask.shape, np).copy() for mask in own]
         if isinstance(self.action, MultiDiscrete):
@@ -96,6 +223,7 @@ class Layout:
 
     def pack_observation(self, raw: Any, xp: Any = np) -> Any:
         """The team's observation. An agent that is absent sees zeros."""
+        checked = self.conventions > 1
 
         def proper(value: Any) -> Any:
             return field(value, self.inside, value) if self.inside else value
@@ -103,9 +231,20 @@ class Layout:
         def pack(space: Any, value: Any) -> Any:
             if value is None:
                 return map_leaves(lambda spec: xp.zeros(spec.shape, spec.dtype), self.observation)
-            encoded = map_leaves(lambda leaf, part: _encode(leaf, part, xp), space, proper(value))
+            try:
+                encoded = map_leaves(lambda leaf, part: _encode(leaf, part, xp, checked), space, proper(value))
+            except OutsideSpace:
+                raise
+            except KeyError as error:
+                raise OutsideSpace(f"an observation lacks the field {error}, which its space declares") from error
+            except (ValueError, TypeError, AttributeError) as error:
+                raise OutsideSpace(f"an observation does not fit its space, {space} ({error})") from error
             if self._alike:
                 return encoded
+            if self.conventions > 1:  # Flattening makes them floats, which networks do not scale.
+                encoded = map_leaves(
+                    lambda leaf, part: part / leaf.byte_scale if part.dtype == "uint8" else part, space, encoded
+                )
             flat = xp.concatenate([leaf.ravel().astype("float32") for _, leaf in leaves(encoded)])
             return _padded(flat, self.observation.shape, xp)
 
@@ -120,29 +259,32 @@ class Layout:
         return field(raw, "action_mask", None)
 
     def pack_mask(self, raw: Any, xp: Any = np) -> Any:
-        def pack(space: ActionSpace, own: np.ndarray, mask: Any) -> Any:
-            if mask is None or isinstance(space, Box):
-                return own
-            if isinstance(space, MultiDiscrete):
-                if np.ndim(mask[0]) == 0:
-                    mask = xp.split(xp.asarray(mask), np.cumsum(space.sizes)[:-1])
-                rows = [_padded(xp.asarray(row, bool), own.shape[1:], xp) for row in mask]
-                return xp.array([*rows, *own[len(rows) :]]) & own
-            return _padded(xp.asarray(mask, bool).reshape(space.n), own.shape, xp)
+        checked = self.conventions > 1
 
-        return xp.array(list(map(pack, self.actions, self._own_masks, self._by_agent(raw))))
+        def pack(action: Any, space: ActionSpace, own: np.ndarray, mask: Any) -> Any:
+            if mask is None:
+                return own
+            if isinstance(space, Box):
+                if xp is np:
+                    notice("The environment gives an action mask, but its actions are continuous, so it is not obeyed.")
+                return own
+            try:
+                if isinstance(space, Discrete):
+                    return _padded(_legal(mask, xp, checked).reshape(space.n), own.shape, xp)
+                rows = _mask_rows(action, mask, xp, checked)
+                rows = [_padded(_legal(row, xp, checked), own.shape[1:], xp) for row in rows]
+                return xp.array([*rows, *own[len(rows) :]]) & own
+            except (ValueError, TypeError, LookupError) as error:
+                raise OutsideSpace(
+                    f"an action mask does not fit the action space {action} ({error}). "
+                    "It needs one entry for each option of each choice: 1 if that is legal, and 0 if not"
+                ) from error
+
+        return xp.array(list(map(pack, self.actions, self._flat_actions, self._own_masks, self._by_agent(raw))))
 
     def unpack_action(self, action: Any) -> Any:
         """The team's action as the environment takes it."""
-
-        def unpack(space: ActionSpace, own: Any) -> Any:
-            if isinstance(space, Box):
-                return own[: np.size(space.low)].reshape(np.shape(space.low))
-            if isinstance(space, MultiDiscrete):
-                return own[: len(space.sizes)] + np.int32(space.start)
-            return own + space.start
-
         if self.kind == "stacked":
             return action
-        actions = [unpack(space, action[index]) for index, space in enumerate(self.actions)]
+        actions = [_unjoined(space, action[index]) for index, space in enumerate(self.actions)]
         return actions[0] if self.kind == "single" else dict(zip(self.agents, actions, strict=True))

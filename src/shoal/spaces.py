@@ -9,6 +9,8 @@ import numpy as np
 
 from shoal.errors import UsageError
 
+_MOST_CHOICES = 2**24
+
 
 @dataclass(frozen=True)
 class ArraySpec:
@@ -93,6 +95,34 @@ class Box:
 
 
 ActionSpace = Discrete | MultiDiscrete | Box
+
+
+@dataclass(frozen=True)
+class Reshaped:
+    """Choices that an environment takes as an array with several axes."""
+
+    choices: MultiDiscrete
+    shape: tuple[int, ...]
+
+
+def choices(sizes: Any, start: Any) -> Discrete | MultiDiscrete | Reshaped:
+    """One choice for each entry of an array of any shape."""
+    sizes, start = np.broadcast_arrays(np.asarray(sizes, np.int64), np.asarray(start, np.int64))
+    if not sizes.ndim:
+        return Discrete(int(sizes), int(start))
+    flat = MultiDiscrete(tuple(sizes.ravel().tolist()), tuple(start.ravel().tolist()))
+    return flat if sizes.ndim == 1 else Reshaped(flat, sizes.shape)
+
+
+def integers(low: Any, high: Any) -> Discrete | MultiDiscrete | Reshaped:
+    """Integers between inclusive bounds, as choices."""
+    sizes = np.asarray(high, float) - np.asarray(low, float) + 1
+    if sizes.max() > _MOST_CHOICES:
+        raise UsageError(
+            f"Integer actions from {low} to {high} are too many to choose between. "
+            f"Bound each to at most {_MOST_CHOICES:,} values, or make them floats."
+        )
+    return choices(sizes, low)
 
 
 def _frozen(value: Any) -> Any:

@@ -1,21 +1,30 @@
 """Reads the array specs of dm_env, and of Jumanji, which follows them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from shoal import spaces
 from shoal.errors import UsageError
-from shoal.spaces import ActionSpace, Box, Discrete, MultiDiscrete
 
 
-def action(spec: Any) -> ActionSpace:
+def action(spec: Any) -> Any:
+    """One agent's entry in `Layout.actions`."""
+    if isinstance(spec, Mapping | list | tuple):
+        return spaces.map_leaves(action, spaces.plain(spec))
     if not hasattr(spec, "minimum"):
-        raise UsageError(f"No algorithm suits the action spec {spec}. Use one DiscreteArray or BoundedArray.")
+        raise UsageError(f"No algorithm suits the action spec {spec}. Use DiscreteArray or BoundedArray.")
     low, high = np.broadcast_to(spec.minimum, spec.shape), np.broadcast_to(spec.maximum, spec.shape)
-    if np.issubdtype(spec.dtype, np.floating):
-        return Box(low, high)
-    if len(spec.shape) > 1:
-        raise UsageError(f"No algorithm suits integer actions of shape {spec.shape}. Give them at most one axis.")
-    if spec.shape:
-        return MultiDiscrete(tuple((high - low + 1).tolist()), tuple(low.tolist()))
-    return Discrete(int(high - low + 1), int(low))
+    return spaces.Box(low, high) if np.issubdtype(spec.dtype, np.floating) else spaces.integers(low, high)
+
+
+def cast(action: Any, spec: Any) -> Any:
+    """An action in its spec's own types and containers."""
+    if isinstance(spec, Mapping):
+        return {key: cast(action[str(key)], part) for key, part in spec.items()}
+    if hasattr(spec, "_asdict"):
+        return type(spec)(**cast(action, spec._asdict()))
+    if isinstance(spec, list | tuple):
+        return type(spec)(map(cast, action, spec))
+    return np.asarray(action, spec.dtype)[()]

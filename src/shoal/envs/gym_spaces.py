@@ -4,47 +4,100 @@ from typing import Any
 
 import numpy as np
 
+from shoal import spaces
 from shoal.errors import UsageError
-from shoal.spaces import ActionSpace, ArraySpec, Box, Discrete, MultiDiscrete
+from shoal.layout import notice
+from shoal.spaces import ArraySpec, Box, Discrete, MultiDiscrete
 
 
 def _is(space: Any, kind: str) -> bool:
     return any(base.__name__ == kind for base in type(space).__mro__)
 
 
+def declares_mask(space: Any) -> bool:
+    return _is(space, "Dict") and "action_mask" in space.spaces
+
+
 def observation(space: Any) -> Any:
+    """One agent's entry in `Layout.observations`. A dictionary's action mask and text are left out."""
     if _is(space, "Dict"):
-        return {key: observation(part) for key, part in space.spaces.items() if key != "action_mask"}
+        parts = {key: part for key, part in space.spaces.items() if key != "action_mask"}
+        if not _is_text(space):
+            parts = without_text(parts, _is_text)
+        return {key: _inner(part) for key, part in parts.items()}
     if _is(space, "Tuple"):
-        return tuple(map(observation, space.spaces))
+        return tuple(map(_inner, space.spaces))
     if _is(space, "Discrete"):
         return Discrete(int(space.n), int(getattr(space, "start", 0)))
     if any(_is(space, kind) for kind in ("Box", "MultiDiscrete", "MultiBinary")):
-        return ArraySpec.of(np.atleast_1d(space.shape).tolist(), space.dtype)
+        return ArraySpec.of(np.atleast_1d(space.shape).tolist(), space.dtype, highest(space))
     raise UsageError(
         f"No algorithm suits an observation space of type {type(space).__name__}. "
         "Use Box, Discrete, MultiDiscrete or MultiBinary, nested in Dict or Tuple as you like."
     )
 
 
-def action(space: Any) -> ActionSpace:
+def _inner(space: Any) -> Any:
+    if declares_mask(space):
+        notice("An action_mask deep inside the observation is not obeyed. Move it to the top of the observation.")
+    return observation(space)
+
+
+def _is_text(space: Any) -> bool:
+    if _is(space, "Dict"):
+        parts = [part for key, part in space.spaces.items() if key != "action_mask"]
+        return bool(parts) and all(map(_is_text, parts))
+    return _is(space, "Text") or _is(space, "MissionSpace") or getattr(space, "dtype", None) == np.dtype(str)
+
+
+def without_text(parts: dict[str, Any], is_text: Any) -> dict[str, Any]:
+    for key in (key for key, part in parts.items() if is_text(part)):
+        notice(
+            f"The observation's '{key}' is text, so the policy does not see it. "
+            "If the task depends on it, wrap the environment to give it as numbers."
+        )
+    return {key: part for key, part in parts.items() if not is_text(part)}
+
+
+def highest(space: Any) -> Any:
+    """The bound that a space declares, or that of a byte if it declares none."""
+    if _is(space, "MultiDiscrete"):
+        return _sizes(space) - 1 + getattr(space, "start", 0)
+    return 1 if _is(space, "MultiBinary") else getattr(space, "high", 255)
+
+
+def _sizes(space: Any) -> np.ndarray:
+    return np.asarray(space.nvec if hasattr(space, "nvec") else space.num_categories, np.int64)
+
+
+def action(space: Any) -> Any:
+    """One agent's entry in `Layout.actions`."""
+    if _is(space, "Dict"):
+        return {key: action(part) for key, part in space.spaces.items()}
+    if _is(space, "Tuple"):
+        return tuple(map(action, space.spaces))
     if _is(space, "Discrete"):
         return Discrete(int(space.n), int(getattr(space, "start", 0)))
-    if _is(space, "Box") and np.issubdtype(space.dtype, np.floating):
-        return Box(np.broadcast_to(space.low, space.shape), np.broadcast_to(space.high, space.shape))
-    if _is(space, "MultiDiscrete") and len(space.shape) == 1:
-        sizes = np.asarray(space.nvec if hasattr(space, "nvec") else space.num_categories)
-        return MultiDiscrete(tuple(sizes.tolist()), tuple(np.asarray(getattr(space, "start", 0 * sizes)).tolist()))
-    if _is(space, "MultiBinary") and len(space.shape) == 1:
-        return MultiDiscrete((2,) * space.shape[0])
+    if _is(space, "Box"):
+        low, high = np.broadcast_to(space.low, space.shape), np.broadcast_to(space.high, space.shape)
+        return Box(low, high) if np.issubdtype(space.dtype, np.floating) else spaces.integers(low, high)
+    if _is(space, "MultiDiscrete"):
+        return spaces.choices(_sizes(space), getattr(space, "start", 0))
+    if _is(space, "MultiBinary"):
+        flat = len(space.shape) == 1
+        return MultiDiscrete((2,) * space.shape[0]) if flat else spaces.choices(np.full(space.shape, 2), 0)
     raise UsageError(
         f"No algorithm suits the action space {space}. "
-        "Use Discrete, a one-dimensional MultiDiscrete or MultiBinary, or a bounded Box of floats."
+        "Use Discrete, MultiDiscrete, MultiBinary or a bounded Box, nested in Dict or Tuple as you like."
     )
 
 
-def cast(action: np.ndarray, space: Any) -> Any:
+def cast(action: Any, space: Any) -> Any:
     """An action as a Python environment expects it: an `int`, or an array of its space's type and within its bounds."""
+    if isinstance(action, dict):
+        return {key: cast(part, space[key]) for key, part in action.items()}
+    if isinstance(action, tuple):
+        return tuple(map(cast, action, space.spaces))
     if not space.shape and hasattr(space, "n"):
         return int(action)
     action = np.asarray(action, space.dtype)
