@@ -1,23 +1,50 @@
 """Gymnasium. shoal batches single environments itself, so no vector auto-reset can add a false transition."""
 
+import dataclasses
+import importlib
+import importlib.util
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from shoal.envs import gym_spaces
-from shoal.errors import unknown
+from shoal import spaces
+from shoal.envs import gym_spaces, python_limits, python_wrappers
+from shoal.errors import UsageError, unknown
 from shoal.layout import Layout
 from shoal.types import TimeStep
 
+_PACKAGES = {"minigrid": ("minigrid", ("MiniGrid-", "BabyAI-")), "ale_py": ("atari", ("ALE/", "NoFrameskip-"))}
+"""Packages that register tasks when they are imported: the extra that installs each, and what marks its ids."""
+_EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+_MINIGRID_CODES = 10
+
 
 def make_gymnasium(task: str, options: dict[str, Any]) -> gymnasium.Env:
+    if task not in gymnasium.registry and ":" not in task:
+        for package, (extra, marks) in _PACKAGES.items():
+            if importlib.util.find_spec(package):
+                importlib.import_module(package)
+            elif any(mark in task for mark in marks):
+                raise _not_installed(task, extra)
     try:
         return gymnasium.make(task, disable_env_checker=True, **options)
     except gymnasium.error.UnregisteredEnv:
         raise unknown(
             "Gymnasium environment", task, gymnasium.registry, "A package's own is gymnasium/module:Name-v0."
         ) from None
+    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
+        entry_point = str(getattr(gymnasium.registry.get(task), "entry_point", ""))
+        for module, extra in _EXTRAS.items():
+            if entry_point.startswith(module):
+                raise _not_installed(task, extra) from error
+        raise
+
+
+def _not_installed(task: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{task} needs a package that is not installed. In shoal's checkout, run: pip install '.[{extra}]'"
+    )
 
 
 class Gymnasium:
@@ -25,31 +52,78 @@ class Gymnasium:
     seedable = True
 
     def __init__(self, native: gymnasium.Env, time_limit: int | None, conventions: int) -> None:
-        self.env, self.time_limit = native, None
-        wrapper: Any = native
-        while isinstance(wrapper, gymnasium.Wrapper):
-            if isinstance(wrapper, gymnasium.wrappers.TimeLimit):
-                self.time_limit = wrapper._max_episode_steps = time_limit or wrapper._max_episode_steps
-            wrapper = wrapper.env
+        self.env, current, stack = native, conventions > 1, python_wrappers.layers(native, native.unwrapped)
         observation, action = gym_spaces.observation(native.observation_space), gym_spaces.action(native.action_space)
-        self.layout = Layout("single", ("agent",), (observation,), (action,))
+        self.time_limit: int | None = None
+        if current:
+            if _is(native.unwrapped, "minigrid", "MiniGridEnv"):
+                observation = _minigrid_scales(observation, native.reset(seed=0)[0], stack)
+            self.time_limit = python_limits.settle(stack, _limit, time_limit)
+        else:  # Only the innermost TimeLimit counted.
+            for layer in stack:
+                if isinstance(layer, gymnasium.wrappers.TimeLimit):
+                    self.time_limit = layer._max_episode_steps = time_limit or layer._max_episode_steps
+        self.layout = Layout("single", ("agent",), (observation,), (action,)).under(conventions)
+        self._mask_declared = current and gym_spaces.declares_mask(native.observation_space)
+        self._mask_giver = python_wrappers.mask_giver(stack, _action_space) if current else None
+        self._resets = python_wrappers.ResetWatch(native, current)
 
     def reset(self, seed: int | None) -> TimeStep:
         observation, info = self.env.reset(seed=seed)
-        return TimeStep(observation, action_mask=self._mask(observation, info), info=info)
+        self._resets.called = False
+        mask = self._mask(observation, info, True)
+        if mask is None:
+            python_wrappers.point_out_masks(self.layout.action, observation, info)
+        return TimeStep(observation, action_mask=mask, info=info)
 
-    def step(self, action: np.ndarray) -> TimeStep:
+    def step(self, action: Any) -> TimeStep:
         observation, reward, terminated, truncated, info = self.env.step(gym_spaces.cast(action, self.env.action_space))
-        return TimeStep(
-            observation, reward, terminated, truncated, action_mask=self._mask(observation, info), info=info
-        )
+        if self._resets.called:
+            self._resets.report(truncated and not terminated)
+        mask = self._mask(observation, info, not terminated)
+        return TimeStep(observation, reward, terminated, truncated, action_mask=mask, info=info)
 
     def info(self, timestep: TimeStep) -> Any:
         return timestep.info
 
-    def _mask(self, observation: Any, info: Any) -> Any:
+    def _mask(self, observation: Any, info: Any, playable: bool) -> Any:
         mask = self.layout.mask_in(observation)
-        return self.layout.mask_in(info) if mask is None else mask
+        if mask is None:
+            mask = self.layout.mask_in(info)
+        if mask is None and playable:
+            if self._mask_giver is not None:
+                return python_wrappers.mask_from(self._mask_giver)
+            if self._mask_declared:
+                raise python_wrappers.missing_mask()
+        return mask
+
+
+def _is(layer: Any, package: str, name: str) -> bool:
+    """Like `isinstance`, without importing the package."""
+    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(layer).__mro__)
+
+
+def _action_space(layer: Any) -> Any:
+    return getattr(layer, "action_space", None)
+
+
+def _limit(layer: Any) -> python_limits.Limit | None:
+    if isinstance(layer, gymnasium.wrappers.TimeLimit):
+        return python_limits.attribute(layer, "_max_episode_steps")
+    if _is(layer, "ale_py", "AtariEnv"):
+        return python_limits.atari(layer)
+    return python_limits.minigrid(layer) if _is(layer, "minigrid", "MiniGridEnv") else None
+
+
+def _minigrid_scales(declared: Any, first: Any, stack: list[Any]) -> Any:
+    """MiniGrid and its wrappers declare 255 for pixels, codes and one-hot planes alike."""
+    scale = 1 if any(_is(layer, "minigrid", "OneHotPartialObsWrapper") for layer in stack) else _MINIGRID_CODES
+
+    def scaled(spec: Any, seen: Any) -> Any:
+        small = spec == spaces.ArraySpec(np.shape(seen), "uint8") and 0 < np.max(seen) <= scale
+        return dataclasses.replace(spec, byte_scale=scale) if small else spec
+
+    return spaces.map_leaves(scaled, declared, first)
 
 
 adapt = Gymnasium

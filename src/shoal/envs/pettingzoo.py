@@ -7,21 +7,39 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from shoal.envs import gym_spaces
+from shoal.envs import gym_spaces, python_limits, python_wrappers
 from shoal.errors import UsageError
-from shoal.layout import Layout
+from shoal.layout import Layout, OutsideSpace
 from shoal.spaces import ArraySpec
 from shoal.types import TimeStep
+
+_HIDE_ENDINGS = {
+    "MultiEpisodeEnv": "joins several episodes into one",
+    "MultiEpisodeParallelEnv": "joins several episodes into one",
+    "black_death_par": "merges terminations and truncations",
+}
 
 
 def make_pettingzoo(task: str, options: dict[str, Any]) -> ParallelEnv:
     try:
         module = importlib.import_module(task)
     except ImportError as error:
+        raise UsageError(f"Cannot import '{task}' ({error}). {_remedy(task, error.name or task)}") from None
+    if not hasattr(module, "parallel_env"):
         raise UsageError(
-            f"Cannot import '{task}' ({error}). Name a module with a parallel_env, such as mpe2.simple_spread_v3."
-        ) from None
+            f"'{task}' has no parallel_env. shoal's agents act at the same time, so it cannot play a game of turns. "
+            "Name a module with one, such as mpe2.simple_spread_v3."
+        )
     return module.parallel_env(**options)
+
+
+def _remedy(task: str, missing: str) -> str:
+    if missing == "mpe2":
+        return "In shoal's checkout, run: pip install '.[pettingzoo]'"
+    if f"{task}.".startswith(f"{missing}."):
+        return "Name a module with a parallel_env, such as mpe2.simple_spread_v3."
+    package, family, *_ = f"{task}.".split(".")
+    return f"Run: pip install 'pettingzoo[{family}]'" if package == "pettingzoo" else "Install what it needs."
 
 
 class PettingZoo:
@@ -29,11 +47,20 @@ class PettingZoo:
 
     def __init__(self, native: ParallelEnv, time_limit: int | None, conventions: int) -> None:
         self.env, agents = native, native.possible_agents
-        if time_limit and hasattr(native.unwrapped, "max_cycles"):
-            native.unwrapped.max_cycles = time_limit
-        self.time_limit = getattr(native.unwrapped, "max_cycles", None)
+        current, stack = conventions > 1, python_wrappers.layers(native)
+        if current:
+            _refuse_hidden_endings(stack)
+            self.time_limit = python_limits.settle(stack, _limit, time_limit)
+        else:  # Only the unwrapped environment's own attribute counted.
+            if time_limit and hasattr(native.unwrapped, "max_cycles"):
+                native.unwrapped.max_cycles = time_limit
+            self.time_limit = getattr(native.unwrapped, "max_cycles", None)
+        self._new_limit = time_limit if current and time_limit != self.time_limit else None
         # The convention for masks wraps the observation proper: {"observation": ..., "action_mask": ...}.
         spaces = [native.observation_space(agent) for agent in agents]
+        self._mask_declared = {
+            agent for agent, space in zip(agents, spaces, strict=True) if current and gym_spaces.declares_mask(space)
+        }
         wrapped = all(isinstance(space, Mapping) and set(space) == {"observation", "action_mask"} for space in spaces)
         spaces = [space["observation"] for space in spaces] if wrapped else spaces
         actions = tuple(gym_spaces.action(native.action_space(agent)) for agent in agents)
@@ -43,23 +70,33 @@ class PettingZoo:
             tuple(map(gym_spaces.observation, spaces)),
             actions,
             "observation" if wrapped else None,
-        )
+        ).under(conventions)
+        self._mask_giver = python_wrappers.mask_giver(stack, self._action_spaces) if current else None
+        self._resets = python_wrappers.ResetWatch(native, current)
         native.reset(seed=0)
         try:
-            state = native.state()
-            self.global_state: ArraySpec | None = ArraySpec.of(state.shape, state.dtype)
+            state, high = native.state(), gym_spaces.highest(getattr(native, "state_space", None))
+            self.global_state: ArraySpec | None = ArraySpec.of(state.shape, state.dtype, high)
         except Exception:  # Environments without a state raise whatever they like.
             self.global_state = None
 
     def reset(self, seed: int | None) -> TimeStep:
         observations, infos = self.env.reset(seed=seed)
-        return self._timestep(observations, infos, set(self.env.agents))
+        self._resets.called = False
+        if self._new_limit:  # A reset may build a new game inside, as cooperative_pong's does.
+            python_limits.settle(python_wrappers.layers(self.env), _limit, self._new_limit)
+        timestep = self._timestep(observations, infos, set(self.env.agents))
+        if all(mask is None for mask in timestep.action_mask.values()):
+            python_wrappers.point_out_masks(self.layout.action, *observations.values(), *infos.values())
+        return timestep
 
-    def step(self, action: dict[Any, np.ndarray]) -> TimeStep:
+    def step(self, action: dict[Any, Any]) -> TimeStep:
         acting = {agent: gym_spaces.cast(action[agent], self.env.action_space(agent)) for agent in self.env.agents}
         observations, rewards, terminations, truncations, infos = self.env.step(acting)
         cut = {agent for agent, truncated in truncations.items() if truncated and not terminations.get(agent)}
         staying = {agent for agent in self.env.agents if not (terminations.get(agent) or truncations.get(agent))}
+        if self._resets.called:
+            self._resets.report(bool(cut) and not staying)
         return self._timestep(observations, infos, staying or cut)._replace(
             reward=[float(np.reshape(rewards.get(agent, 0.0), ())) for agent in self.layout.agents],
             terminated=not staying and not cut,
@@ -69,17 +106,41 @@ class PettingZoo:
     def info(self, timestep: TimeStep) -> Any:
         return timestep.info
 
+    def _action_spaces(self, layer: Any) -> Any:
+        return callable(getattr(layer, "action_space", None)) and list(map(layer.action_space, self.layout.agents))
+
     def _timestep(self, observations: dict[Any, Any], infos: dict[Any, Any], alive: set[Any]) -> TimeStep:
         for agent in alive - observations.keys():
-            raise ValueError(f"it gave no observation for the living agent {agent!r}")
+            raise OutsideSpace(f"it gave no observation for the living agent {agent!r}")
         seen, told = self.layout.mask_in(observations), self.layout.mask_in(infos)
+        masks = {agent: told[agent] if seen[agent] is None else seen[agent] for agent in alive}
+        if alive and self._mask_giver is not None:
+            given = python_wrappers.mask_from(self._mask_giver)
+            if not isinstance(given, Mapping):
+                raise OutsideSpace("its action_masks() must give a dictionary with a mask for each agent")
+            masks = {agent: given.get(agent) if mask is None else mask for agent, mask in masks.items()}
+        if any(masks[agent] is None for agent in self._mask_declared & alive):
+            raise python_wrappers.missing_mask()
         return TimeStep(
             observations,
             alive=np.array([agent in alive for agent in self.layout.agents]),
-            action_mask={agent: told[agent] if seen[agent] is None else seen[agent] for agent in alive},
+            action_mask=masks,
             global_state=self.global_state and np.array(self.env.state(), self.global_state.dtype),
             info=infos,
         )
+
+
+def _limit(layer: Any) -> python_limits.Limit | None:
+    return python_limits.attribute(layer, "max_cycles")
+
+
+def _refuse_hidden_endings(stack: list[Any]) -> None:
+    for name in (type(layer).__name__ for layer in stack):
+        if name in _HIDE_ENDINGS:
+            raise UsageError(
+                f"The wrapper {name} {_HIDE_ENDINGS[name]}, which hides how an episode ended. "
+                "Remove it: shoal resets environments and pads agents that have left by itself."
+            )
 
 
 adapt = PettingZoo
