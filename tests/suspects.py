@@ -39,7 +39,8 @@ class Dice(gymnasium.Env):
         reward = np.nan if self.fault == "nan" and self.die == 0 and self.time == 1 else float(action == self.die)
         self.time, self.wins = self.time + 1, self.wins + (action == self.die)
         observation, info = self.throw()
-        return observation, reward, self.time == 6 and self.fault not in ("slow", "endless"), False, info
+        over = self.time == 6 and self.fault not in ("slow", "endless", "cut")
+        return -1 if over else observation, reward, over, self.time == 6 and self.fault == "cut", info
 
 
 _ONLY = Dice()

@@ -36,7 +36,8 @@ def unknown(kind: str, name: object, choices: Iterable[str], remedy: str = "") -
 
 def describe(error: BaseException) -> str:
     """Someone else's exception, short enough to quote in a message."""
-    return f"{type(error).__name__}: {str(error)[:600]}"
+    kind = next(base for base in type(error).__mro__ if not base.__module__.startswith("shoal."))
+    return f"{kind.__name__}: {str(error)[:600]}"
 
 
 def located(error: BaseException) -> str:

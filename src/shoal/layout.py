@@ -25,10 +25,6 @@ class OutsideSpace(ValueError):
     """An observation or a mask does not fit the space that its environment declares."""
 
 
-class OutsideSpace(ValueError):
-    """An observation or a mask does not fit the space that its environment declares."""
-
-
 def _encoded_spec(space: ArraySpec | Discrete) -> ArraySpec:
     return ArraySpec((space.n,)) if isinstance(space, Discrete) else space
 
@@ -221,9 +217,9 @@ class Layout:
             return [value] * len(self.agents)
         return [value.get(agent) for agent in self.agents] if self.kind == "named" else list(value)
 
-    def pack_observation(self, raw: Any, xp: Any = np) -> Any:
-        """The team's observation. An agent that is absent sees zeros."""
-        checked = self.conventions > 1
+    def pack_observation(self, raw: Any, xp: Any = np, terminal: bool = False) -> Any:
+        """The team's observation. An agent that is absent sees zeros. Nothing learns from a `terminal` one's values."""
+        checked = self.conventions > 1 and not terminal
 
         def proper(value: Any) -> Any:
             return field(value, self.inside, value) if self.inside else value

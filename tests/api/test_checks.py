@@ -121,6 +121,11 @@ def test_rewards_that_cancel_are_not_called_zero(env, tmp_path, capsys):
     assert "sum to zero" in checked and "every reward was zero" not in checked and "cancels rewards" in trained
 
 
+def test_a_limit_that_the_environment_undercuts_is_named(capsys):
+    assert main(["check", "suspects:Dice", "env.fault=cut", "env.time_limit=50"]) == 0
+    assert "truncates episodes itself before env.time_limit=50" in capsys.readouterr().err
+
+
 def test_check_keeps_to_its_budget_and_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(checking, "BUDGET", checking.BUDGET._replace(seconds=0.3))
     monkeypatch.setattr("shoal.api.random_play._PROGRESS_SECONDS", 0.1)

@@ -15,7 +15,7 @@ import numpy as np
 from shoal import spaces
 from shoal.console import say
 from shoal.envs.python_env import PythonEnv
-from shoal.errors import TrainingError, UsageError, located, unknown
+from shoal.errors import TrainingError, UsageError, describe, located, unknown
 from shoal.layout import OutsideSpace
 from shoal.training import collector
 from shoal.training.audit import Audit
@@ -151,9 +151,11 @@ def _episode(env: PythonEnv, seed: int, info: tuple[str, ...] = ()) -> Iterator[
     def call(method: str, argument: Any, time: int) -> TimeStep:
         try:
             return env.call(method, argument, watch)
+        except UsageError:
+            raise
         except OutsideSpace as error:
             raise UsageError(
-                f"The environment failed at {_moment(time)} with ValueError: {error}. Correct it, or its space."
+                f"The environment failed at {_moment(time)} with {describe(error)}. Correct it, or its space."
             ) from error
         except Exception as error:
             raise TrainingError(f"The environment failed at {_moment(time)} with {located(error)}") from error

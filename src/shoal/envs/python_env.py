@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shoal.layout import Layout, OutsideSpace
+from shoal.layout import Layout, OutsideSpace, notice
 from shoal.types import EnvSpec, LastInfo, TimeStep
 
 _DEEPEST_INFO = 16
@@ -55,6 +55,7 @@ class PythonEnv:
         layout, self._closed = adapter.layout, False
         limit = time_limit or adapter.time_limit or EnvSpec.time_limit
         self.limit_is_default = not (time_limit or adapter.time_limit)
+        self._asked_limit = limit if limit != (adapter.time_limit or EnvSpec.time_limit) else 0
         self._last_info: dict[str, Any] = {}
         self.spec = EnvSpec(
             len(layout.agents), layout.action, limit, (), layout.observation, adapter.global_state, layout
@@ -115,8 +116,10 @@ class PythonEnv:
         if raw.global_state is not None and raw.global_state.shape != self.spec.global_state.shape:
             raise ValueError(f"its state has shape {raw.global_state.shape}, but had {self.spec.global_state.shape}")
         terminated = bool(raw.terminated)
+        if raw.truncated and not terminated and self._time < self._asked_limit:
+            notice(f"The environment truncates episodes itself before env.time_limit={self._asked_limit}.")
         return TimeStep(
-            layout.pack_observation(raw.observation),
+            layout.pack_observation(raw.observation, terminal=terminated),
             np.full(agents, reward.sum() if self.team_reward else reward.ravel(), np.float32),
             np.bool_(terminated),
             np.bool_(not terminated and (raw.truncated or self._time >= self.spec.time_limit)),
