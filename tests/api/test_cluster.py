@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 
+import jax
 import pytest
 from families import FAMILIES
 from support import assert_close_weights, lines, start, train, wait_until
@@ -74,3 +75,44 @@ def test_slurm_is_detected_and_what_is_not_covered_is_refused(monkeypatch, tmp_p
         shoal.train(settings={"num_seeds": 2}, out=tmp_path)
     with pytest.raises(shoal.UsageError, match="together"):
         shoal.train(coordinator="127.0.0.1:1", out=tmp_path)
+
+
+@pytest.fixture
+def joined(monkeypatch):
+    """What `Cluster.join` asks of JAX, with nothing bound, connected or looked up."""
+    asked = {}
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: asked.update(options))
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    addresses = {"node1": "127.0.1.1", "node2": "10.0.0.2", "localhost": "127.0.0.1", "127.0.0.1": "127.0.0.1"}
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: [(0, 0, 0, "", (addresses[host], 0))])
+    for name in [name for name in os.environ if name.startswith("SLURM") or "DEVICE" in name]:
+        monkeypatch.delenv(name)
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("layout", "place", "variables", "devices"),
+    [
+        ("1(x2)", 0, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [0, 1, 2, 3]),
+        ("1(x2)", 0, {}, []),  # JAX then hides none.
+        ("4(x2)", 3, {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}, [3]),
+        ("2(x4)", 1, {"ROCR_VISIBLE_DEVICES": "0,1,2,3"}, [2, 3]),
+        ("4(x2)", 3, {"CUDA_VISIBLE_DEVICES": "0", "SLURM_GPUS_ON_NODE": "4"}, [0]),
+        ("2(x4)", 1, {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_PER_TASK": "2"}, [0, 1]),
+        ("1(x2),3", 0, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, [0]),
+        ("1(x2)", 0, {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "JAX_LOCAL_DEVICE_IDS": "2"}, None),
+    ],
+)
+def test_slurm_tasks_share_out_the_gpus_of_their_node(layout, place, variables, devices, joined, monkeypatch):
+    slurm = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_TASKS_PER_NODE": layout, "SLURM_LOCALID": str(place)}
+    for name, value in (slurm | variables).items():
+        monkeypatch.setenv(name, value)
+    Cluster.find(None, None, None).join(None)
+    assert joined.get("local_device_ids") == devices and joined["coordinator_bind_address"] is None
+
+
+@pytest.mark.parametrize("host", ["node1", "node2", "localhost", "127.0.0.1", "[::1]"])
+def test_the_coordinator_listens_widely_only_if_its_name_hides_loopback(host, joined, capsys):
+    Cluster.find(f"{host}:29500", 2, 0).join(None)
+    assert joined["coordinator_bind_address"] == (None if host == "node1" else f"{host}:29500")
+    assert ("all addresses" in capsys.readouterr().err) == (host == "node1")
