@@ -26,7 +26,7 @@ def _entries(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, np.nd
         yield from stack(value, name, depth + 1).items() if len(value) else [(name, np.zeros(0))]
     elif isinstance(value, numbers.Real) or hasattr(value, "__array__"):
         array = np.asarray(value)
-        yield name, array.astype(float) if array.dtype.kind in "biuf" else array.astype(str).astype(object)
+        yield name, array if array.dtype.kind in "biuf" else array.astype(str).astype(object)
     elif value is not None:
         yield name, np.array(str(value).replace("\0", " "), object)
 
@@ -53,4 +53,4 @@ def stack(rows: Sequence[Any], name: str, depth: int = 0) -> dict[str, np.ndarra
 
 
 def single(value: Any, name: str) -> dict[str, np.ndarray]:
-    return dict(_entries(value, name))
+    return {key: array if array.dtype == object else array.astype(float) for key, array in _entries(value, name)}

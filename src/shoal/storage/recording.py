@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from shoal.errors import UsageError, describe, unknown
+from shoal.storage.transactions import TransactionalFile
 
 FORMAT = 1
 _CHUNK_BYTES = 2**18
@@ -40,20 +41,31 @@ def _storage(variable: Variable) -> tuple[Any, Any]:
 
 
 class RecordingWriter:
-    """Appends whole episodes. Dimensions grow as longer episodes and larger values arrive."""
+    """Appends whole episodes. Dimensions grow as longer episodes and larger values arrive.
+
+    If `append` fails, close the writer. The file then holds the earlier episodes, or is removed if there were none.
+    """
 
     def __init__(self, path: Path, attributes: Mapping[str, Any]) -> None:
-        self._file = h5py.File(path, "x", rdcc_nbytes=0)
-        self._file.attrs.update({"format_version": FORMAT, **attributes})
+        self._path, self._disk = path, TransactionalFile(path)
+        self._file = h5py.File(self._disk, "w", rdcc_nbytes=0)
+        self._attributes = {"format_version": FORMAT, **attributes}
         self._sizes: dict[str, int] = {}
         self._variables: dict[str, tuple[h5py.Dataset, tuple[str, ...]]] = {}
-        self._grow("episode", 0)
         self.episodes = 0
 
     def close(self) -> None:
-        self._file.close()
+        try:
+            with self._disk:  # Each episode was flushed and committed, so what HDF5 writes now is not needed.
+                self._file.close()
+        finally:
+            if not self.episodes:
+                self._path.unlink(missing_ok=True)
 
     def append(self, variables: Episode) -> None:
+        if not self.episodes:
+            self._file.attrs.update(self._attributes)
+            self._grow("episode", 0)
         placed = [
             self._place(name.replace("%", "%25").replace("/", "%2F"), variable) for name, variable in variables.items()
         ]
@@ -63,8 +75,9 @@ class RecordingWriter:
         for dataset, values in placed:
             if values.size:
                 dataset[(self.episodes, *map(slice, values.shape))] = values if values.ndim else values[()]
-        self.episodes += 1
         self._file.flush()
+        self._disk.commit()
+        self.episodes += 1
 
     def _place(self, name: str, variable: Variable) -> tuple[h5py.Dataset, np.ndarray]:
         """The dataset for a variable, with dimensions that are large enough, and its values at that dataset's rank."""
@@ -82,7 +95,10 @@ class RecordingWriter:
             self._grow(axis, max(1, values.shape[index]))
         if len(axes) > len(earlier_axes):
             self._create(name, variable._replace(values=values), axes, earlier, earlier_axes)
-        return self._variables[name][0], values.astype(object if is_text else self._variables[name][0].dtype)
+        dataset = self._variables[name][0]
+        if is_text or not (values.dtype.kind in "iu" and np.can_cast(values.dtype, dataset.dtype)):
+            values = values.astype(object if is_text else dataset.dtype, copy=False)
+        return dataset, values  # HDF5 widens whole numbers itself, a chunk at a time.
 
     def _create(
         self, name: str, variable: Variable, axes: tuple[str, ...], earlier: Any, earlier_axes: tuple[str, ...]
