@@ -1,16 +1,25 @@
 import os
 import signal
+import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 import xarray
 from sims import Fish
-from support import sim, toy, train
+from support import TESTS, sim, toy, train
 
 import shoal
 from shoal.cli import main
+from shoal.networks.network import Head, Network
+from shoal.settings import AlgoSettings, NetSettings
+from shoal.spaces import ArraySpec
 from shoal.storage import ragged
 from shoal.storage.recording import RecordingWriter, Variable
+from shoal.training import evaluation
+from shoal.types import Transition
+
+WATCHED = TESTS / "watched.py"
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +34,71 @@ def team(tmp_path_factory):
 def fish(tmp_path_factory):
     settings = "net.hidden=[4] net.core_size=7 num_envs=2 steps=1 eval.episodes=3"
     return train("r2d2", sim("Fish"), settings, tmp_path_factory.mktemp("fish")).path
+
+
+@pytest.fixture(scope="module")
+def eyes(tmp_path_factory):
+    settings = f"net.encoder={WATCHED}:Retina net.hidden=[4] net.core_size=3 algo.share_parameters=false num_envs=4"
+    settings += " algo.rollout_length=4 steps=1 eval.episodes=2"
+    return train("rec_ippo", f"{WATCHED}:Eyes", settings, tmp_path_factory.mktemp("eyes")).path
+
+
+def test_every_call_of_a_layer_is_recorded(eyes, tmp_path):
+    layers = "encoder.retina,encoder.light,encoder.total,hidden_0"
+    data = xarray.open_dataset(shoal.record(eyes, tmp_path / "a.h5", layers=layers))
+    retina, seen = shoal.load(eyes).params["actor"]["encoder"]["retina"], data.observation.values
+    for eye in (0, 1):
+        expected = np.einsum("etai,aio->etao", seen[..., eye, :], retina["kernel"]) + np.asarray(retina["bias"])
+        np.testing.assert_allclose(data[f"layer.encoder.retina.{eye}"], expected, atol=1e-5)
+        np.testing.assert_allclose(data[f"layer.encoder.light.{eye}"], seen[..., eye, :].sum(-1), atol=1e-5)
+    np.testing.assert_allclose(data["layer.encoder.total"], seen.sum(-2), atol=1e-5)
+    assert data["layer.hidden_0"].shape[2:] == (2, 4) and data.attrs["format_version"] == 1
+
+
+def test_an_encoder_of_several_views_is_captured_for_each():
+    net, views = NetSettings(encoder=f"{WATCHED}:Retina", hidden=()), np.arange(24.0).reshape(2, 1, 2, 2, 3)
+    network = Network(net, AlgoSettings(), [Head("head", 1, 1.0)], ArraySpec((2, 3), "float32"), agents=1, views=2)
+    layers = network.apply(network.init(jax.random.PRNGKey(0)), views, capture=True).layers
+    np.testing.assert_array_equal(np.stack(layers["encoder.light"], -1), views.sum(-1).reshape(2, 1, 4))
+
+
+def test_agents_with_their_own_parameters_can_be_silenced_and_compiled(eyes, tmp_path):
+    data, policy = xarray.open_dataset(shoal.record(eyes, tmp_path / "a.h5", silence="1")), shoal.load(eyes)
+    assert (abs(data.hidden).max(["episode", "time", "agent"]) == 0).values.tolist() == [False, True, False]
+    assert shoal.evaluate(eyes, silence="1")["returns"] == data.episode_return.values.tolist()
+    step = jax.jit(lambda observation: policy.apply(policy.params, observation, policy.initial_carry()))
+    hidden = step(data.observation.values[0, 0])[2]["hidden"]
+    np.testing.assert_allclose(hidden[:, ::2], data.hidden[0, 0, :, ::2], atol=1e-5)
+
+
+def test_long_episodes_that_do_not_fit_together_give_the_same_recording(eyes, tmp_path, monkeypatch):
+    options = {"settings": {"env.length": 140}, "episodes": 5}
+    together = xarray.open_dataset(shoal.record(eyes, tmp_path / "a.h5", **options))
+    monkeypatch.setattr(evaluation, "_MOST_KEPT_BYTES", 50_000, raising=False)
+    apart = xarray.open_dataset(shoal.record(eyes, tmp_path / "b.h5", **options))
+    xarray.testing.assert_equal(*(data.drop_vars("steps_per_second") for data in (together, apart)))
+
+    # The critic and the replayed policy remember across the pieces in which an episode is read.
+    policy, seen = shoal.load(eyes), together.observation.values[0, :140, None]
+    episode = Transition(
+        shoal.TimeStep(seen, alive=np.ones((140, 1, 2), bool)), np.arange(140)[:, None] == 0, {}, None, {}, None
+    )
+    values = jax.jit(policy._algorithm.value)(policy.params, episode)
+    np.testing.assert_allclose(together.value[0, :140], values[:, 0], atol=1e-5)
+    replayed = xarray.open_dataset(shoal.record(eyes, tmp_path / "c.h5", replay=tmp_path / "a.h5"))
+    np.testing.assert_allclose(replayed.hidden, together.hidden, atol=1e-5)
+
+
+def test_recording_an_episode_takes_memory_in_proportion(tmp_path):
+    settings = "net.hidden=[4] num_envs=2 algo.rollout_length=4 steps=1 eval.episodes=1"
+    run = train("ppo", f"{WATCHED}:Static", settings, tmp_path / "run").path
+    peaks = []
+    for length in (10, 10, 1000):
+        tracemalloc.start()
+        shoal.record(run, tmp_path / f"{len(peaks)}.h5", {"env.length": length})
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 8 * 1000 * 40 * 40
 
 
 def test_dimensions_rows_and_pairing(team, tmp_path):

@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from shoal import spaces
+from shoal.algorithm import Algorithm
+from shoal.algorithms.ppo import PPO
 from shoal.api.loading import LoadedPolicy
 from shoal.errors import UsageError, unknown
 from shoal.networks.policies import NetworkPolicy
@@ -17,6 +20,8 @@ from shoal.training.compiling import Program
 from shoal.types import Carry, Control, TimeStep, Transition, Tree
 
 Units = str | Iterable[int] | None
+_LONGEST_PIECE = 128
+_MOST_PIECE_BYTES = 2**21
 
 
 def _blank(loaded: LoadedPolicy) -> TimeStep:
@@ -51,6 +56,7 @@ class Probe:
 
     def __init__(self, loaded: LoadedPolicy, silence: np.ndarray | None, layers: Sequence[str]) -> None:
         self._loaded, self._policy, self._silence, self._layers = loaded, loaded._algorithm.policy, silence, layers
+        self._algorithm, self._weights = loaded._algorithm, jax.device_put(loaded.params)
         self._programs: dict[Any, Program] = {}
         if layers:
             offered = jax.eval_shape(lambda: self._capture(loaded.params, loaded.initial_carry(), _blank(loaded)))
@@ -59,44 +65,77 @@ class Probe:
                     raise unknown("layer", name, offered)
 
     def read_out(self, steps: Transition, value: bool) -> dict[str, np.ndarray]:
-        """The chosen layers, and the critic's value."""
-        return self._padded(self._read_out, steps, value)
+        """The chosen layers, and the critic's value. The calls of a layer that has several are numbered from 0."""
+        layers = self._in_pieces(self._read_layers, {}, steps) if self._layers else {}
+        values = self._values(steps) if value else None
+        return dict(spaces.leaves(layers, "layer")) | ({} if values is None else {"value": values[:, 0]})
 
     def open_loop(self, steps: Transition, forced: bool) -> Transition:
         """The policy's response to `steps.before`. If `forced`, it remembers `steps.action` rather than its own."""
-        return self._padded(self._open_loop, steps, forced)
+        carry, action, extras = self._in_pieces(self._open_loop, self._policy.initial_carry(), steps, forced)
+        return steps._replace(carry=carry, action=action, extras=extras)
 
-    def _padded(self, function: Any, steps: Transition, option: bool) -> Tree:
-        """Episodes are padded to one of a few lengths, so that few programs are compiled."""
-        length, size = len(steps.first), 128
-        while size < length:
-            size *= 4
+    def _values(self, steps: Transition) -> np.ndarray | None:
+        algorithm, method = self._algorithm, type(self._algorithm).value
+        if method is Algorithm.value:
+            return None
+        if isinstance(algorithm, PPO) and method is PPO.value:
+            return self._in_pieces(self._ppo_value, trees.repeat(algorithm.critic.network.initial_carry(), 1), steps)
+        # `Algorithm.value` takes no carry, so a critic that might remember must be given the whole episode.
+        forgets = method.__module__.startswith("shoal.") and algorithm.config.critic.core == "none"
+        return self._in_pieces(self._value, {}, steps, whole=not forgets)
+
+    def _in_pieces(self, function: Any, carry: Carry, steps: Transition, *options: bool, whole: bool = False) -> Tree:
+        """Scans `function(weights, carry, piece, *options) -> (carry, rows)` over an episode.
+
+        Pieces bound the memory that a network's layers take. They are padded, so that few programs are compiled.
+        """
         steps = Transition(steps.before._replace(info=None), steps.first, steps.carry, steps.action, {}, None)  # type: ignore[arg-type]
-        steps = jax.tree.map(lambda rows: np.pad(rows, [(0, size - length)] + [(0, 0)] * (rows.ndim - 1)), steps)
+        length = len(steps.first)
+        size = max(1, min(_LONGEST_PIECE, _MOST_PIECE_BYTES * length // trees.size_in_bytes(steps)))
+        while whole and size < length:
+            size *= 2
         program = self._programs.setdefault(
-            (function, size, option), Program(lambda *inputs: function(*inputs, option))
+            (function, size, options), Program(lambda *inputs: function(*inputs, *options))
         )
-        return jax.tree.map(lambda rows: np.asarray(rows)[:length], program(self._loaded.params, steps))
+        results = None
+        for start in range(0, length, size):
+            carry, rows = program(self._weights, carry, _padded(trees.take(steps, slice(start, start + size)), size))
+            if start == 0:
+                results = jax.tree.map(lambda leaf: np.empty((length, *leaf.shape[1:]), leaf.dtype), rows)
+            for result, leaf in zip(jax.tree.leaves(results), jax.tree.leaves(rows), strict=True):
+                result[start : start + size] = np.asarray(leaf)[: length - start]
+        return results
 
     def _capture(self, weights: Tree, carry: Carry, timestep: TimeStep) -> dict[str, Any]:
         if not isinstance(self._policy, NetworkPolicy):
             return {}
         return self._policy.perceive(weights, carry, timestep, self._silence, capture=True).layers
 
-    def _read_out(self, weights: Tree, steps: Transition, with_value: bool) -> dict[str, Any]:
-        layers = jax.vmap(self._capture, (None, 0, 0))(weights, steps.carry, steps.before) if self._layers else {}
-        value = self._loaded._algorithm.value(weights, trees.take(steps, (slice(None), None))) if with_value else None
-        return {f"layer.{name}": layers[name] for name in self._layers} | (
-            {} if value is None else {"value": value[:, 0]}
-        )
+    def _read_layers(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:
+        layers = jax.vmap(self._capture, (None, 0, 0))(weights, steps.carry, steps.before)
+        return carry, {name: layers[name] for name in self._layers}
 
-    def _open_loop(self, weights: Tree, steps: Transition, forced: bool) -> Transition:
-        def advance(carry: Carry, step: Transition) -> tuple[Carry, Transition]:
+    def _value(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:
+        return carry, self._algorithm.value(weights, trees.take(steps, (slice(None), None)))
+
+    def _ppo_value(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:
+        assert isinstance(self._algorithm, PPO)
+        critic, steps = self._algorithm.critic, trees.take(steps, (slice(None), None))
+        values, carries = critic.value(weights["critic"], critic.view(weights, steps.before), carry, steps.first)
+        return trees.take(carries, -1), values
+
+    def _open_loop(self, weights: Tree, carry: Carry, steps: Transition, forced: bool) -> tuple[Carry, Tree]:
+        def advance(carry: Carry, step: Transition) -> tuple[Carry, Tree]:
             after, action, extras = self._policy.act(
                 weights, carry, step.before, keys.roots(0)[0], Control(silence=self._silence)
             )
             if forced and isinstance(self._policy, NetworkPolicy):
                 after = self._policy.remember(after, step.action)
-            return after, step._replace(carry=carry, action=action, extras=extras)
+            return after, (carry, action, extras)
 
-        return jax.lax.scan(advance, self._policy.initial_carry(), steps)[1]
+        return jax.lax.scan(advance, carry, steps)
+
+
+def _padded(steps: Transition, length: int) -> Transition:
+    return jax.tree.map(lambda rows: np.pad(rows, [(0, length - len(rows))] + [(0, 0)] * (rows.ndim - 1)), steps)

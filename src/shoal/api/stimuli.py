@@ -62,7 +62,8 @@ def _find(episode: Episode, name: str, specs: Tree, leading: tuple[int, ...]) ->
     ):
         return None
     return jax.tree.unflatten(
-        jax.tree.structure(specs), [episode[path].values.astype(leaf.dtype) for path, leaf in wanted.items()]
+        jax.tree.structure(specs),
+        [episode[path].values.astype(leaf.dtype, copy=False) for path, leaf in wanted.items()],
     )
 
 

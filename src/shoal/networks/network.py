@@ -30,7 +30,8 @@ class Output(NamedTuple):
     """After each step."""
     hidden: Array
     """The core's output, or the last hidden layer if there is no core."""
-    layers: dict[str, Array]
+    layers: dict[str, Array | tuple[Array, ...]]
+    """A layer that was called several times has a tuple, in the order of the calls."""
 
 
 class _Stack(nn.Module):
@@ -132,16 +133,24 @@ class Network:
                 capture_intermediates=capture,
                 mutable=["intermediates"],
             )
-            layers = _layers(captured.get("intermediates", {}), math.prod(shape))
+            layers = _layers(captured.get("intermediates", {}), math.prod(shape), self._views)
             return trees.split_axis(output._replace(layers=layers), shape)
 
         if not self.separate:
             return run(params, views, contexts, memory, starts)
         agent = len(leading) - 1
+        # `vmap` would hand NumPy arrays unconverted to the layers' custom derivatives, which `jit` then refuses.
+        params = jax.tree.map(jnp.asarray, params)
         return jax.vmap(run, (0, agent, agent, agent - 1, agent), agent)(params, views, contexts, memory, starts)
 
 
-def _layers(intermediates: dict[str, Any], rows: int) -> dict[str, Array]:
-    """Each submodule's output, and anything sown, by dotted name."""
-    found = {".".join(path).removesuffix(".__call__"): calls[-1] for path, calls in flatten_dict(intermediates).items()}
-    return {name: value for name, value in found.items() if getattr(value, "shape", ())[:1] == (rows,)}
+def _layers(intermediates: dict[str, Any], rows: int, views: int) -> dict[str, Array | tuple[Array, ...]]:
+    """Each submodule's output, and anything sown, by dotted name. The encoder counts as called once for each view."""
+    layers = {}
+    for path, stored in flatten_dict(intermediates).items():
+        calls = stored if isinstance(stored, tuple) else (stored,)  # `sow` with a `reduce_fn` keeps a single value.
+        joined = views if path[0] == "encoder" else 1
+        if calls and all(getattr(call, "shape", ())[:1] == (rows * joined,) for call in calls):
+            calls = tuple(call[view::joined] for view in range(joined) for call in calls)
+            layers[".".join(path).removesuffix(".__call__")] = calls if len(calls) > 1 else calls[0]
+    return layers
