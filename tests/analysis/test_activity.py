@@ -1,5 +1,6 @@
 """Analyses of a recording whose structure is planted."""
 
+import csv
 import json
 
 import numpy as np
@@ -33,6 +34,7 @@ def planted(tmp_path_factory):
                 "reward": Variable(reward[:, None] * 1.0, ("time", "agent")),
                 "info.both": Variable(np.stack([time, speed], -1), ("time",)),
                 f"episode.{HOSTILE}": Variable(np.array(["left", "right"][cue], object)),
+                "episode.formula": Variable(np.array(["=SUM(1)", "-2+3"][cue], object)),
                 "length": Variable(np.array(len(time)), complete=True),
             }
         )
@@ -75,3 +77,9 @@ def test_the_page_renders_in_a_browser_and_names_stay_text(planted, tmp_path):
 def test_an_unknown_variable_exits_2(planted, variable, message, tmp_path, capsys):
     assert main(["inspect", str(planted), "--decode", variable, "--out", str(tmp_path / "a.html")]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "a.html").exists()
+
+
+def test_exported_levels_stay_text(planted, tmp_path):
+    shoal.inspect(planted, tmp_path / "a.html", decode="episode.formula", export=tmp_path)
+    rows = list(csv.DictReader((tmp_path / "tuning.csv").read_text().splitlines()))
+    assert [row["level"] for row in rows] == ["'-2+3", "'=SUM(1)"] and float(rows[1]["unit_0"]) < -2

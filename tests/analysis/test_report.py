@@ -1,10 +1,13 @@
+import csv
 import itertools
 import json
+import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
 from scipy import stats
-from support import in_browser
+from support import TESTS, in_browser
 
 import shoal
 from shoal.analysis import statistics
@@ -14,7 +17,7 @@ from shoal.storage.run import RunFolder
 HOSTILE = "<img/src=x/onerror=document.title=1>[bold]$\\frac{$"
 
 
-def fake_run(path, score, seed, environment="suite/a", **settings):
+def fake_run(path, score, seed, environment="suite/a", steps=None, extra="win_rate", actions=2, **settings):
     folder = RunFolder(path)
     settings = {
         "algorithm": "ppo",
@@ -23,12 +26,21 @@ def fake_run(path, score, seed, environment="suite/a", **settings):
         "devices": seed + 1,
         "algo.lr": 0.1,
     } | settings
-    folder.create(settings, shoal.EnvSpec(1, shoal.Discrete(2)), {})
-    for step in (1, 2):
-        folder.append(
-            {"step": 100 * step + seed, "seconds": step, "eval/return": score * step / 2, "eval/win_rate": 0.5}
-        )
-    folder.write_summary({"absolute": {"step": 200, "return": score + 1, "episodes": 3}})
+    folder.create(settings, shoal.EnvSpec(1, shoal.Discrete(actions)), {})
+    for step in steps or (100 + seed, 200 + seed):
+        rounded = step // 100
+        folder.append({"step": step, "seconds": rounded, "eval/return": score * rounded / 2, f"eval/{extra}": 0.5})
+    folder.write_summary({"absolute": {"step": 200, "return": score + 1, extra: 0.25, "episodes": 3}})
+
+
+def seeds_by_method(report):
+    return {(row["task"], row["method"]): int(row["seeds"]) for row in report.tables["Final scores"]}
+
+
+def exported(folder):
+    """The marl-eval file for the runs in `folder`, and the report's notes."""
+    notes = shoal.report(folder, folder / "a.html", marl_eval=folder / "a.json").notes
+    return json.loads((folder / "a.json").read_text()), " ".join(notes)
 
 
 def test_statistics_match_values_computed_another_way():
@@ -70,6 +82,7 @@ def test_a_mix_of_runs(tmp_path, capsys):
     assert main(["report", str(tmp_path / "runs"), *map(str, files)]) == 0
     printed = capsys.readouterr().out
     assert HOSTILE in printed and "too few seeds" in printed and "repeats the seed" in printed
+    assert "was not run on b, and is left out" in printed
 
     tables = shoal.report(tmp_path / "runs", tmp_path / "b.html").tables
     scores = {(row["task"], row["method"]): (row["seeds"], row["IQM"]) for row in tables["Final scores"]}
@@ -79,7 +92,7 @@ def test_a_mix_of_runs(tmp_path, capsys):
     assert json.loads((tmp_path / "a.json").read_text())["suite"]["b"]["ppo algo.lr=0.2"]["seed_1"] == {
         "step_1": {"step_count": 101, "return": [15], "win_rate": [0.5]},
         "step_2": {"step_count": 201, "return": [30], "win_rate": [0.5]},
-        "absolute_metrics": {"return": [31]},
+        "absolute_metrics": {"return": [31], "win_rate": [0.25]},
     }
     assert {"curves-1.pdf", "curves-2.csv", "scores.csv"} <= {path.name for path in (tmp_path / "figures").iterdir()}
 
@@ -88,3 +101,106 @@ def test_a_mix_of_runs(tmp_path, capsys):
     assert len(widths) == 3 and min(widths) > 500
     with pytest.raises(shoal.UsageError, match="Did you mean 'eval/win_rate'"):
         shoal.report(tmp_path / "runs", tmp_path / "c.html", metric="eval/winrate")
+
+
+def test_marl_eval_gets_the_same_steps_runs_and_metrics_everywhere(tmp_path):
+    for seed in (0, 1):
+        fake_run(tmp_path / f"a{seed}", 2, seed, steps=(100, 200, 300, 400, 500, 600, 650), label="net=[4,4]")
+        fake_run(tmp_path / f"b{seed}", 4 + seed, seed + 7, steps=(200, 400, 600, 800), label="NET=[4;4]", extra="x")
+    document, notes = exported(tmp_path)
+    methods = document["suite"]["a"]
+    assert list(methods) == ["net=[4;4]", "NET=[4;4] (2)"]
+    for runs, scores in zip(methods.values(), ((2, 2), (4, 5)), strict=True):
+        assert runs == {
+            f"run_{index}": {f"step_{n}": {"step_count": 200 * n, "return": [score * n]} for n in (1, 2, 3)}
+            | {"absolute_metrics": {"return": [score + 1]}}
+            for index, score in enumerate(scores)
+        }
+    assert all(part in notes for part in ("every 200 steps, up to 600", "lacks win_rate", "lacks x", "seeds differ"))
+
+
+def test_marl_eval_compares_last_evaluations_if_a_run_has_no_absolute_metrics(tmp_path):
+    for seed in (0, 1):
+        fake_run(tmp_path / f"{seed}", 5, seed)
+    (tmp_path / "1/summary.json").unlink()
+    document, notes = exported(tmp_path)
+    assert [run["absolute_metrics"]["return"] for run in document["suite"]["a"]["ppo"].values()] == [[5], [5]]
+    assert "has no absolute metrics" in notes
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        ([{"label": "b"}, {"label": "b"}], "'ppo' has 1 on a and 'b' has 2"),
+        ([{"label": "b", "environment": "suite/b"}], "was not run on"),
+        ([{"label": "b", "steps": (1000, 2000)}], "ends at step 200"),
+    ],
+)
+def test_what_marl_eval_cannot_read_is_refused(others, message, tmp_path):
+    for seed, options in enumerate([{}, *others]):
+        fake_run(tmp_path / f"runs/{seed}", 1, seed, **options)
+    with pytest.raises(shoal.UsageError, match=message):
+        shoal.report(tmp_path / "runs", tmp_path / "new/a.html", export=tmp_path / "x", marl_eval=tmp_path / "a.json")
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_runs_are_found_once_at_any_depth(tmp_path):
+    study = tmp_path / "study"
+    for seed, place in enumerate(["top", "a/b/[c]/deep", "top/nested", "../linked", "../outside"]):
+        fake_run((study / place).resolve(), 1, seed)
+    fake_run(study / "a/several", 0, 10, num_seeds=3)
+    for seed in (10, 11):
+        fake_run(study / f"a/several/seed-{seed}", 1, seed)
+    for name, target in {
+        "loop": study,
+        "again": study / "top",
+        "link": "../../linked",
+        "up": tmp_path,
+        "x": "x",
+    }.items():
+        (study / "a" / name).symlink_to(target)
+    (study / "foreign").mkdir()
+    (study / "foreign/run.json").write_text("{}")
+    report = shoal.report(study, tmp_path / "a.html")
+    assert seeds_by_method(report) == {("suite/a", "ppo"): 6}
+    left_out = {note.split()[0].removeprefix(f"{study}/") for note in report.notes}
+    assert left_out == {"a/up", "a/x", "a/several/seed-12", "foreign"}
+
+
+@pytest.mark.parametrize("actions", [2, 3])
+def test_conventions_part_runs_only_if_their_specs_differ(actions, tmp_path):
+    fake_run(tmp_path / "old", 1, 0, conventions=1)
+    fake_run(tmp_path / "new", 1, 1, conventions=2, actions=actions)
+    report = shoal.report(tmp_path, tmp_path / "a.html")
+    apart = {("suite/a conventions=1", "ppo"): 1, ("suite/a conventions=2", "ppo"): 1}
+    assert seeds_by_method(report) == ({("suite/a", "ppo"): 2} if actions == 2 else apart)
+    assert ("pooled" if actions == 2 else "kept apart") in report.notes[0]
+
+
+def test_a_run_in_format_1_is_pooled_with_its_like(tmp_path):
+    old = RunFolder(shutil.copytree(TESTS / "fixtures/v1/sac", tmp_path / "old"))
+    new = RunFolder(tmp_path / "new")
+    new.create(old.settings() | {"seed": 99, "conventions": 2}, old.spec(), {})
+    new.append(old.metrics()[-1])
+    assert list(seeds_by_method(shoal.report(tmp_path, tmp_path / "a.html")).values()) == [2]
+
+
+def test_exported_names_stay_text_and_numbers_stay_numbers(tmp_path):
+    labels = ["=SUM(1)", "+1", "-1", "@a", "\t=1", "\r=1", " =1"]
+    for index, label in enumerate([*labels, "a=1"]):
+        fake_run(tmp_path / f"{index}", -3, 0, label=label)
+    shoal.report(tmp_path, tmp_path / "a.html", export=tmp_path)
+    with (tmp_path / "scores.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["method"] for row in rows] == [*(f"'{label}" for label in labels), "a=1"]
+    assert {row["IQM"] for row in rows} == {"-3.0"}
+
+
+def test_a_bootstrap_over_many_seeds_takes_little_memory():
+    scores = np.random.default_rng(0).random((60, 150))
+    tracemalloc.start()
+    statistics.bootstrap(statistics.interquartile_mean, [scores])
+    statistics.bootstrap(statistics.probability_of_improvement, scores[:2])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 150e6

@@ -16,7 +16,10 @@ _TRAJECTORIES = 60
 _CURVES = 6
 
 
-def write(path: Path, out: Path, variable: str, event: str | None, agent: int, export: Path | None) -> None:
+def render(
+    path: Path, out: Path, variable: str, event: str | None, agent: int, export: Path | None
+) -> list[tuple[Path, bytes]]:
+    """The page and its exports, as files to write."""
     hidden, values = activity.read_hidden(path, agent), activity.read_values(path, variable, agent)
     with Recording(path) as recording:
         settings, attributes, names = recording.settings, recording.attributes, recording.names
@@ -38,13 +41,8 @@ def write(path: Path, out: Path, variable: str, event: str | None, agent: int, e
             _tuning(activity.tuning(path, variable, agent=agent), values.label),
             _decoding(activity.decode(path, variable, agent=agent), values.label),
         ]
-        pages.write(
-            out,
-            f"{settings.get('label') or settings['algorithm']} on {settings['environment']}",
-            facts,
-            sections,
-            export,
-        )
+        title = f"{settings.get('label') or settings['algorithm']} on {settings['environment']}"
+        return pages.render(out, title, facts, sections, export)[0]
 
 
 def _rows(table: np.ndarray, prefix: str, **labels: Any) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,22 +10,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from shoal.analysis import statistics
-from shoal.analysis.grouping import Run
+from shoal.analysis.finding import Run
+from shoal.analysis.grouping import Tasks
 from shoal.analysis.pages import Section
 from shoal.analysis.statistics import Estimate, bootstrap, interquartile_mean
 
-Tasks = dict[str, dict[str, list[Run]]]
 _TOO_FEW = f"too few seeds (needs {statistics.FEWEST_SEEDS})"
-
-
-def curve(run: Run, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    points = [(line["step"], line[metric]) for line in run.metrics if line.get(metric) is not None]
-    x, y = np.reshape(points, (-1, 2)).T
-    return x, y
+_MOST_METHODS_PAIRED = 50
 
 
 def _scores(runs: list[Run], metric: str) -> np.ndarray:
-    return np.array([curve(run, metric)[1][-1] for run in runs])
+    return np.array([run.curve(metric)[1][-1] for run in runs])
 
 
 def _section(
@@ -95,10 +91,16 @@ def aggregate(tasks: Tasks, metric: str, colours: dict[str, str]) -> Section:
 
 
 def improvement(tasks: Tasks, metric: str, methods: list[str]) -> Section:
+    by_task = [{name: _scores(runs, metric) for name, runs in found.items()} for found in tasks.values()]
+    pairs, limit = list(itertools.combinations(methods, 2)), ""
+    if len(methods) > _MOST_METHODS_PAIRED:
+        leaders = {max(found, key=lambda name: float(interquartile_mean(found[name]))) for found in by_task}
+        pairs = [pair for pair in pairs if leaders.intersection(pair)]
+        limit = f" With over {_MOST_METHODS_PAIRED} methods, only pairs that include the best of a task are listed."
     rows = []
-    for pair in itertools.combinations(methods, 2):
-        if shared := [found for found in tasks.values() if set(pair) <= set(found)]:
-            scores = [_scores(found[name], metric) for name in pair for found in shared]
+    for pair in pairs:
+        if shared := [found for found in by_task if all(name in found for name in pair)]:
+            scores = [found[name] for name in pair for found in shared]
             rows.append(
                 (
                     {"method": pair[0], "against": pair[1], "tasks": len(shared)},
@@ -112,7 +114,7 @@ def improvement(tasks: Tasks, metric: str, methods: list[str]) -> Section:
     return _section(
         "improvement",
         "Probability of improvement",
-        caption if rows else "No two methods share a task.",
+        caption + limit if rows else "No two methods share a task.",
         "probability",
         rows,
     )
@@ -124,10 +126,10 @@ def learning_curves(
     figure, numbers, handles = Figure((10, 3.5 + 0.2 * len(methods))), [], []
     by_steps, by_time = figure.subplots(1, 2, sharey=True)
     for method, runs in methods.items():
-        grid, table = statistics.on_common_grid([curve(run, metric) for run in runs])
+        grid, table = statistics.on_common_grid([run.curve(metric) for run in runs])
         estimate = bootstrap(interquartile_mean, [table]) if len(grid) else Estimate(grid, grid, grid)
         # Seeds' own times may not overlap at all, since only the first compiles. Their steps do.
-        seconds = np.mean([np.interp(grid, *curve(run, "seconds")) for run in runs], 0)
+        seconds = np.mean([np.interp(grid, *run.curve("seconds")) for run in runs], 0)
         for axes, x in ((by_steps, grid), (by_time, seconds)):
             (line,) = axes.plot(x, estimate.value, color=colours[method], marker="o" * (len(grid) == 1))
             axes.fill_between(x, estimate.low, estimate.high, color=colours[method], alpha=0.2, linewidth=0)
@@ -137,7 +139,7 @@ def learning_curves(
             {"method": method, **dict(zip(columns, row, strict=True))}
             for row in zip(grid, seconds, *estimate, strict=True)
         ]
-    budgets = [run.metrics[-1]["step"] for runs in methods.values() for run in runs]
+    budgets = [run.steps[-1] for runs in methods.values() for run in runs]
     by_steps.set(
         xlabel="environment steps", ylabel=metric, xscale="log" if max(budgets) > 30 * min(budgets) else "linear"
     )
@@ -156,41 +158,13 @@ def _wrapped(name: str) -> str:
     return textwrap.fill(name, 60, max_lines=3)
 
 
-def sections(tasks: Tasks, metric: str) -> list[Section]:
+def sections(tasks: Tasks, metric: str) -> Iterator[Section]:
     methods = list(dict.fromkeys(name for found in tasks.values() for name in found))
     colours = {name: f"C{index}" for index, name in enumerate(methods)}
-    return [
-        final_scores(tasks, metric),
-        *([aggregate(tasks, metric, colours)] if len(tasks) > 1 else []),
-        *(learning_curves(index, task, found, metric, colours) for index, (task, found) in enumerate(tasks.items(), 1)),
-        *([improvement(tasks, metric, methods)] if len(methods) > 1 else []),
-    ]
-
-
-def marl_eval(tasks: Tasks) -> dict[str, Any]:
-    """The layout of Gorsane et al. 2022: environment, task, algorithm, seed, and then each evaluation."""
-
-    def listed(scores: dict[str, Any]) -> dict[str, list[float]]:
-        return {
-            name: [value]
-            for name, value in scores.items()
-            if "/" not in name and name not in ("step", "episodes") and value is not None
-        }
-
-    def seed(run: Run) -> dict[str, Any]:
-        evaluations = {
-            f"step_{index}": {"step_count": line["step"]}
-            | listed({key[5:]: value for key, value in line.items() if key.startswith("eval/")})
-            for index, line in enumerate(run.metrics, 1)
-        }
-        absolute = (run.summary or {}).get("absolute")
-        return evaluations | ({"absolute_metrics": listed(absolute)} if absolute else {})
-
-    document: dict[str, Any] = {}
-    for task, methods in tasks.items():
-        suite, _, name = task.partition("/")
-        suite, name = (suite, name) if suite.isalnum() and name and ".py:" not in task else ("custom", task)
-        document.setdefault(suite, {})[name] = {
-            method: {f"seed_{run.settings['seed']}": seed(run) for run in runs} for method, runs in methods.items()
-        }
-    return document
+    yield final_scores(tasks, metric)
+    if len(tasks) > 1:
+        yield aggregate(tasks, metric, colours)
+    for index, (task, found) in enumerate(tasks.items(), 1):
+        yield learning_curves(index, task, found, metric, colours)
+    if len(methods) > 1:
+        yield improvement(tasks, metric, methods)

@@ -1,54 +1,26 @@
 """Sorting runs into tasks and methods. Runs are pooled as seeds only if their settings otherwise match."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal import syntax
-from shoal.errors import UsageError
-from shoal.storage.run import RunFolder
+from shoal.analysis.finding import Run
+from shoal.settings import CONVENTIONS
 
 Item = TypeVar("Item")
-_INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "log", "checkpoint")
-"""Settings that do not make a different condition."""
+Tasks = dict[str, dict[str, list[Run]]]
+"""Task, then method, then one run for each seed."""
+_INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "log", "checkpoint", "conventions")
+"""Settings that do not make a different condition. `conventions` does if it changes the environment's spec."""
 
 
-@dataclass(frozen=True)
-class Run:
-    path: Path
-    settings: dict[str, Any]
-    metrics: list[dict[str, Any]]
-    summary: dict[str, Any] | None
-
-    def part(self, task: bool) -> dict[str, str]:
-        """The settings that make its task, or those that make its method."""
-        heads = {key: key.partition(".")[0] for key in self.settings}
-        keys = [
-            key for key, head in heads.items() if head not in _INCIDENTAL and (head in ("environment", "env")) == task
-        ]
-        return {key: syntax.show(self.settings[key]) for key in keys if self.settings[key] is not None}
-
-
-def find_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
-    """Each seed of each run, or of the runs in a folder, with notes on those that are left out or unfinished."""
-    folders: dict[Path, RunFolder] = {}
-    for path in map(Path, paths):
-        inside = [] if RunFolder(path).exists() else [found.parent for found in sorted(path.glob("*/run.json"))]
-        for folder in map(RunFolder, inside or [path]):
-            folders |= {seed.path.resolve(): seed for seed in folder.seeds()}
-    runs, notes = [], []
-    for folder in folders.values():
-        if not (metrics := folder.metrics()):
-            notes.append(f"{folder.path} has no evaluation yet, and is left out.")
-            continue
-        runs.append(Run(folder.path, folder.settings(), metrics, folder.summary()))
-        if runs[-1].summary is None:
-            notes.append(f"{folder.path} is unfinished. Its score is from step {metrics[-1]['step']:,}.")
-    if not runs:
-        raise UsageError("None of these runs has been evaluated yet, so there is nothing to report.")
-    return runs, notes
+def _part(run: Run, task: bool) -> dict[str, str]:
+    """The settings that make its task, or those that make its method."""
+    heads = {key: key.partition(".")[0] for key in run.settings}
+    keys = [key for key, head in heads.items() if head not in _INCIDENTAL and (head in ("environment", "env")) == task]
+    return {key: syntax.show(run.settings[key]) for key in keys if run.settings[key] is not None}
 
 
 def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, list[Item]]:
@@ -64,23 +36,45 @@ def _named(runs: Sequence[Run], task: bool) -> dict[str, list[Run]]:
     def stem(run: Run) -> str:
         return str(run.settings["environment"] if task else run.settings.get("label") or run.settings["algorithm"])
 
-    named = {}
+    named: dict[str, list[Run]] = {}
     for name, namesakes in _split(runs, stem).items():
-        groups = _split(namesakes, lambda run: frozenset(run.part(task).items()))
+        groups = _split(namesakes, lambda run: frozenset(_part(run, task).items()))
         for settings, group in groups.items():
             differing = sorted(settings - frozenset.intersection(*groups))
-            named[" ".join([name, *(f"{key}={value}" for key, value in differing)])] = group
+            named[unused(" ".join([name, *(f"{key}={value}" for key, value in differing)]), named)] = group
     return named
 
 
-def group(runs: Sequence[Run]) -> tuple[dict[str, dict[str, list[Run]]], list[str]]:
-    """Task, then method, then one run for each seed; and notes on repeated seeds, which would fake precision."""
-    tasks, notes = {name: _named(same, task=False) for name, same in _named(runs, task=True).items()}, []
+def unused(name: str, taken: Iterable[str], fold: Callable[[str], str] = str) -> str:
+    """`name`, numbered if that is needed to tell it from the names `taken`, once each has been through `fold`."""
+    folded = set(map(fold, taken))
+    candidates = itertools.chain([name], (f"{name} ({number})" for number in itertools.count(2)))
+    return next(candidate for candidate in candidates if fold(candidate) not in folded)
+
+
+def _by_conventions(task: str, runs: list[Run]) -> tuple[dict[str, list[Run]], list[str]]:
+    """Runs that read their environment by different conventions share a task only if their specs are equal."""
+    groups = dict(sorted(_split(runs, lambda run: run.settings.get("conventions", CONVENTIONS)).items()))
+    if len(groups) == 1:
+        return {task: runs}, []
+    mixed = f"{task} has runs with " + " and ".join(f"conventions={number}" for number in groups)
+    if all(run.spec == runs[0].spec for run in runs):
+        return {task: runs}, [f"{mixed}. Their stored specs are equal, so they are pooled where all else matches."]
+    apart = {f"{task} conventions={number}": group for number, group in groups.items()}
+    return apart, [f"{mixed}. Their stored specs differ, so they are kept apart."]
+
+
+def group(runs: Sequence[Run]) -> tuple[Tasks, list[str]]:
+    """Also gives notes on mixed conventions, and on repeated seeds, which would fake precision."""
+    tasks: Tasks = {}
+    notes = []
+    for task, namesakes in _named(runs, task=True).items():
+        groups, remarks = _by_conventions(task, namesakes)
+        tasks |= {name: _named(same, task=False) for name, same in groups.items()}
+        notes += remarks
     for methods in tasks.values():
         for name, members in methods.items():
-            by_seed = _split(
-                sorted(members, key=lambda run: -run.metrics[-1]["step"]), lambda run: run.settings["seed"]
-            )
+            by_seed = _split(sorted(members, key=lambda run: -run.steps[-1]), lambda run: run.settings["seed"])
             notes += [
                 f"{run.path} repeats the seed of {same[0].path}, and is left out."
                 for same in by_seed.values()

@@ -2,10 +2,12 @@
 
 import base64
 import csv
+import gc
 import io
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,8 @@ _STYLE = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
+_FIGURES_BETWEEN_COLLECTIONS = 16
 
 
 @dataclass
@@ -44,22 +48,43 @@ def style() -> Iterator[None]:
         yield
 
 
-def _png(figure: Figure) -> str:
+def _saved(figure: Figure, **options: Any) -> bytes:
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=150)
-    return base64.b64encode(image.getvalue()).decode()
+    figure.savefig(image, **options)
+    return image.getvalue()
 
 
-def write(out: Path, title: str, facts: Sequence[str], sections: Sequence[Section], export: Path | None) -> None:
-    template = files("shoal.analysis").joinpath("page.html").read_text("utf-8")
-    page = jinja2.Template(template, autoescape=True).render(title=title, facts=facts, sections=sections, png=_png)
-    for section in sections if export else ():
-        assert export
+def _inert(cell: Any) -> Any:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front. Numbers stay as they are."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    text, headings = io.StringIO(newline=""), list(rows[0])
+    writer = csv.writer(text)
+    writer.writerow(map(_inert, headings))
+    writer.writerows([_inert(row[heading]) for heading in headings] for row in rows)
+    return text.getvalue().encode()
+
+
+def render(
+    out: Path, title: str, facts: Sequence[str], sections: Iterable[Section], export: Path | None
+) -> tuple[list[tuple[Path, bytes]], dict[str, list[dict[str, str]]]]:
+    """The files to write, and the page's tables by title. Sections are drawn one at a time, and then let go."""
+    outputs, shown, tables = [], [], {}
+    for section in sections:
+        png = None
+        if export and section.numbers:
+            outputs.append((export / f"{section.name}.csv", _csv(section.numbers)))
         if section.figure:
-            section.figure.savefig(export / f"{section.name}.pdf")
-        if section.numbers:
-            with (export / f"{section.name}.csv").open("w", newline="", encoding="utf-8") as file:
-                writer = csv.DictWriter(file, list(section.numbers[0]))
-                writer.writeheader()
-                writer.writerows(section.numbers)
-    out.write_text(page, "utf-8")
+            png = base64.b64encode(_saved(section.figure, format="png", dpi=150)).decode()
+            if export:
+                outputs.append((export / f"{section.name}.pdf", _saved(section.figure, format="pdf")))
+        if section.table:
+            tables[section.title] = list(map(dict, section.table))
+        shown.append((replace(section, figure=None, numbers=()), png))
+        if len(shown) % _FIGURES_BETWEEN_COLLECTIONS == 0:
+            gc.collect()  # A figure is a cycle of references, which holds megabytes of pixels.
+    template = files("shoal.analysis").joinpath("page.html").read_text("utf-8")
+    page = jinja2.Template(template, autoescape=True).render(title=title, facts=facts, sections=shown)
+    return [*outputs, (out, page.encode(errors="replace"))], tables

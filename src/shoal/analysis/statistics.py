@@ -11,6 +11,7 @@ from scipy import stats
 
 FEWEST_SEEDS = 3
 RESAMPLES = 2000
+_MOST_NUMBERS = 2**22
 
 
 class Estimate(NamedTuple):
@@ -42,8 +43,14 @@ def bootstrap(statistic: Callable[..., np.ndarray], tasks: Sequence[np.ndarray])
     if min(task.shape[-1] for task in tasks) < FEWEST_SEEDS:
         return Estimate(value, value * np.nan, value * np.nan)
     rng = np.random.default_rng(0)
-    resampled = [task[..., rng.integers(task.shape[-1], size=(RESAMPLES, task.shape[-1]))] for task in tasks]
-    return Estimate(value, *np.percentile(statistic(*resampled), [2.5, 97.5], axis=-1))
+    picks = [rng.integers(task.shape[-1], size=(RESAMPLES, task.shape[-1])) for task in tasks]
+    # A few resamples at a time, since a statistic may copy every score, or compare each seed with every other.
+    together = max(1, _MOST_NUMBERS // sum(max(task.size, task.shape[-1] ** 2) for task in tasks))
+    resampled = [
+        statistic(*(task[..., pick[start : start + together]] for task, pick in zip(tasks, picks, strict=True)))
+        for start in range(0, RESAMPLES, together)
+    ]
+    return Estimate(value, *np.percentile(np.concatenate(resampled, -1), [2.5, 97.5], axis=-1))
 
 
 def on_common_grid(curves: Sequence[tuple[np.ndarray, np.ndarray]], points: int = 60) -> tuple[np.ndarray, np.ndarray]:

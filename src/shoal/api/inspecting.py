@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shoal.analysis import activity_page
-from shoal.api.outputs import check_new, export_folder
+from shoal.api.outputs import check_new, export_folder, write_all
 
 
 def inspect(
@@ -17,6 +17,5 @@ def inspect(
 ) -> Path:
     """Writes one self-contained HTML page. `decode` is the variable for tuning and decoding, and `event` (by default
     `reward`) the one to average around. `export` is a folder for each figure as PDF and its numbers as CSV."""
-    check_new(Path(out))
-    activity_page.write(Path(recording), Path(out), decode, event, agent, export_folder(export))
+    write_all(activity_page.render(Path(recording), check_new(out), decode, event, agent, export_folder(export)))
     return Path(out)

@@ -1,6 +1,7 @@
 """`record`: episodes with the network's activity, played in an environment or replayed open-loop."""
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from shoal import spaces
-from shoal.api import stimuli
+from shoal.api import outputs, stimuli
 from shoal.api.evaluating import Trial
 from shoal.api.loading import LoadedPolicy, load
-from shoal.api.outputs import check_new
 from shoal.api.probing import Probe, Units, silence_mask
 from shoal.config import schema
 from shoal.envs.registry import Source
@@ -54,8 +54,8 @@ def record(
     axes `episode time agent`. An `observer` may have methods `step` and `episode`, which return dictionaries of
     per-step values and per-episode constants. They are given the Python environment, or a JAX environment's info.
     """
-    out, layers = Path(out), layers.split(",") if isinstance(layers, str) else list(layers)
-    check_new(out)
+    target, given = outputs.check_new(out), Path(out).absolute()
+    layers = layers.split(",") if isinstance(layers, str) else list(layers)
     if observer is not None and not (hasattr(observer, "step") or hasattr(observer, "episode")):
         raise UsageError("An observer needs a method `step`, a method `episode`, or both.")
     with contextlib.ExitStack() as stack:
@@ -79,9 +79,8 @@ def record(
         if replay is None:
             source = _played(trial, probe, mask, observer, stop)
         else:
-            source = itertools.islice(
-                _replayed(loaded, probe, stack.enter_context(stimuli.episodes(replay, loaded.spec))), episodes
-            )
+            shown = itertools.islice(stack.enter_context(stimuli.episodes(replay, loaded.spec)), episodes)
+            source = map(functools.partial(_replayed, loaded, probe), shown)
         attributes = {
             "run": str(run),
             "settings": json.dumps(in_force),
@@ -90,11 +89,26 @@ def record(
             "silenced": "" if mask is None else ",".join(map(str, np.flatnonzero(mask))),
             "open_loop": int(replay is not None),
         }
-        writer = stack.enter_context(contextlib.closing(RecordingWriter(out, attributes)))
-        for episode in source:
-            writer.append(episode)
+        _write(target, attributes, source, stop)
+    return Path(out) if Path(out).absolute() == given else target
+
+
+def _write(path: Path, attributes: dict[str, Any], episodes: Iterator[Episode], stop: StopRequest) -> None:
+    """Nothing is created until the first episode is ready."""
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for episode in episodes:
+            try:
+                if writer is None:
+                    stack.enter_context(outputs.folders_for(path))
+                    writer = stack.enter_context(contextlib.closing(RecordingWriter(path, attributes)))
+                writer.append(episode)
+            except OSError as error:
+                count = writer.episodes if writer else 0
+                outcome = f"It holds the first {count:,} episode(s)." if count else "Nothing was written."
+                raise outputs.write_failure(path, error, outcome) from error
+            del episode  # Or it would stay in memory beside the next.
             stop.check()
-    return out
 
 
 def _named(tree: Any, name: str, axes: tuple[str, ...]) -> Episode:
@@ -120,11 +134,12 @@ def _played(trial: Trial, probe: Probe, mask: np.ndarray | None, observer: Any, 
     together = max(1, trial.config.workers) if on_host else None
     critic_fits = trial.env.spec.global_state == trial.loaded.spec.global_state
     evaluator = trial.evaluator(silence=mask, poll=stop.check)
-    for played in evaluator.play(trial.loaded.params, trial.seeds, True if observer is None else observer, together):
+
+    def episode(played: Played) -> Episode:
         steps = played.steps
         assert steps is not None
         before, last = steps.before, trees.take(steps.after._replace(info=None), -1)
-        yield {
+        return {
             **_named(before.observation, "observation", _EACH_AGENT),
             **_named(
                 {
@@ -142,6 +157,9 @@ def _played(trial: Trial, probe: Probe, mask: np.ndarray | None, observer: Any, 
             **(_python_details(steps) if on_host else _jax_details(steps, observer)),
             **_outcome(played, bool(last.terminated)),
         }
+
+    watch = True if observer is None else observer
+    return map(episode, evaluator.play(trial.loaded.params, trial.seeds, watch, together))
 
 
 def _outcome(played: Played, terminated: bool) -> Episode:
@@ -186,13 +204,12 @@ def _jax_details(steps: Transition, observer: Any) -> Episode:
     return own | added
 
 
-def _replayed(loaded: LoadedPolicy, probe: Probe, episodes: Iterator[Episode]) -> Iterator[Episode]:
+def _replayed(loaded: LoadedPolicy, probe: Probe, episode: Episode) -> Episode:
     """The source's variables stay, apart from its activity. `chosen_action` is what the policy would now have done."""
-    for episode in episodes:
-        given = stimuli.as_steps(episode, loaded.spec)
-        response = probe.open_loop(given, forced="action" in episode)
-        judged = response._replace(action=given.action) if "action" in episode else response
-        critic_fits = given.before.global_state is not None or loaded.spec.global_state is None
-        activity = _activity(response.extras | probe.read_out(judged, critic_fits) | {"chosen_action": response.action})
-        kept = {name: variable for name, variable in episode.items() if name.partition(".")[0] not in _ACTIVITY}
-        yield {"action": activity["chosen_action"]} | kept | activity
+    given = stimuli.as_steps(episode, loaded.spec)
+    response = probe.open_loop(given, forced="action" in episode)
+    judged = response._replace(action=given.action) if "action" in episode else response
+    critic_fits = given.before.global_state is not None or loaded.spec.global_state is None
+    activity = _activity(response.extras | probe.read_out(judged, critic_fits) | {"chosen_action": response.action})
+    kept = {name: variable for name, variable in episode.items() if name.partition(".")[0] not in _ACTIVITY}
+    return {"action": activity["chosen_action"]} | kept | activity

@@ -10,8 +10,8 @@ import jax
 import matplotlib
 import numpy as np
 
+from shoal.api import outputs
 from shoal.api.evaluating import Trial
-from shoal.api.outputs import check_new
 from shoal.api.probing import Units, silence_mask
 from shoal.envs import registry
 from shoal.envs.animation import save_gif
@@ -22,7 +22,7 @@ from shoal.training import keys
 
 def render(run: str, out: Path, silence: Units = None, **options: Any) -> float:
     """Draws the first episode that `eval` would play, and returns its return."""
-    check_new(out, ".gif")
+    out = outputs.check_new(out, ".gif")
     with contextlib.closing(Trial(run, **options)) as trial, contextlib.redirect_stdout(sys.stderr):
         if options.get("episodes") not in (None, 1):
             raise UsageError("render draws one episode. Choose which with --seed, and leave out --episodes.")
@@ -33,15 +33,18 @@ def render(run: str, out: Path, silence: Units = None, **options: Any) -> float:
         )
         assert episode.steps is not None
         draw = _draw_jax if isinstance(trial.env, JaxEnv) else _draw_python
-        with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        with tempfile.TemporaryDirectory() as scratch:
+            drawn = Path(scratch) / out.name
             try:
-                draw(trial, episode.seed, episode.steps.action, Path(scratch) / out.name)
+                draw(trial, episode.seed, episode.steps.action, drawn)
             except Exception as error:
+                if isinstance(error, OSError) and error.errno in outputs.NO_SPACE:
+                    raise outputs.write_failure(drawn, error, "Nothing was written.") from error
                 raise UsageError(
                     f"{trial.config.environment} has no renderer that works here ({describe(error)})."
                     + (" MuJoCo needs OpenGL: set MUJOCO_GL=egl or osmesa." if "mujoco" in sys.modules else "")
                 ) from error
-            (Path(scratch) / out.name).replace(out)
+            outputs.write_all([(out, drawn.read_bytes())])
     return episode.scores["return"]
 
 

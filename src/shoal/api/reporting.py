@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.analysis import comparison, grouping, pages
-from shoal.api.outputs import check_new, export_folder
+from shoal.analysis import comparison, finding, grouping, marl_eval_format, pages
+from shoal.api.outputs import check_new, export_folder, write_all
 from shoal.errors import unknown
 
 
@@ -29,21 +29,23 @@ def report(
 
     `export` is a folder for each figure as PDF and its numbers as CSV, and `marl_eval` a JSON file for that tool.
     """
-    for path in filter(None, (out, marl_eval)):
-        check_new(Path(path))
-    found, notes = grouping.find_runs([runs] if isinstance(runs, str | Path) else runs)
-    logged = sorted({key for run in found for line in run.metrics for key, value in line.items() if value is not None})
+    page, figures = check_new(out), export_folder(export)
+    document = check_new(marl_eval, flag="--marl-eval") if marl_eval else None
+    found, notes = finding.find_runs([runs] if isinstance(runs, str | Path) else runs)
+    logged = sorted({key for run in found for key in run.columns})
     metric = f"eval/{metric}" if f"eval/{metric}" in logged else metric
     if metric not in logged:
         raise unknown("metric", metric, logged)
-    lacking = [run for run in found if not len(comparison.curve(run, metric)[0])]
-    tasks, repeats = grouping.group([run for run in found if run not in lacking])
-    notes += [f"{run.path} has no {metric}, and is left out." for run in lacking] + repeats
+    tasks, remarks = grouping.group([run for run in found if metric in run.columns])
+    notes += [f"{run.path} has no {metric}, and is left out." for run in found if metric not in run.columns] + remarks
+    files = []
+    if document:
+        content, remarks = marl_eval_format.document(tasks)
+        files.append((document, json.dumps(content, indent=1).encode()))
+        notes += remarks
     with pages.style():
-        sections = comparison.sections(tasks, metric)
-        pages.write(Path(out), f"Comparison of {metric}", notes, sections, export_folder(export))
-    if marl_eval:
-        Path(marl_eval).write_text(json.dumps(comparison.marl_eval(tasks), indent=1), "utf-8")
-    return Report(
-        Path(out), {section.title: list(map(dict, section.table)) for section in sections if section.table}, notes
-    )
+        drawn, tables = pages.render(
+            page, f"Comparison of {metric}", notes, comparison.sections(tasks, metric), figures
+        )
+    write_all(files + drawn)
+    return Report(Path(out), tables, notes)

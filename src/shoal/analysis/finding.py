@@ -1,0 +1,115 @@
+"""Finding runs under folders, and reading what a report needs of each."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoal.errors import UsageError
+from shoal.storage.run import RunFolder
+from shoal.types import EnvSpec
+
+_SIGNS_OF_A_RUN = ("run.json", "metrics.jsonl")
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    path: Path
+    settings: dict[str, Any]
+    spec: EnvSpec
+    steps: np.ndarray
+    """Of each line of its log."""
+    columns: dict[str, np.ndarray]
+    """The numbers in its log, with NaN where a line has none."""
+    summary: dict[str, Any] | None
+
+    def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
+        present = ~np.isnan(self.columns[metric])
+        return self.steps[present], self.columns[metric][present]
+
+
+def find_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
+    """Each seed of each run at any depth under `paths`, with notes on whatever is left out or unfinished.
+
+    A run that cannot be read is an error if it is one of `paths`, and otherwise is left out.
+    """
+    runs: list[Run] = []
+    notes: list[str] = []
+    seen: set[Path] = set()
+    for root in map(Path, paths):
+        candidates = list(_candidates(root, notes))
+        if not candidates:
+            raise UsageError(f"{root} is not a run folder, and holds none: there is no run.json and config.yaml.")
+        for path in candidates:
+            try:
+                seeds = RunFolder(path).seeds() if path.resolve() not in seen else []
+            except (UsageError, OSError):
+                seeds = [RunFolder(path)]  # Reading it meets the same fault.
+            for folder in seeds:
+                if folder.path.resolve() not in seen:
+                    seen.add(folder.path.resolve())
+                    named = folder.path == root and (folder.exists() or candidates == [root])
+                    runs += _read(folder, notes, strict=named)
+    if not runs:
+        raise UsageError(
+            " ".join(["None of these runs has been evaluated, so there is nothing to report.", *notes[:3]])
+        )
+    return runs, notes
+
+
+def _candidates(root: Path, notes: list[str]) -> Iterator[Path]:
+    """The folders that look like runs. Links are followed, but never twice to one place, nor to above `root`."""
+    waiting, visited = [root] if root.is_dir() else [], set(root.resolve().parents)
+    while waiting:
+        path = waiting.pop()
+        if (real := path.resolve()) in visited:
+            if real in root.resolve().parents:
+                notes.append(f"{path} links to a folder above {root}, and is left out.")
+            continue
+        visited.add(real)
+        try:
+            entries = sorted(path.iterdir())
+            inner = [entry for entry in entries if entry.is_dir()]
+            broken = [entry for entry in entries if not entry.exists()]
+        except OSError as error:
+            notes.append(f"{path} cannot be searched ({error.strerror}), and is left out.")
+            continue
+        notes += [f"{entry} is a broken link, and is left out." for entry in broken if entry.is_symlink()]
+        if any(entry.name in _SIGNS_OF_A_RUN for entry in entries):
+            yield path
+            inner = [entry for entry in inner if entry.name != "checkpoints"]
+        waiting += reversed(inner)
+
+
+def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[Run]:
+    """The run, or nothing and a note."""
+    try:
+        settings = folder.settings() if folder.path.exists() else {}
+        if not (lines := folder.metrics()):
+            notes.append(f"{folder.path} has no evaluation yet, and is left out.")
+            return []
+        run = Run(folder.path, settings, folder.spec(), *_columns(lines, folder.path), folder.summary())
+    except (UsageError, OSError) as error:
+        if strict:
+            raise
+        notes.append(f"{folder.path} is left out: {error}")
+        return []
+    if run.summary is None:
+        notes.append(f"{run.path} is unfinished. Its score is from step {run.steps[-1]:,}.")
+    return [run]
+
+
+def _columns(lines: list[dict[str, Any]], path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """As arrays, a log takes a tenth of the memory that its lines do."""
+    if not all(isinstance(line, dict) and isinstance(line.get("step"), int) for line in lines):
+        raise UsageError(f"{path / 'metrics.jsonl'} is damaged: one of its lines has no step.")
+    columns: dict[str, np.ndarray] = {}
+    for index, line in enumerate(lines):
+        for key, value in line.items():
+            if isinstance(value, int | float):
+                if key not in columns:
+                    columns[key] = np.full(len(lines), np.nan)
+                columns[key][index] = value
+    return np.array([line["step"] for line in lines]), columns
