@@ -73,6 +73,14 @@ def train(settings="", workload=None, **environment):
     return shoal("train", *settings.split(), *config, "--out", run, **environment)._replace(run=run)
 
 
+def source_at(commit):
+    """A folder for PYTHONPATH, which holds shoal as it was at `commit`."""
+    archive = scratch("source.tar")
+    command("git", "-C", HERE.parent, "archive", "--output", archive, commit, "src")
+    command("tar", "-xf", archive, "-C", archive.parent)
+    return archive.parent / "src"
+
+
 def peer(name, *words):
     """Each peer gets a virtual environment of its own, on first use."""
     home = HERE / ".peers" / name

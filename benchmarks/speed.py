@@ -1,15 +1,21 @@
 """Speed and memory, each as a ratio taken within one run: python benchmarks/speed.py [NAME ...]
 
+`release` runs only if it is named. It compares with the first release, or as `release=COMMIT` with any commit.
 Each benchmark yields rows of (what, ours, reference, target for their ratio).
 """
 
+import json
 import operator
+import random
 import re
+import shutil
+import statistics
 import sys
 
-from measure import HERE, matmul_rate, peer, scratch, shoal, train
+from measure import HERE, matmul_rate, peer, scratch, shoal, source_at, train
 
 QUICK = "eval.absolute_episodes=0"
+FIRST_RELEASE = "33fdb63"
 
 
 def against_matmul(workload, flop_per_step, share, gigabytes):
@@ -118,6 +124,44 @@ def recording():
     yield "Recording 1,000 episodes: peak GB, against 100", record(1000).gigabytes, hundred.gigabytes, "<= 1.05"
 
 
+def frames():
+    tiny = "num_envs=4 algo.rollout_length=4 steps=1 eval.episodes=1 devices=1 net.encoder=cnn net.channels=[4,4]"
+    tiny += f" net.hidden=[8] net.core_size=8 {QUICK}"
+
+    def peak(run, *words):
+        out = scratch("a.h5")
+        return shoal("record", run, *words, "--out", out, "--trust").gigabytes, out
+
+    for kind, name in (("JAX", "Frames"), ("Python", "PythonFrames")):
+        run = train(f"rec_ppo {HERE}/frames.py:{name} {tiny}").run
+        (one, recorded), (many, _) = (peak(run, "--episodes", count) for count in (1, 12))
+        yield f"Recording 70 MB of a {kind} environment's frames: peak GB, against its limit", one, 1.5, "<= 1"
+        yield f"Recording 12 such {kind} episodes: peak GB, against its limit", many, 1.5, "<= 1"
+    yield "Replaying 70 MB of frames: peak GB, against its limit", peak(run, "--replay", recorded)[0], 1.5, "<= 1"
+
+
+def report():
+    run, study = train(f"ppo gymnax/CartPole-v1 steps=1 {QUICK}"), scratch()
+    settings, line = (run.run / "config.yaml").read_text(), run.metrics[-1]
+    for index in range(600):
+        copy = shutil.copytree(run.run, study / str(index), ignore=shutil.ignore_patterns("checkpoints", "*.png"))
+        own = settings.replace("\nseed: 0", f"\nseed: {index}").replace("label: null", f"label: method-{index % 2}")
+        (copy / "config.yaml").write_text(own)
+        log = (line | {"step": step, "seconds": step, "eval/return": random.random()} for step in range(1, 501))
+        (copy / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in log))
+    peak = shoal("report", study, "--out", scratch("a.html"), "--export", scratch()).gigabytes
+    yield "Reporting on 600 runs of 500 evaluations: peak GB, against its limit", peak, 1.5, "<= 1"
+
+
+def checkpoint():
+    # The warm-up fills the buffer, so that all of it is resident whether or not it is saved.
+    settings = f"sac {HERE}/frames.py:Wide net.hidden=[8] algo.buffer_size=5e4 algo.warmup_steps=5e4 devices=1"
+    settings += f" steps=50400 eval.every=50400 eval.episodes=1 {QUICK}"
+    train(f"{settings} checkpoint.replay=false")  # Compiling has a peak of its own.
+    saved, unsaved = (train(f"{settings} checkpoint.replay={flag}").gigabytes for flag in ("true", "false"))
+    yield "Checkpointing 1 GB of replay: GB added to the peak, against the replay", saved - unsaved, 1, "<= 0.5"
+
+
 def seeds():
     settings = "ppo gymnax/CartPole-v1 steps=1e5"
     first, second = str(scratch()), str(scratch())
@@ -141,7 +185,21 @@ def startup():
     yield "Another seed, budget and rate: programs in the cache, against before", after, before, "<= 1"
 
 
-BENCHMARKS = {f.__name__: f for f in (a, b, c, d, e, python, replay, evolution, recording, seeds, startup)}
+def release(commit=FIRST_RELEASE):
+    sources = {"now": HERE.parent / "src", "then": source_at(commit)}
+    for workload in ("a", "b", "c", "d", "e_ppo", "e_sac", "e_td3"):
+        speeds = {name: [] for name in sources}
+        for name in ("now", "then", "then", "now", "now", "then"):  # Interleaved, so that a drift slows both.
+            speeds[name].append(train(workload=workload, PYTHONPATH=str(sources[name])).speed)
+        yield (
+            f"Workload {workload}: steps/s, against commit {commit}",
+            *map(statistics.median, speeds.values()),
+            ">= 0.95",
+        )
+
+
+USUAL = (a, b, c, d, e, python, replay, evolution, recording, frames, report, checkpoint, seeds, startup)
+BENCHMARKS = {f.__name__: f for f in (*USUAL, release)}
 
 
 def number(value):
@@ -149,12 +207,12 @@ def number(value):
 
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or list(BENCHMARKS)
-    if not set(names) <= set(BENCHMARKS):
+    calls = [word.split("=", 1) for word in sys.argv[1:]] or [[f.__name__] for f in USUAL]
+    if any(name not in BENCHMARKS or (options and name != "release") for name, *options in calls):
         sys.exit(f"Choose from: {' '.join(BENCHMARKS)}")
     print("| Measurement | Value | Reference | Ratio | Target | Met |\n|---|--:|--:|--:|---|---|")
-    for name in names:
-        for what, ours, reference, target in BENCHMARKS[name]():
+    for name, *options in calls:
+        for what, ours, reference, target in BENCHMARKS[name](*options):
             met = {">=": operator.ge, "<=": operator.le}[target[:2]](ours / reference, float(target[2:]))
             print(
                 f"| {what} | {number(ours)} | {number(reference)} | {ours / reference:.2f} | {target} | "
