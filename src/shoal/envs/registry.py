@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from shoal import imports, spaces
+from shoal.envs import mujoco_log
 from shoal.envs.python_env import PythonEnv
 from shoal.errors import UsageError, describe, unknown
 from shoal.settings import CONVENTIONS
@@ -80,6 +81,7 @@ def accepts(environment: Source, option: str) -> bool:
 
 def make(environment: Source, settings: dict[str, Any], conventions: int = CONVENTIONS) -> Any:
     """A `JaxEnv` or a `PythonEnv`. `settings` are the `env.*` settings, and `conventions` is the setting."""
+    mujoco_log.redirect()
     env = _adapted(environment, settings, conventions)
     if conventions == 1:  # Every byte was divided by 255, whatever its bound.
         parts = {name: getattr(env.spec, name) for name in ("observation", "global_state")}
@@ -115,6 +117,7 @@ def _adapted(environment: Source, settings: dict[str, Any], conventions: int) ->
 
 
 def _factory(environment: Source) -> Callable[..., Any]:
+    mujoco_log.redirect()  # The user's file may build a model as it is imported.
     if isinstance(environment, str) and not imports.is_reference(environment):
         remedy = f"Write suite/name with one of {', '.join(SUITES)}, or your own factory as file.py:name."
         raise unknown("environment suite", environment.partition("/")[0], SUITES, remedy)

@@ -1,0 +1,37 @@
+"""Sends MuJoCo's warnings to standard error. Left alone, it appends them to MUJOCO_LOG.TXT in the working folder."""
+
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+from shoal.console import say
+
+
+def redirect() -> None:
+    """Takes effect now or, since most environments never need MuJoCo, whenever something imports it."""
+    if sys.modules.get("mujoco"):
+        _handle_warnings(sys.modules["mujoco"])
+    elif _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+def _handle_warnings(mujoco: ModuleType) -> None:
+    if hasattr(mujoco, "get_mju_user_warning") and mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(lambda message: say(f"MuJoCo warns: {message}"))
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _handle_warnings(module)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name == "mujoco" else None
+        if spec is None or not isinstance(spec.loader, SourceFileLoader):
+            return None
+        spec.loader = _Loader(name, spec.loader.path)
+        return spec
