@@ -1,30 +1,35 @@
-"""gymnax. Its `step` resets by itself, so this uses `step_env`, which applies no time limit."""
+"""gymnax. Its `step` resets by itself, so shoal gives it one that only calls `step_env`."""
 
+import contextlib
 import dataclasses
-import inspect
 from pathlib import Path
 from typing import Any
 
 import gymnax
 import jax
 import jax.numpy as jnp
+from gymnax.environments.environment import Environment
 from jaxtyping import Array
 
-from shoal import spaces
-from shoal.envs import gym_spaces
-from shoal.envs.registry import refuse_unknown
+from shoal.envs import gym_spaces, wrappers
+from shoal.envs.jax_adapter import Adapter, any_key, merged, observation_spec
+from shoal.envs.registry import downloading, keywords_of, refuse_unknown
 from shoal.errors import UsageError, unknown
 from shoal.layout import Layout
 from shoal.spaces import ArraySpec, Discrete
-from shoal.types import EnvSpec, TimeStep, Tree
+from shoal.types import TimeStep, Tree
+
+_RESTATED = ("discount", "terminated", "truncated", "final_observation")
+"""What a step's info repeats of the time step."""
 
 
 def make_gymnax(task: str, options: dict[str, Any]) -> tuple[Any, Any]:
     """Each option goes to the constructor if it takes it, and otherwise to the parameters."""
     if task not in gymnax.registered_envs:
         raise unknown("gymnax environment", task, gymnax.registered_envs)
-    env, params = gymnax.make(task)
-    constructor = [name for name in inspect.signature(type(env)).parameters if name not in ("args", "kwargs")]
+    with downloading("the MNIST digits") if task == "MNISTBandit-bsuite" else contextlib.nullcontext():
+        env, params = gymnax.make(task)
+    constructor = keywords_of(type(env))
     refuse_unknown(options, [*constructor, *(field.name for field in dataclasses.fields(params))])
     env, params = gymnax.make(task, **{key: value for key, value in options.items() if key in constructor})
     changes = {key: value for key, value in options.items() if key not in constructor}
@@ -34,43 +39,68 @@ def make_gymnax(task: str, options: dict[str, Any]) -> tuple[Any, Any]:
     return env, params.replace(**{key: jnp.array(v) if isinstance(v, list) else v for key, v in changes.items()})
 
 
-class Gymnax:
-    def __init__(self, native: Any, time_limit: int | None) -> None:
-        self.env, params = native if isinstance(native, tuple) else (native, native.default_params)
-        self.params = params.replace(max_steps_in_episode=time_limit) if time_limit else params
-        # Some tasks declare a shape that they do not return, so the observation itself is the authority.
-        seen = jax.eval_shape(lambda key: self.env.reset_env(key, self.params)[0], jax.random.PRNGKey(0))
-        observation = jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape, leaf.dtype), spaces.plain(seen))
-        if observation == ArraySpec(()) and isinstance(declared := self._declared(), Discrete):
-            observation = declared
-        self.layout = Layout(
-            "single", ("agent",), (observation,), (gym_spaces.action(self.env.action_space(self.params)),)
-        )
-        self.spec = EnvSpec(1, self.layout.action, int(self.params.max_steps_in_episode), layout=self.layout)
+class _WithoutReset(Environment):
+    def reset(self, key: Array, params: Any = None) -> Any:
+        return self.reset_env(key, self.default_params if params is None else params)
 
-    def _declared(self) -> Any:
-        return gym_spaces.observation(self.env.observation_space(self.params))
+    def step(self, key: Array, state: Any, action: Any, params: Any = None) -> Any:
+        params = self.default_params if params is None else params
+        observation, state, reward, terminated, info = self.step_env(key, state, action, params)
+        truncated = self.is_truncated(state, params)
+        ending = {"terminated": terminated, "truncated": truncated, "final_observation": observation}
+        return observation, state, reward, terminated, truncated, {**(info or {}), **ending}
+
+
+def single_episode(env: Any, conventions: int) -> Any:
+    return wrappers.rebuilt(env, lambda layer: wrappers.without_reset(layer, _WithoutReset, conventions > 1))
+
+
+class Gymnax(Adapter):
+    def __init__(self, native: Any, time_limit: int | None, conventions: int) -> None:
+        super().__init__(conventions)
+        env, params = native if isinstance(native, tuple) else (native, native.default_params)
+        self.env = single_episode(env, conventions)
+        self.params = params.replace(max_steps_in_episode=time_limit) if time_limit else params
+        seen = jax.eval_shape(lambda key: self.env.reset(key, self.params)[0], any_key())
+        observation = observation_spec(seen, self._declared)
+        if observation == ArraySpec(()) and isinstance(declared := gym_spaces.observation(self._declared()), Discrete):
+            observation = declared
+        action = gym_spaces.action(self.env.action_space(self.params))
+        self.describe(Layout("single", ("agent",), (observation,), (action,)), int(self.params.max_steps_in_episode))
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
-        observation, state = self.env.reset_env(key, self.params)
-        return state, TimeStep(self.layout.pack_observation(observation, jnp), info=state)
+        observation, state = self.env.reset(key, self.params)
+        return state, self._timestep(observation, merged(state))
 
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
-        observation, state, reward, terminated, _ = self.env.step_env(
+        observation, state, reward, *flags, info = self.env.step(
             key, state, self.layout.unpack_action(action), self.params
         )
-        return state, TimeStep(
-            self.layout.pack_observation(observation, jnp),
-            jnp.reshape(reward, ()),
-            jnp.reshape(terminated, ()),
-            self.env.is_truncated(state, self.params),
-            info=state,
-        )
+        if len(flags) == 1:  # The older form of a step, which has only `done`.
+            flags = [info["terminated"] | (flags[0] & jnp.logical_not(info["truncated"])), flags[0]]
+        told = {name: value for name, value in info.items() if name not in _RESTATED}
+        reward, terminated, truncated = (jnp.reshape(value, ()) for value in (reward, *flags))
+        timestep = self._timestep(observation, merged(state, told))
+        return state, timestep._replace(reward=reward, terminated=terminated, truncated=truncated)
 
     def animate(self, states: list[Tree], path: Path) -> None:
         from gymnax.visualize import Visualizer
 
-        Visualizer(self.env, self.params, states).animate(str(path))
+        task = wrappers.innermost(self.env, Environment)
+        find = wrappers.state_finder(self.env, task, lambda layer: layer.reset(any_key(), self.params)[1])
+        Visualizer(task, self.params, list(map(find, states))).animate(str(path))
+
+    def _declared(self) -> Any:
+        return self.env.observation_space(self.params)
+
+    def _timestep(self, observation: Tree, info: dict[str, Any]) -> TimeStep:
+        mask = self.layout.mask_in(observation)
+        mask = self.layout.mask_in(info) if mask is None else mask
+        return TimeStep(
+            self.layout.pack_observation(observation, jnp),
+            action_mask=None if mask is None or self.first_release else self.layout.pack_mask(mask, jnp),
+            info=info,
+        )
 
 
 adapt = Gymnax

@@ -5,11 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from shoal import spaces
+from shoal.envs.jax_adapter import Adapter
 from shoal.errors import UsageError
+from shoal.layout import Layout
 from shoal.ops import trees
+from shoal.settings import CONVENTIONS
 from shoal.spaces import ArraySpec, Box
 from shoal.types import Env, EnvSpec, TimeStep, Tree
 
@@ -20,14 +24,23 @@ class JaxEnv:
     `terminated` and `truncated` are never both true. `info` is flat, and has the same keys at a reset as later.
     """
 
-    def __init__(self, env: Env, time_limit: int | None, team_reward: bool) -> None:
+    def __init__(self, env: Env, time_limit: int | None, team_reward: bool, conventions: int = CONVENTIONS) -> None:
         self.inner = env
         self.team_reward = team_reward
-        self.limit_is_default = False
         self.spec: EnvSpec = dataclasses.replace(env.spec, time_limit=time_limit or env.spec.time_limit)
+        self.limit_is_default = isinstance(env, Adapter) and env.limit_is_default
+        """Whether the time limit is shoal's own, because neither the user nor the suite gave one."""
+        self._shared = team_reward and isinstance(env, Adapter) and env.shares_reward()
+        # Inside shoal, choices count from 0. An adapter's already do, and the first release ignored a `start`.
+        first_choice = np.int32(getattr(env.spec.action, "start", 0))
+        shifted = conventions > 1 and first_choice.any()
+
+        def step(state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+            return self._completed(*env.step(state, action + first_choice if shifted else action, key))
+
         # Under `jit`, the environment's Python runs once however many programs include it.
         self._reset = jax.jit(lambda key: self._completed(*env.reset(key)))
-        self._step = jax.jit(lambda state, action, key: self._completed(*env.step(state, action, key)))
+        self._step = jax.jit(step)
 
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
         action_type = jnp.float32 if isinstance(env.spec.action, Box) else jnp.int32
@@ -39,11 +52,9 @@ class JaxEnv:
         _same_shapes("global state", start[1].global_state, timestep.global_state)
         self.shapes = ((state, jax.ShapeDtypeStruct((), jnp.int32)), timestep)
         """Of what `reset` and `step` return."""
-        self.spec = dataclasses.replace(
-            self.spec,
-            observation=jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape[1:], leaf.dtype), timestep.observation),
-            global_state=jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape, leaf.dtype), timestep.global_state),
-        )
+        self.spec = _with_observations(self.spec, timestep)
+        if shifted:
+            self.spec = _counting_from_zero(self.spec, conventions)
         for metric in set(self.spec.metrics) - set(timestep.info):
             raise UsageError(
                 f"The environment's spec lists the metric '{metric}', but `step` puts no such key in info."
@@ -52,7 +63,8 @@ class JaxEnv:
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         state, timestep = self._reset(_raw(key))
         blank = trees.zeros(self.shapes[1])
-        info = {name: timestep.info.get(name, zero) for name, zero in blank.info.items()}
+        given = {name: value for name, value in timestep.info.items() if name in blank.info}
+        info = blank.info | {name: value for name, value in given.items() if value.shape == blank.info[name].shape}
         timestep = timestep._replace(reward=blank.reward, terminated=False, truncated=False, info=info)
         return trees.cast_like(((state, 0), timestep), self.shapes)
 
@@ -80,7 +92,7 @@ class JaxEnv:
         info = dict(spaces.leaves(spaces.plain(timestep.info or {})))
         return state, TimeStep(
             observation,
-            jnp.broadcast_to(reward.sum() if self.team_reward else reward, (agents,)),
+            jnp.broadcast_to(self._pooled(reward) if self.team_reward else reward, (agents,)),
             _expect("terminated flag", jnp.asarray(timestep.terminated, bool), ()),
             _expect("truncated flag", jnp.asarray(timestep.truncated, bool), ()),
             _expect("alive flags", alive, (agents,)),
@@ -88,6 +100,34 @@ class JaxEnv:
             global_state,
             {name: jnp.asarray(_raw(value)) for name, value in info.items() if value is not None},
         )
+
+    def _pooled(self, reward: Array) -> Array:
+        """Copies of one reward count once: this is their mean, in a form that is exact while they are equal."""
+        return reward[0] + (reward - reward[0]).mean() if self._shared and reward.ndim else reward.sum()
+
+
+def _with_observations(spec: EnvSpec, timestep: TimeStep) -> EnvSpec:
+    """Bytes keep the scale that an adapter found, and a global state's take the largest of those."""
+    found = {path: leaf.byte_scale for path, leaf in spaces.leaves(spec.layout.observation if spec.layout else {})}
+
+    def describe(path: Any, leaf: Any) -> ArraySpec:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        return ArraySpec.of(leaf.shape[1:], leaf.dtype, found.get(name, 255))
+
+    observation = jax.tree.map_with_path(describe, timestep.observation)
+    scale = max((leaf.byte_scale for leaf in jax.tree.leaves(observation) if leaf.dtype == "uint8"), default=255)
+    global_state = jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape, leaf.dtype, scale), timestep.global_state)
+    return dataclasses.replace(spec, observation=observation, global_state=global_state)
+
+
+def _counting_from_zero(spec: EnvSpec, conventions: int) -> EnvSpec:
+    """The environment's own numbering moves into a layout, as in the suites, where a loaded policy finds it."""
+    own: Any = spec.action
+    if isinstance(own, spaces.MultiDiscrete):
+        own = spaces.MultiDiscrete(tuple(own.sizes), tuple(np.broadcast_to(own.start, len(own.sizes)).tolist()))
+    agents = tuple(f"agent_{index}" for index in range(spec.num_agents))
+    layout = Layout("stacked", agents, (spec.observation,) * len(agents), (own,) * len(agents)).under(conventions)
+    return dataclasses.replace(spec, action=layout.action, layout=layout)
 
 
 def _raw(value: Any) -> Any:

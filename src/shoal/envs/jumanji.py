@@ -1,28 +1,47 @@
-"""Jumanji: Level-Based Foraging and the robot warehouse as teams, and its other tasks as one agent."""
+"""Jumanji's tasks by name, with the scenarios of Level-Based Foraging and the robot warehouse."""
 
-import copy
 import re
-from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array
+import jumanji
+from jumanji import registration
 from jumanji.environments import LevelBasedForaging, RobotWarehouse
 from jumanji.environments.routing.lbf.generator import RandomGenerator as ForagingGenerator
 from jumanji.environments.routing.robot_warehouse.generator import RandomGenerator as WarehouseGenerator
+from jumanji.wrappers import MultiToSingleWrapper
 
-from shoal import spaces
-from shoal.envs import dm_specs
-from shoal.envs.registry import refuse_unknown
+from shoal.envs import jumanji_adapters as adapters
+from shoal.envs import wrappers
+from shoal.envs.registry import keywords_of, refuse_unknown
 from shoal.errors import UsageError, unknown
-from shoal.layout import Layout
-from shoal.spaces import ArraySpec, Discrete
-from shoal.types import EnvSpec, TimeStep, Tree
 
 _FORAGING = re.compile(r"(?:(?P<sight>\d+)s-)?(?P<size>\d+)x(?P=size)-(?P<players>\d+)p-(?P<food>\d+)f(?P<coop>-coop)?")
-# Shelf rows, agents, and requests in the queue.
-_WAREHOUSES = {"tiny-2ag": (1, 2, 2), "tiny-4ag": (1, 4, 4), "tiny-4ag-easy": (1, 4, 8), "small-4ag": (2, 4, 4)}
+_WAREHOUSE = re.compile(r"(?P<size>tiny|small|medium|large)-(?P<agents>[1-9]\d*)ag(?:-(?P<level>easy|hard))?")
+_SHELVES = {"tiny": (1, 3), "small": (2, 3), "medium": (2, 5), "large": (3, 5)}
+"""Rows and columns."""
+_REQUESTS_PER_AGENT = {"easy": 2, None: 1, "hard": 0.5}
+
+
+def make_jumanji(task: str, options: dict[str, Any]) -> Any:
+    if task not in jumanji.registered_environments():
+        raise unknown("Jumanji environment", task, sorted(jumanji.registered_environments()))
+    kind = registration.load(registration._REGISTRY[task].entry_point)
+    if isinstance(kind, type):
+        refuse_unknown(options, [name for name in keywords_of(kind) if name != "time_limit"])
+    if task == "Sokoban-v0" and "generator" not in options:
+        _require_levels()
+    return jumanji.make(task, **options)
+
+
+def _require_levels() -> None:
+    """Without a network, the suite's own attempt keeps trying for a long time."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(try_to_load_from_cache("InstaDeepAI/boxoban-levels", "unfiltered-train.npy"), str):
+        raise UsageError(
+            "This task needs a download of Sokoban's levels. With the network in reach, run once: "
+            "python -c \"import jumanji; jumanji.make('Sokoban-v0')\""
+        )
 
 
 def make_lbf(task: str, options: dict[str, Any]) -> LevelBasedForaging:
@@ -45,56 +64,31 @@ def make_lbf(task: str, options: dict[str, Any]) -> LevelBasedForaging:
 
 
 def make_rware(task: str, options: dict[str, Any]) -> RobotWarehouse:
-    if task not in _WAREHOUSES:
-        raise unknown("warehouse", task, _WAREHOUSES)
-    scenario = dict(zip(("shelf_rows", "num_agents", "request_queue_size"), _WAREHOUSES[task], strict=True))
-    scenario |= {"column_height": 8, "shelf_columns": 3, "sensor_range": 1}
+    match = _WAREHOUSE.fullmatch(task)
+    if not match:
+        raise UsageError(
+            f"Unknown warehouse 'rware/{task}'. Names read tiny|small|medium|large-Nag[-easy|-hard], "
+            "as in rware/tiny-4ag-easy."
+        )
+    agents, (rows, columns) = int(match["agents"]), _SHELVES[match["size"]]
+    scenario = {
+        "shelf_rows": rows,
+        "shelf_columns": columns,
+        "column_height": 8,
+        "num_agents": agents,
+        "sensor_range": 1,
+        "request_queue_size": max(1, int(agents * _REQUESTS_PER_AGENT[match["level"]])),
+    }
     refuse_unknown(options, scenario)
     return RobotWarehouse(WarehouseGenerator(**scenario | options), time_limit=500)
 
 
-class Jumanji:
-    def __init__(self, native: Any, time_limit: int | None) -> None:
-        self.env: Any = copy.copy(native)
-        limit = time_limit or getattr(native, "time_limit", None) or EnvSpec.time_limit
-        if hasattr(native, "time_limit"):
-            # Many tasks report a time-out as a termination. With their limit out of reach, shoal's truncates first.
-            self.env.time_limit = limit + 1
-        if isinstance(native, LevelBasedForaging | RobotWarehouse):
-            agents, view = native.num_agents, self.env.observation_spec.agents_view
-            choices = Discrete(int(native.action_spec.num_values[0]))
-            names = tuple(f"agent_{index}" for index in range(agents))
-            self.layout = Layout(
-                "stacked", names, (ArraySpec(view.shape[1:]),) * agents, (choices,) * agents, "agents_view"
-            )
-        else:
-            seen = spaces.plain(jax.eval_shape(native.reset, jax.random.PRNGKey(0))[1].observation)
-            observation = jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape, leaf.dtype), seen)
-            self.layout = Layout("single", ("agent",), (observation,), (dm_specs.action(native.action_spec),))
-        self.spec = EnvSpec(len(self.layout.agents), self.layout.action, limit, layout=self.layout)
-
-    def reset(self, key: Array) -> tuple[Tree, TimeStep]:
-        return self._convert(*self.env.reset(key))
-
-    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
-        return self._convert(*self.env.step(state, self.layout.unpack_action(action)))
-
-    def animate(self, states: list[Tree], path: Path) -> None:
-        self.env.animate(states, save_path=str(path))
-
-    def _convert(self, state: Tree, timestep: Any) -> tuple[Tree, TimeStep]:
-        mask = self.layout.mask_in(timestep.observation)
-        if self.layout.kind == "single" and jnp.shape(mask) != self.layout.action.full_mask.shape:
-            mask = None  # A mask over combinations of choices cannot bind them one by one. It stays in the observation.
-        visible = {name: value for name, value in spaces.plain(state).items() if name != "key"}
-        return state, TimeStep(
-            self.layout.pack_observation(timestep.observation, jnp),
-            timestep.reward if self.layout.kind == "stacked" else jnp.sum(timestep.reward),
-            terminated=timestep.last() & jnp.all(timestep.discount == 0),
-            truncated=timestep.last(),
-            action_mask=self.layout.pack_mask(mask, jnp),
-            info=visible | (timestep.extras or {}),
-        )
-
-
-adapt = Jumanji
+def adapt(native: Any, time_limit: int | None, conventions: int) -> adapters.Jumanji:
+    stack = wrappers.layers(native)
+    if conventions == 1:  # Only these two were teams, and only with no wrapper.
+        is_team = isinstance(native, LevelBasedForaging | RobotWarehouse)
+    else:
+        agents = getattr(native, "num_agents", getattr(native, "_num_vehicles", None))
+        joined = any(isinstance(layer, MultiToSingleWrapper) for layer in stack)
+        is_team = getattr(native.action_spec, "shape", ())[:1] == (agents,) and not joined
+    return (adapters.Team if is_team else adapters.Solo)(native, time_limit, conventions)

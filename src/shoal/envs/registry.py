@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import re
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -26,7 +27,8 @@ class Suite(NamedTuple):
 
 SUITES = {
     "lbf": Suite("jumanji", None, "2s-8x8-2p-2f-coop, 10x10-3p-3f, or any [2s-]GxG-Pp-Ff[-coop]"),
-    "rware": Suite("jumanji", None, "tiny-2ag, tiny-4ag, tiny-4ag-easy, small-4ag"),
+    "rware": Suite("jumanji", None, "tiny-2ag, small-4ag, or any tiny|small|medium|large-Nag[-easy|-hard]"),
+    "jumanji": Suite("jumanji", None, "Snake-v1, Game2048-v1, Connector-v3, Cleaner-v0, ..."),
     "gymnax": Suite("gymnax", "gymnax", "CartPole-v1, Pendulum-v1, MemoryChain-bsuite, Breakout-MinAtar, ..."),
     "jaxmarl": Suite(
         "jaxmarl", "jaxmarl", "MPE_simple_spread_v3, MPE_simple_speaker_listener_v4, halfcheetah_6x1, ..."
@@ -50,6 +52,7 @@ _KINDS = {
     ("dm_env", "Environment"): "dm_env",
 }
 _PYTHON = ("gymnasium", "pettingzoo", "dm_env")
+_BRIDGES = ("gymnax.wrappers.brax", "gymnax.wrappers.evojax", "jaxmarl.wrappers.gymnax")
 _PETTINGZOO_OWN = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.[a-z_]+_v\d+")
 
 Source = str | Callable[..., Any]
@@ -103,8 +106,9 @@ def _adapted(environment: Source, settings: dict[str, Any], conventions: int) ->
             native, rebuild = _call(_factory(environment), options)
         kind = _kind_of(native)
         if kind not in _PYTHON:
-            adapted = _adapter(kind).adapt(native, time_limit) if kind else native
-            return _adapter("jax_env").JaxEnv(adapted, time_limit, bool(team_reward))
+            return _jax_env(kind, native, time_limit, bool(team_reward), conventions)
+        if conventions > 1 and kind == "gymnasium" and type(native.unwrapped).__module__ == "gymnax.wrappers.gym":
+            native = _adapter("gymnax").single_episode(native, conventions)  # It would show the reset's observation.
         try:
             if kind == "dm_env":
                 adapted = _adapter(kind).DmEnv(native, rebuild, conventions)
@@ -114,6 +118,14 @@ def _adapted(environment: Source, settings: dict[str, Any], conventions: int) ->
         except BaseException:
             native.close()
             raise
+
+
+def _jax_env(kind: str | None, native: Any, time_limit: int | None, team_reward: bool, conventions: int) -> Any:
+    complete = _adapter("jax_env").JaxEnv
+    if kind is None:
+        return complete(native, time_limit, team_reward, conventions)
+    with _adapter("wrappers").blamed(_head(native)):
+        return complete(_adapter(kind).adapt(native, time_limit, conventions), time_limit, team_reward, conventions)
 
 
 def _factory(environment: Source) -> Callable[..., Any]:
@@ -137,16 +149,32 @@ def _call(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Ca
 
 def _kind_of(native: Any) -> str | None:
     """The adapter for an environment, or `None` for shoal's own kind."""
-    head = native[0] if isinstance(native, tuple) and native else native  # gymnax.make gives (env, params).
-    for (module, name), adapter in _KINDS.items():
-        if module in sys.modules and isinstance(head, getattr(sys.modules[module], name)):
-            return adapter
-    if isinstance(getattr(native, "spec", None), EnvSpec):
-        return None
+    kind = _suite_of(_head(native))
+    if kind in _PYTHON or (kind is None and isinstance(getattr(native, "spec", None), EnvSpec)):
+        return kind
+    wrappers = _adapter("wrappers")
+    layers = wrappers.layers(_head(native))
+    for layer in layers:
+        if type(layer).__module__ in _BRIDGES:
+            raise wrappers.refusal(layer, "it hides how episodes end", "Return the gymnax environment itself.")
+    # The wrappers of gymnax and JaxMARL share no class with what they wrap.
+    if kind := kind or next((inner for inner in map(_suite_of, layers) if inner in ("gymnax", "jaxmarl")), None):
+        return kind
     raise UsageError(
         f"The factory returned a {type(native).__name__}, which is no environment that shoal knows. Return one shoal, "
         "gymnax, Jumanji, JaxMARL, Brax, Playground, Gymnasium, PettingZoo parallel or dm_env environment."
     )
+
+
+def _head(native: Any) -> Any:
+    return native[0] if isinstance(native, tuple) and native else native  # gymnax.make gives (env, params).
+
+
+def _suite_of(env: Any) -> str | None:
+    for (module, name), adapter in _KINDS.items():
+        if module in sys.modules and isinstance(env, getattr(sys.modules[module], name)):
+            return adapter
+    return None
 
 
 def _adapter(name: Any) -> Any:
@@ -171,6 +199,30 @@ def _blamed(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise UsageError(f"Cannot make the environment {name}: {describe(error)}") from error
+
+
+@contextlib.contextmanager
+def downloading(what: str) -> Iterator[None]:
+    """Around a suite's own download of what a task needs."""
+    try:
+        yield
+    except (OSError, subprocess.SubprocessError) as error:
+        raise UsageError(
+            f"This task needs a download of {what}, which failed with {describe(error)}. "
+            "Make it once with the network in reach."
+        ) from error
+
+
+def keywords_of(kind: Any) -> list[str]:
+    """The named arguments of a class, and of the base classes to which it may pass on others."""
+    constructors = [vars(base)["__init__"] for base in kind.__mro__ if "__init__" in vars(base)]
+    names = []
+    for constructor in constructors:
+        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        names += [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            break
+    return list(dict.fromkeys(names))
 
 
 def refuse_unknown(options: dict[str, Any], accepted: Any) -> None:

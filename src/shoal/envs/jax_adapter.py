@@ -1,0 +1,73 @@
+"""What the adapters of JAX suites have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from shoal import spaces
+from shoal.errors import UsageError
+from shoal.layout import Layout
+from shoal.spaces import ArraySpec
+from shoal.types import EnvSpec, Tree
+
+
+class Adapter:
+    """A suite's environment as an `Env`, with the facts that `JaxEnv` cannot work out."""
+
+    metrics: tuple[str, ...] = ()
+
+    def __init__(self, conventions: int) -> None:
+        self.conventions, self.first_release = conventions, conventions == 1
+
+    def describe(self, layout: Layout, time_limit: int | None) -> None:
+        """Sets the spec. The `time_limit` is the user's or the suite's, if either gave one."""
+        self.layout = layout = layout.under(self.conventions)
+        self.limit_is_default = time_limit is None
+        self.spec = EnvSpec(
+            len(layout.agents), layout.action, time_limit or EnvSpec.time_limit, self.metrics, layout=layout
+        )
+
+    def shares_reward(self) -> bool:
+        """Whether each agent's reward is a copy of the team's."""
+        return False
+
+
+def any_key() -> Array:
+    """For calls whose shapes are all that matters."""
+    return jax.random.PRNGKey(0)
+
+
+def observation_spec(seen: Tree, declared: Callable[[], Any] | None = None) -> Tree:
+    """Some tasks declare a shape that they do not return, so a traced observation is the authority.
+
+    The `declared` space gives only the bounds of bytes, and need not exist.
+    """
+
+    def describe(part: Tree, space: Any) -> Tree:
+        parts = getattr(space, "spaces", space)
+        if isinstance(part, dict):
+            return {name: describe(value, spaces.field(parts, name, None)) for name, value in part.items()}
+        if isinstance(part, tuple):
+            parts = parts if isinstance(parts, list | tuple) and len(parts) == len(part) else [None] * len(part)
+            return tuple(map(describe, part, parts))
+        return ArraySpec.of(part.shape, part.dtype, getattr(space, "high", getattr(space, "maximum", 255)))
+
+    seen = spaces.plain(seen)
+    try:
+        space = declared() if declared and any(leaf.dtype == "uint8" for leaf in jax.tree.leaves(seen)) else None
+    except (NotImplementedError, KeyError, AttributeError):
+        space = None
+    return describe(seen, space)
+
+
+def merged(*infos: Tree) -> dict[str, Any]:
+    """Nested values under their dotted names. A later one replaces an earlier one of the same name."""
+    return {name: value for info in infos for name, value in spaces.leaves(spaces.plain(info))}
+
+
+def refuse_longer(time_limit: int | None, fixed: int, remedy: str) -> None:
+    """For a task whose own limit shoal cannot move."""
+    if time_limit and time_limit > fixed:
+        raise UsageError(f"env.time_limit={time_limit} cannot be had: this task ends itself at step {fixed}. {remedy}")
