@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo install test lint kills docs reference bench scores
+.PHONY: demo install test lint kills census docs reference bench scores
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
@@ -20,6 +20,9 @@ lint: .venv/.all
 
 kills: .venv/.all ## Kill four algorithms five times each, and compare them with uninterrupted runs
 	SHOAL_KILLS=5 $(BIN)/pytest -q tests/api/test_faults.py -k random_moments
+
+census: .venv/.all ## Step every task beside its suite, and write docs/census.md; ONLY="suite ..." picks some
+	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m census.run $(ONLY)
 
 docs: .venv/.all ## Run every snippet in the README and the docs
 	SHOAL_ALL_DOCS=1 $(BIN)/pytest -q tests/test_docs.py
