@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal import spaces
+from shoal import spaces, syntax
 from shoal.api import outputs, stimuli
 from shoal.api.evaluating import Trial
 from shoal.api.loading import LoadedPolicy, load
@@ -22,7 +22,7 @@ from shoal.ops import trees
 from shoal.storage import ragged
 from shoal.storage.recording import Episode, RecordingWriter, Variable
 from shoal.storage.run import RunFolder
-from shoal.training import compiling
+from shoal.training import cache
 from shoal.training.evaluation import Played
 from shoal.training.signals import StopRequest
 from shoal.types import Transition
@@ -72,7 +72,7 @@ def record(
                 "and at least one episode."
             )
         else:
-            compiling.enable_cache()
+            cache.enable_cache()
             loaded, in_force = load(run, checkpoint, policy, trust=trust), RunFolder(run).settings()
         mask = silence_mask(loaded, silence)
         probe, stop = Probe(loaded, mask, layers), stack.enter_context(StopRequest())
@@ -83,7 +83,7 @@ def record(
             source = map(functools.partial(_replayed, loaded, probe), shown)
         attributes = {
             "run": str(run),
-            "settings": json.dumps(in_force),
+            "settings": json.dumps(syntax.plain(in_force)),
             "checkpoint_step": loaded.step,
             "policy": loaded.name,
             "silenced": "" if mask is None else ",".join(map(str, np.flatnonzero(mask))),

@@ -111,7 +111,7 @@ def _adapted(environment: Source, settings: dict[str, Any], conventions: int) ->
             native = _adapter("gymnax").single_episode(native, conventions)  # It would show the reset's observation.
         try:
             if kind == "dm_env":
-                adapted = _adapter(kind).DmEnv(native, rebuild, conventions)
+                adapted = _adapter(kind).DmEnv(native, rebuild, conventions, time_limit)
             else:
                 adapted = _adapter(kind).adapt(native, time_limit, conventions)
             return PythonEnv(adapted, time_limit, bool(team_reward))

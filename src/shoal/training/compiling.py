@@ -11,7 +11,6 @@ import jax
 
 from shoal.settings import Config
 from shoal.training import memory
-from shoal.training.cache import enable_cache as enable_cache
 
 _COMPILERS = ThreadPoolExecutor(thread_name_prefix="shoal-compiler")
 _DETERMINISTIC = ContextVar("deterministic", default=False)
