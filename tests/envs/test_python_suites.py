@@ -146,7 +146,8 @@ def test_workers_end_when_their_parent_is_killed(tmp_path):
     ("arguments", "status", "message"),
     [
         ([sim("Fish")], 0, "sound Python environment"),
-        ([toy("Match")], 0, "sound JAX environment"),
+        ([toy("Counter")], 0, "sound JAX environment"),
+        ([toy("Match")], 0, "divided by 255, but the largest so far is 7"),
         ([toy("Counter"), "env.nan_at=2"], 2, "reward holds NaN or inf at step 2"),
         ([sim("Awkward"), "env.fault=shape"], 2, "at step 20 with ValueError: an observation has shape (3,)"),
         ([sim("text_observations")], 2, "observation space of type Text"),

@@ -86,7 +86,7 @@ def _candidates(root: Path, notes: list[str]) -> Iterator[Path]:
 def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[Run]:
     """The run, or nothing and a note."""
     try:
-        settings = folder.settings() if folder.path.exists() else {}
+        settings = folder.settings(required=("algorithm", "environment", "seed")) if folder.path.exists() else {}
         if not (lines := folder.metrics()):
             notes.append(f"{folder.path} has no evaluation yet, and is left out.")
             return []

@@ -50,7 +50,7 @@ class RunFolder:
 
     def seeds(self) -> list["RunFolder"]:
         """The folder of each seed: this one, unless several were trained together."""
-        settings = self.settings()
+        settings = self.settings(required=())
         first, count = settings.get("seed", 0), settings.get("num_seeds", 1)
         return [self] if count == 1 else [RunFolder(self.path / f"seed-{first + index}") for index in range(count)]
 
@@ -144,10 +144,10 @@ class RunFolder:
         except (KeyError, TypeError) as error:
             raise UsageError(f"{self.path / 'run.json'} is damaged: its spec fails at {error}.") from None
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, required: Iterable[str] = _ALWAYS_STORED) -> dict[str, Any]:
         _ = self.description
         settings = self.completed(syntax.read_file(self.path / "config.yaml"))
-        self.check_complete(settings, _ALWAYS_STORED)
+        self.check_complete(settings, required)
         return settings
 
     def check_complete(self, settings: dict[str, Any], keys: Iterable[str]) -> None:
