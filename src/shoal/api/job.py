@@ -20,7 +20,7 @@ from shoal.config import resolve
 from shoal.console import say
 from shoal.envs import registry
 from shoal.envs.registry import Source
-from shoal.errors import Diverged, TrainingError
+from shoal.errors import Diverged, TrainingError, UsageError
 from shoal.networks import images
 from shoal.settings import Config
 from shoal.storage import loggers
@@ -42,6 +42,8 @@ def is_complete(folder: RunFolder, config: Config) -> bool:
     summary = folder.summary()
     if summary is None:
         return False
+    if not isinstance(summary.get("final"), dict) or not {"step", "episodes"} <= summary["final"].keys():
+        raise UsageError(f"{folder.path / 'summary.json'} is damaged. Remove it, and resume the run to write another.")
     return summary["final"]["step"] >= config.steps or summary["final"]["episodes"] >= (config.episodes or math.inf)
 
 

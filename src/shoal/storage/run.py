@@ -179,14 +179,7 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any] | None:
         """`None` until the run has finished."""
-        if not (self.path / "summary.json").exists():
-            return None
-        summary = self._read_json("summary.json")
-        if not isinstance(summary.get("final"), dict) or not {"step", "episodes"} <= summary["final"].keys():
-            raise UsageError(
-                f"{self.path / 'summary.json'} is damaged. Remove it, and resume the run to write another."
-            )
-        return summary
+        return self._read_json("summary.json") if (self.path / "summary.json").exists() else None
 
     def metrics(self) -> list[log.Line]:
         return log.read(self.path / "metrics.jsonl")
