@@ -4,9 +4,9 @@ import typing
 
 from pydantic.fields import FieldInfo
 
-from shoal import syntax
-from shoal.config import catalogue, resolve, schema
-from shoal.settings import AlgoSettings
+from shoal.api import resolve
+from shoal.settings import catalogue, schema, syntax
+from shoal.settings.sections import AlgoSettings
 
 INTRODUCTION = f"""# Settings
 

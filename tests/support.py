@@ -15,16 +15,16 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal import syntax
-from shoal.config import resolve
+from shoal.api import resolve
+from shoal.contracts.types import Clock
 from shoal.envs import registry
+from shoal.settings import syntax
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
 from shoal.training import keys
 from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.compiling import Program
 from shoal.training.cycle import Cycle
-from shoal.types import Clock
 
 TESTS = Path(__file__).parent
 QUIET = "devices=1 eval.absolute_episodes=0"

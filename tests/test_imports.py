@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from shoal import imports
+from shoal.support import imports
 
 
 def test_a_deferred_module_is_imported_at_its_first_use_and_leaves_no_stand_in(tmp_path, monkeypatch):

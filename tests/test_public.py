@@ -6,9 +6,10 @@ from support import TESTS
 
 import shoal
 from shoal import cli
+from shoal.api import resolve
 from shoal.api.loading import LoadedPolicy
 from shoal.api.training import Result
-from shoal.config import catalogue, resolve, schema
+from shoal.settings import catalogue, schema
 
 METHODS = {
     shoal.Algorithm: "init_weights init ask tell policies check unused derived useful_devices value",

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import shoal
-from shoal import console, syntax
-from shoal.console import say
-from shoal.errors import Interrupted, TrainingError, UsageError, describe
+from shoal.settings import syntax
+from shoal.support import console
+from shoal.support.console import say
+from shoal.support.errors import Interrupted, TrainingError, UsageError, describe
 
 Arguments = argparse.Namespace
 
@@ -104,8 +105,8 @@ def _check(args: Arguments) -> None:
 
 
 def _list(args: Arguments) -> None:
-    from shoal.config.catalogue import presets
     from shoal.envs.registry import SUITES
+    from shoal.settings.catalogue import presets
 
     print("Algorithms")
     for name, preset in presets().items():

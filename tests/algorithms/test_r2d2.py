@@ -5,8 +5,8 @@ import pytest
 from support import Rig, sim, toy, train
 
 from shoal.algorithms.r2d2 import double_q
+from shoal.contracts.types import Control
 from shoal.ops import returns, trees
-from shoal.types import Control
 
 SMALL = (
     "net.hidden=[16] net.core_size=7 net.post=[] num_envs=4 algo.burn_in=3 algo.trace=10 algo.period=5 "

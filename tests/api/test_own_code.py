@@ -13,7 +13,7 @@ SMALL = "net.hidden=[4] num_envs=4 algo.rollout_length=4 algo.minibatches=1 algo
 PROGRAM = f"""
 import gymnasium, shoal
 from gymnasium.envs.classic_control import CartPoleEnv
-from shoal.syntax import read_words
+from shoal.settings.syntax import read_words
 
 print("started")
 

@@ -11,13 +11,13 @@ from support import TESTS, sim, toy, train
 
 import shoal
 from shoal.cli import main
+from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.types import Transition
 from shoal.networks.network import Head, Network
-from shoal.settings import AlgoSettings, NetSettings
-from shoal.spaces import ArraySpec
+from shoal.settings.sections import AlgoSettings, NetSettings
 from shoal.storage import ragged
 from shoal.storage.recording import RecordingWriter, Variable
 from shoal.training import evaluation
-from shoal.types import Transition
 
 WATCHED = TESTS / "watched.py"
 

@@ -14,7 +14,7 @@ from habits import CLOCK, Control, Shows, Switches, Team
 from support import TESTS, train
 
 import shoal
-from shoal import layout
+from shoal.contracts import layout
 from shoal.envs import gym_spaces, registry
 from shoal.ops.normalisation import standardise
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
+from shoal.contracts.spaces import ArraySpec
 from shoal.networks.cores import CORES
 from shoal.networks.layers import product
 from shoal.networks.network import Head, Network
-from shoal.settings import AlgoSettings, NetSettings
-from shoal.spaces import ArraySpec
+from shoal.settings.sections import AlgoSettings, NetSettings
 from shoal.training.compiling import Program, quick_to_run
 
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from support import Rig, toy, train
 
+from shoal.contracts.spaces import ArraySpec
 from shoal.networks.images import height_axis
 from shoal.ops import normalisation
-from shoal.settings import NetSettings
-from shoal.spaces import ArraySpec
+from shoal.settings.sections import NetSettings
 
 
 @pytest.mark.parametrize(

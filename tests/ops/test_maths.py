@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
+from shoal.contracts.spaces import ArraySpec
 from shoal.ops import normalisation, returns
 from shoal.ops.distributions import Categorical, TanhNormal
 from shoal.ops.optimiser import Learner
-from shoal.spaces import ArraySpec
 
 
 def test_advantages_match_their_definition_as_a_sum():

@@ -10,7 +10,7 @@ import pytest
 from support import QUIET, start, toy, train
 
 import shoal
-from shoal.config import resolve
+from shoal.api import resolve
 from shoal.training import cache, compiling, memory
 
 

@@ -13,16 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal.algorithm import Algorithm
 from shoal.algorithms import es
 from shoal.algorithms.off_policy import Agent, Replay
 from shoal.algorithms.strategies import Canonical
 from shoal.algorithms.td3 import TD3, TD3UpdateSettings
-from shoal.errors import UsageError
-from shoal.ops import normalisation, ranking, trees
-from shoal.settings import Config, Count, Horizon, NonNegative
-from shoal.spaces import Box
-from shoal.types import (
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.spaces import Box
+from shoal.contracts.types import (
     Behaviour,
     Clock,
     Control,
@@ -35,6 +32,9 @@ from shoal.types import (
     Weights,
     WholeEpisodes,
 )
+from shoal.ops import normalisation, ranking, trees
+from shoal.settings.sections import Config, Count, Horizon, NonNegative
+from shoal.support.errors import UsageError
 
 
 class ERLSettings(TD3UpdateSettings, es.PopulationSettings):

@@ -9,15 +9,10 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from shoal.algorithm import Algorithm
 from shoal.algorithms import strategies
 from shoal.algorithms.strategies import Population, Vector
-from shoal.errors import UsageError
-from shoal.networks.policies import DeterministicPolicy
-from shoal.ops import normalisation, trees
-from shoal.ops.ranking import Fitness
-from shoal.settings import AlgoSettings, Config, Count, Fraction, Horizon, NonNegative, Positive
-from shoal.types import (
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.types import (
     Behaviour,
     Clock,
     Control,
@@ -31,6 +26,11 @@ from shoal.types import (
     Weights,
     WholeEpisodes,
 )
+from shoal.networks.policies import DeterministicPolicy
+from shoal.ops import normalisation, trees
+from shoal.ops.ranking import Fitness
+from shoal.settings.sections import AlgoSettings, Config, Count, Fraction, Horizon, NonNegative, Positive
+from shoal.support.errors import UsageError
 
 MOST_CMA_PARAMETERS = 4096
 

@@ -8,17 +8,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from shoal.algorithm import Algorithm
-from shoal.errors import UsageError
-from shoal.networks.critics import QCritics
-from shoal.networks.policies import NetworkPolicy
-from shoal.ops import frames, normalisation, trees
-from shoal.ops.frames import FrameReplay, Frames
-from shoal.ops.optimiser import Learner, repeat
-from shoal.ops.replay import Ring
-from shoal.settings import AlgoSettings, Config, Count, Fraction, Horizon, Positive
-from shoal.spaces import ArraySpec, Box
-from shoal.types import (
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.spaces import ArraySpec, Box
+from shoal.contracts.types import (
     Behaviour,
     Clock,
     Control,
@@ -32,6 +24,14 @@ from shoal.types import (
     Tree,
     Weights,
 )
+from shoal.networks.critics import QCritics
+from shoal.networks.policies import NetworkPolicy
+from shoal.ops import frames, normalisation, trees
+from shoal.ops.frames import FrameReplay, Frames
+from shoal.ops.optimiser import Learner, repeat
+from shoal.ops.replay import Ring
+from shoal.settings.sections import AlgoSettings, Config, Count, Fraction, Horizon, Positive
+from shoal.support.errors import UsageError
 
 
 class UpdateSettings(AlgoSettings):

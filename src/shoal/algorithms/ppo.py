@@ -9,16 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from shoal.algorithm import Algorithm
-from shoal.console import say
-from shoal.errors import UsageError
-from shoal.networks.critics import Critic
-from shoal.networks.policies import StochasticPolicy
-from shoal.ops import normalisation, parallel, returns, trees
-from shoal.ops.optimiser import Learner
-from shoal.settings import AlgoSettings, Config, Count, Fraction, Horizon, NonNegative, Positive
-from shoal.spaces import ArraySpec
-from shoal.types import (
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.types import (
     Behaviour,
     Carry,
     Clock,
@@ -33,6 +26,13 @@ from shoal.types import (
     Tree,
     Weights,
 )
+from shoal.networks.critics import Critic
+from shoal.networks.policies import StochasticPolicy
+from shoal.ops import normalisation, parallel, returns, trees
+from shoal.ops.optimiser import Learner
+from shoal.settings.sections import AlgoSettings, Config, Count, Fraction, Horizon, NonNegative, Positive
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 
 
 class PPOSettings(AlgoSettings):

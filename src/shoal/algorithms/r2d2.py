@@ -6,18 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from shoal import imports
-from shoal.algorithm import Algorithm
-from shoal.errors import UsageError, describe
-from shoal.networks.policies import QPolicy
-from shoal.ops import frames, normalisation, priorities, returns, trees
-from shoal.ops.distributions import masked
-from shoal.ops.frames import Frames
-from shoal.ops.optimiser import Learner, repeat
-from shoal.ops.priorities import SequenceReplay
-from shoal.settings import AlgoSettings, Config, Count, Fraction, Horizon, Positive, Whole
-from shoal.spaces import Discrete
-from shoal.types import (
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.spaces import Discrete
+from shoal.contracts.types import (
     Behaviour,
     Carry,
     Clock,
@@ -32,6 +23,15 @@ from shoal.types import (
     Tree,
     Weights,
 )
+from shoal.networks.policies import QPolicy
+from shoal.ops import frames, normalisation, priorities, returns, trees
+from shoal.ops.distributions import masked
+from shoal.ops.frames import Frames
+from shoal.ops.optimiser import Learner, repeat
+from shoal.ops.priorities import SequenceReplay
+from shoal.settings.sections import AlgoSettings, Config, Count, Fraction, Horizon, Positive, Whole
+from shoal.support import imports
+from shoal.support.errors import UsageError, describe
 
 
 class R2D2Settings(AlgoSettings):

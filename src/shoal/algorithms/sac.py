@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from shoal.algorithms.off_policy import Agent, Batch, OffPolicy, StreamSettings, alive_mean
+from shoal.contracts.types import EnvSpec, Metrics, TimeStep, Tree, Weights
 from shoal.networks.policies import StochasticPolicy
 from shoal.ops.distributions import TanhNormal
 from shoal.ops.optimiser import Learner
-from shoal.settings import Config, NonNegative, Positive
-from shoal.types import EnvSpec, Metrics, TimeStep, Tree, Weights
+from shoal.settings.sections import Config, NonNegative, Positive
 
 
 class SACSettings(StreamSettings):

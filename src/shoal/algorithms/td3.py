@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from shoal.algorithms.off_policy import Agent, Batch, OffPolicy, StreamSettings, UpdateSettings, alive_mean
+from shoal.contracts.types import EnvSpec, Metrics, TimeStep, Tree, Weights
 from shoal.networks.policies import DeterministicPolicy
 from shoal.ops.optimiser import Learner
-from shoal.settings import Config, Count, NonNegative
-from shoal.types import EnvSpec, Metrics, TimeStep, Tree, Weights
+from shoal.settings.sections import Config, Count, NonNegative
 
 
 class TD3UpdateSettings(UpdateSettings):

@@ -14,8 +14,8 @@ from sklearn.linear_model import RidgeClassifierCV, RidgeCV
 from sklearn.metrics import balanced_accuracy_score, r2_score
 from sklearn.model_selection import KFold, cross_val_predict
 
-from shoal.errors import UsageError
 from shoal.storage.recording import Recording
+from shoal.support.errors import UsageError
 
 FEWEST_EPISODES = 10
 """To decode at a step, this many episodes must have reached it."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal.errors import UsageError
+from shoal.contracts.types import EnvSpec
 from shoal.storage.run import RunFolder
-from shoal.types import EnvSpec
+from shoal.support.errors import UsageError
 
 _SIGNS_OF_A_RUN = ("run.json", "metrics.jsonl")
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from shoal import syntax
 from shoal.analysis.finding import Run
-from shoal.settings import CONVENTIONS
+from shoal.settings import syntax
+from shoal.settings.sections import CONVENTIONS
 
 Item = TypeVar("Item")
 Tasks = dict[str, dict[str, list[Run]]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.analysis.finding import Run
 from shoal.analysis.grouping import Tasks, unused
-from shoal.errors import UsageError
+from shoal.support.errors import UsageError
 
 _SLACK = 0.25
 """How far an evaluation may be from its even place, in intervals. Each waits for an iteration to end."""

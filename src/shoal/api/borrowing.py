@@ -1,11 +1,11 @@
 """`init.run`: starting from another run's networks. Only arrays are read, so that run need not be trusted."""
 
-from shoal import spaces
-from shoal.console import say
-from shoal.errors import UsageError
+from shoal.contracts import spaces
+from shoal.contracts.types import EnvSpec, Weights
 from shoal.storage import checkpoints, selection
 from shoal.storage.run import RunFolder
-from shoal.types import EnvSpec, Weights
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 
 
 def borrow(folder: RunFolder, checkpoint: str, spec: EnvSpec, shapes: Weights) -> Weights:

@@ -6,15 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from shoal import spaces
 from shoal.api.environments import make_env
 from shoal.api.random_play import Budget, Outcome, RandomPlay
+from shoal.contracts import spaces
+from shoal.contracts.types import Behaviour, Carry, EnvSpec, TimeStep
 from shoal.envs.python_env import PythonEnv
-from shoal.errors import TrainingError, UsageError
+from shoal.support.errors import TrainingError, UsageError
 from shoal.training import cache, collector
 from shoal.training.audit import Audit
 from shoal.training.compiled_collector import CompiledCollector
-from shoal.types import Behaviour, Carry, EnvSpec, TimeStep
 
 BUDGET = Budget(episodes=3, steps=1000, seconds=8)
 

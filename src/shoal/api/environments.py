@@ -3,22 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shoal import imports, syntax
 from shoal.api.random_play import BRIEF, RandomPlay
-from shoal.config import schema
-from shoal.console import say
+from shoal.contracts.types import EnvSpec, Policy
 from shoal.envs import registry
 from shoal.envs.pool import InProcess, Workers
 from shoal.envs.python_env import PythonEnv
 from shoal.envs.recipes import recipe
 from shoal.envs.registry import Source
-from shoal.errors import UsageError
-from shoal.settings import Config, EnvSettings
+from shoal.settings import schema, syntax
+from shoal.settings.sections import Config, EnvSettings
+from shoal.support import imports
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 from shoal.training.audit import Audit
 from shoal.training.collector import Collector
 from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.host_collector import HostCollector
-from shoal.types import EnvSpec, Policy
 
 _MUST_MATCH = ("num_agents", "observation", "action")
 

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal import syntax
+from shoal.api import resolve
 from shoal.api.environments import check_fit, collector_for, name_of, start_audit
 from shoal.api.loading import load
 from shoal.api.probing import Units, silence_mask
 from shoal.api.trust import require_trust
-from shoal.config import resolve
 from shoal.envs import registry
 from shoal.envs.registry import Source
-from shoal.errors import UsageError
+from shoal.settings import syntax
 from shoal.storage.run import RunFolder
+from shoal.support.errors import UsageError
 from shoal.training import cache, compiling, keys
 from shoal.training.evaluation import Evaluator, as_json
 

@@ -13,18 +13,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal import imports, syntax
-from shoal.api import borrowing
+from shoal.api import borrowing, resolve
 from shoal.api.environments import check_fit, collector_for, start_audit
-from shoal.config import resolve
-from shoal.console import say
 from shoal.envs import registry
 from shoal.envs.registry import Source
-from shoal.errors import Diverged, TrainingError, UsageError
 from shoal.networks import images
-from shoal.settings import Config
+from shoal.settings import syntax
+from shoal.settings.sections import Config
 from shoal.storage import loggers
 from shoal.storage.run import RunFolder, checkpoint_steps
+from shoal.support import imports
+from shoal.support.console import say
+from shoal.support.errors import Diverged, TrainingError, UsageError
 from shoal.training import cache, cluster, compiling, memory, placement, resuming, snapshot
 from shoal.training.audit import Audit
 from shoal.training.compiled_collector import CompiledCollector

@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal import spaces, syntax
-from shoal.algorithm import Algorithm
+from shoal.api import resolve
 from shoal.api.trust import require_trust
-from shoal.config import resolve
-from shoal.errors import UsageError
+from shoal.contracts import spaces
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.types import Carry, Control, TimeStep, Tree, Weights
+from shoal.settings import syntax
 from shoal.storage import checkpoints, selection
 from shoal.storage.run import RunFolder
+from shoal.support.errors import UsageError
 from shoal.training import compiling, keys
-from shoal.types import Carry, Control, TimeStep, Tree, Weights
 
 
 class LoadedPolicy:

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shoal import spaces
-from shoal.algorithm import Algorithm
 from shoal.algorithms.ppo import PPO
 from shoal.api.loading import LoadedPolicy
-from shoal.errors import UsageError, unknown
+from shoal.contracts import spaces
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.types import Carry, Control, TimeStep, Transition, Tree
 from shoal.networks.policies import NetworkPolicy
 from shoal.ops import trees
+from shoal.support.errors import UsageError, unknown
 from shoal.training import keys
 from shoal.training.compiling import Program
-from shoal.types import Carry, Control, TimeStep, Transition, Tree
 
 Units = str | Iterable[int] | None
 _LONGEST_PIECE = 128

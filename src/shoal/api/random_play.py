@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal import spaces
-from shoal.console import say
+from shoal.contracts import spaces
+from shoal.contracts.layout import OutsideSpace
+from shoal.contracts.types import Behaviour, LastInfo, TimeStep, Transition
 from shoal.envs.python_env import PythonEnv
-from shoal.errors import TrainingError, UsageError, describe, located, unknown
-from shoal.layout import OutsideSpace
+from shoal.support.console import say
+from shoal.support.errors import TrainingError, UsageError, describe, located, unknown
 from shoal.training import collector
 from shoal.training.audit import Audit
 from shoal.training.compiled_collector import CompiledCollector
-from shoal.types import Behaviour, LastInfo, TimeStep, Transition
 
 _PROGRESS_SECONDS = 3
 

@@ -10,22 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from shoal import spaces, syntax
 from shoal.api import outputs, stimuli
 from shoal.api.evaluating import Trial
 from shoal.api.loading import LoadedPolicy, load
 from shoal.api.probing import Probe, Units, silence_mask
-from shoal.config import schema
+from shoal.contracts import spaces
+from shoal.contracts.types import Transition
 from shoal.envs.registry import Source
-from shoal.errors import TrainingError, UsageError, describe
 from shoal.ops import trees
+from shoal.settings import schema, syntax
 from shoal.storage import ragged
 from shoal.storage.recording import Episode, RecordingWriter, Variable
 from shoal.storage.run import RunFolder
+from shoal.support.errors import TrainingError, UsageError, describe
 from shoal.training import cache
 from shoal.training.evaluation import Played
 from shoal.training.signals import StopRequest
-from shoal.types import Transition
 
 _EACH_AGENT = ("time", "agent")
 _ACTIVITY = ("hidden", "cell", "logits", "q_values", "action_mean", "action_std", "value", "layer", "chosen_action")

@@ -16,7 +16,7 @@ from shoal.api.probing import Units, silence_mask
 from shoal.envs import registry
 from shoal.envs.animation import save_gif
 from shoal.envs.jax_env import JaxEnv
-from shoal.errors import UsageError, describe
+from shoal.support.errors import UsageError, describe
 from shoal.training import keys
 
 

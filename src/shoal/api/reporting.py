@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shoal.analysis import comparison, finding, grouping, marl_eval_format, pages
 from shoal.api.outputs import check_new, export_folder, write_all
-from shoal.errors import unknown
+from shoal.support.errors import unknown
 
 
 class Report(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal import spaces
-from shoal.errors import UsageError
-from shoal.spaces import Box
+from shoal.contracts import spaces
+from shoal.contracts.spaces import Box
+from shoal.contracts.types import EnvSpec, TimeStep, Transition, Tree
 from shoal.storage.recording import Episode, Recording, Variable
-from shoal.types import EnvSpec, TimeStep, Transition, Tree
+from shoal.support.errors import UsageError
 
 
 @contextlib.contextmanager

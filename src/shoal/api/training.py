@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from shoal import imports, syntax
+from shoal.api import resolve
 from shoal.api.environments import name_of
 from shoal.api.job import Job, is_complete
 from shoal.api.trust import require_trust
-from shoal.config import resolve, schema
-from shoal.console import say
 from shoal.envs.registry import Source
-from shoal.errors import UsageError
-from shoal.settings import Config
+from shoal.settings import schema, syntax
+from shoal.settings.sections import Config
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder
+from shoal.support import imports
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 from shoal.training.cluster import Cluster
 
 # They change how a run is carried out, not what it is.

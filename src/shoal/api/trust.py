@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shoal.config import resolve
-from shoal.errors import UsageError
+from shoal.api import resolve
+from shoal.support.errors import UsageError
 
 
 def require_trust(settings: dict[str, Any], origin: Path, trust: bool) -> None:

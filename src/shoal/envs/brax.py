@@ -11,15 +11,15 @@ from brax import envs
 from brax.envs.wrappers.training import AutoResetWrapper, EpisodeWrapper, VmapWrapper
 from jaxtyping import Array
 
-from shoal import spaces
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import Box
+from shoal.contracts.types import TimeStep, Tree
 from shoal.envs import wrappers
 from shoal.envs.animation import save_gif
 from shoal.envs.jax_adapter import Adapter, any_key, observation_spec
 from shoal.envs.registry import keywords_of, refuse_unknown
-from shoal.errors import unknown
-from shoal.layout import Layout
-from shoal.spaces import Box
-from shoal.types import TimeStep, Tree
+from shoal.support.errors import unknown
 
 _USUAL_LIMIT = 1000
 """Brax's tasks have no limit of their own, and `envs.create` gives them this one."""

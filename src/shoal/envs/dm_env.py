@@ -7,12 +7,12 @@ import dm_env
 import dm_env.specs
 import numpy as np
 
-from shoal import spaces
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import ArraySpec, Discrete
+from shoal.contracts.types import TimeStep
 from shoal.envs import dm_specs, gym_spaces, python_limits, python_wrappers
-from shoal.errors import UsageError
-from shoal.layout import Layout
-from shoal.spaces import ArraySpec, Discrete
-from shoal.types import TimeStep
+from shoal.support.errors import UsageError
 
 
 class DmEnv:

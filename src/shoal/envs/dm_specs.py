@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal import spaces
-from shoal.errors import UsageError
+from shoal.contracts import spaces
+from shoal.support.errors import UsageError
 
 
 def action(spec: Any) -> Any:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from shoal import spaces
-from shoal.errors import UsageError
-from shoal.layout import notice
-from shoal.spaces import ArraySpec, Box, Discrete, MultiDiscrete
+from shoal.contracts import spaces
+from shoal.contracts.layout import notice
+from shoal.contracts.spaces import ArraySpec, Box, Discrete, MultiDiscrete
+from shoal.support.errors import UsageError
 
 
 def _is(space: Any, kind: str) -> bool:

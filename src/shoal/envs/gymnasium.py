@@ -8,11 +8,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from shoal import spaces
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.types import TimeStep
 from shoal.envs import gym_spaces, python_limits, python_wrappers
-from shoal.errors import UsageError, unknown
-from shoal.layout import Layout
-from shoal.types import TimeStep
+from shoal.support.errors import UsageError, unknown
 
 _PACKAGES = {"minigrid": ("minigrid", ("MiniGrid-", "BabyAI-")), "ale_py": ("atari", ("ALE/", "NoFrameskip-"))}
 """Packages that register tasks when they are imported: the extra that installs each, and what marks its ids."""

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from gymnax.environments.environment import Environment
 from jaxtyping import Array
 
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import ArraySpec, Discrete
+from shoal.contracts.types import TimeStep, Tree
 from shoal.envs import gym_spaces, wrappers
 from shoal.envs.jax_adapter import Adapter, any_key, merged, observation_spec
 from shoal.envs.registry import downloading, keywords_of, refuse_unknown
-from shoal.errors import UsageError, unknown
-from shoal.layout import Layout
-from shoal.spaces import ArraySpec, Discrete
-from shoal.types import TimeStep, Tree
+from shoal.support.errors import UsageError, unknown
 
 _RESTATED = ("discount", "terminated", "truncated", "final_observation")
 """What a step's info repeats of the time step."""

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from shoal import spaces
-from shoal.errors import UsageError
-from shoal.layout import Layout
-from shoal.spaces import ArraySpec
-from shoal.types import EnvSpec, Tree
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.types import EnvSpec, Tree
+from shoal.support.errors import UsageError
 
 
 class Adapter:

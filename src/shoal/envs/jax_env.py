@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal import spaces
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import ArraySpec, Box
+from shoal.contracts.types import Env, EnvSpec, TimeStep, Tree
 from shoal.envs.jax_adapter import Adapter
-from shoal.errors import UsageError
-from shoal.layout import Layout
 from shoal.ops import trees
-from shoal.settings import CONVENTIONS
-from shoal.spaces import ArraySpec, Box
-from shoal.types import Env, EnvSpec, TimeStep, Tree
+from shoal.settings.sections import CONVENTIONS
+from shoal.support.errors import UsageError
 
 
 class JaxEnv:

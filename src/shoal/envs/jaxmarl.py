@@ -6,11 +6,11 @@ import jaxmarl
 from jaxmarl import environments as tasks
 from jaxmarl.environments.smax import smax_env
 
-from shoal.console import say
 from shoal.envs import jaxmarl_adapters as adapters
 from shoal.envs import wrappers
 from shoal.envs.registry import keywords_of, refuse_unknown
-from shoal.errors import UsageError, unknown
+from shoal.support.console import say
+from shoal.support.errors import UsageError, unknown
 
 _BRAX_TASKS = ("ant_4x2", "halfcheetah_6x1", "hopper_3x1", "humanoid_9|8", "walker2d_2x3")
 _KITCHENS = {"overcooked": tasks.overcooked_layouts, "overcooked_v2": tasks.overcooked_v2_layouts}

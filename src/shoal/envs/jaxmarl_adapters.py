@@ -12,11 +12,11 @@ import numpy as np
 from jaxmarl.environments.multi_agent_env import MultiAgentEnv
 from jaxtyping import Array
 
-from shoal import spaces
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.types import EnvSpec, TimeStep, Tree
 from shoal.envs import gym_spaces, wrappers
 from shoal.envs.jax_adapter import Adapter, any_key, merged, observation_spec, refuse_longer
-from shoal.layout import Layout
-from shoal.types import EnvSpec, TimeStep, Tree
 
 
 class _WithoutReset(MultiAgentEnv):

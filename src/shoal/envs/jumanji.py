@@ -13,7 +13,7 @@ from jumanji.wrappers import MultiToSingleWrapper
 from shoal.envs import jumanji_adapters as adapters
 from shoal.envs import wrappers
 from shoal.envs.registry import keywords_of, refuse_unknown
-from shoal.errors import UsageError, unknown
+from shoal.support.errors import UsageError, unknown
 
 _FORAGING = re.compile(r"(?:(?P<sight>\d+)s-)?(?P<size>\d+)x(?P=size)-(?P<players>\d+)p-(?P<food>\d+)f(?P<coop>-coop)?")
 _WAREHOUSE = re.compile(r"(?P<size>tiny|small|medium|large)-(?P<agents>[1-9]\d*)ag(?:-(?P<level>easy|hard))?")

@@ -13,13 +13,13 @@ from jumanji.environments import MMST, LevelBasedForaging, MultiCVRP, SearchAndR
 from jumanji.environments.routing.connector.reward import SharedDenseRewardFn, SharedSparseRewardFn
 from jumanji.wrappers import AutoResetWrapper, VmapWrapper
 
-from shoal import spaces
-from shoal.console import say
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import Discrete, MultiDiscrete
+from shoal.contracts.types import EnvSpec, TimeStep, Tree
 from shoal.envs import dm_specs, wrappers
 from shoal.envs.jax_adapter import Adapter, any_key, merged, observation_spec, refuse_longer
-from shoal.layout import Layout
-from shoal.spaces import Discrete, MultiDiscrete
-from shoal.types import EnvSpec, TimeStep, Tree
+from shoal.support.console import say
 
 
 class Jumanji(Adapter):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-from shoal.console import say
+from shoal.support.console import say
 
 
 def redirect() -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
+from shoal.contracts.layout import Layout, OutsideSpace
+from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.types import TimeStep
 from shoal.envs import gym_spaces, python_limits, python_wrappers
-from shoal.errors import UsageError
-from shoal.layout import Layout, OutsideSpace
-from shoal.spaces import ArraySpec
-from shoal.types import TimeStep
+from shoal.support.errors import UsageError
 
 _HIDE_ENDINGS = {
     "MultiEpisodeEnv": "joins several episodes into one",

@@ -9,13 +9,13 @@ from brax.envs.wrappers.training import EpisodeWrapper
 from mujoco_playground import MjxEnv, dm_control_suite, registry
 from mujoco_playground._src import mjx_env
 
-from shoal import syntax
+from shoal.contracts.types import EnvSpec, Tree
 from shoal.envs import wrappers
 from shoal.envs.animation import save_gif
 from shoal.envs.brax import Physics, single_episode
 from shoal.envs.registry import downloading, refuse_unknown
-from shoal.errors import unknown
-from shoal.types import EnvSpec, Tree
+from shoal.settings import syntax
+from shoal.support.errors import unknown
 
 
 def make_playground(task: str, options: dict[str, Any]) -> Any:

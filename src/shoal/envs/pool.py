@@ -15,10 +15,10 @@ from typing import Any
 
 import cloudpickle
 
-from shoal import console
+from shoal.contracts.types import TimeStep
 from shoal.envs.python_env import PythonEnv
-from shoal.errors import TrainingError, UsageError, describe, located
-from shoal.types import TimeStep
+from shoal.support import console
+from shoal.support.errors import TrainingError, UsageError, describe, located
 
 _GRACE_SECONDS = 5
 

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shoal.layout import Layout, OutsideSpace, notice
-from shoal.types import EnvSpec, LastInfo, TimeStep
+from shoal.contracts.layout import Layout, OutsideSpace, notice
+from shoal.contracts.types import EnvSpec, LastInfo, TimeStep
 
 _DEEPEST_INFO = 16
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shoal.errors import UsageError
-from shoal.layout import OutsideSpace, notice
-from shoal.spaces import ActionSpace, Box, field
+from shoal.contracts.layout import OutsideSpace, notice
+from shoal.contracts.spaces import ActionSpace, Box, field
+from shoal.support.errors import UsageError
 
 _INNER = ("aec_env", "env", "_env", "_environment")
 _OTHER_MASKS = ("action_masks", "avail_actions", "available_actions", "legal_actions", "legal_moves", "mask")

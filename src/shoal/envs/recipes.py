@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from shoal import imports
 from shoal.envs import registry
 from shoal.envs.python_env import PythonEnv
 from shoal.envs.registry import Source
+from shoal.support import imports
 
 
 def recipe(source: Source, settings: dict[str, Any], conventions: int) -> Callable[[], PythonEnv]:

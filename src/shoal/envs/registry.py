@@ -11,12 +11,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from shoal import imports, spaces
+from shoal.contracts import spaces
+from shoal.contracts.types import EnvSpec
 from shoal.envs import mujoco_log
 from shoal.envs.python_env import PythonEnv
-from shoal.errors import UsageError, describe, unknown
-from shoal.settings import CONVENTIONS
-from shoal.types import EnvSpec
+from shoal.settings.sections import CONVENTIONS
+from shoal.support import imports
+from shoal.support.errors import UsageError, describe, unknown
 
 
 class Suite(NamedTuple):

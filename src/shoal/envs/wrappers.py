@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 
-from shoal.console import say
-from shoal.errors import UsageError, describe
-from shoal.types import Tree
+from shoal.contracts.types import Tree
+from shoal.support.console import say
+from shoal.support.errors import UsageError, describe
 
 _SUITES = ("brax", "gymnax", "jaxmarl", "jumanji", "mujoco_playground")
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from shoal.contracts.types import Carry, Tree
 from shoal.networks.layers import weight
 from shoal.ops import trees
-from shoal.types import Carry, Tree
 
 Cell = Callable[[Carry, Array, Array], Carry]
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from shoal.contracts.types import Carry, EnvSpec, TimeStep, Tree, Weights
 from shoal.networks.network import Head, Network
 from shoal.ops import normalisation, trees
-from shoal.settings import Config
-from shoal.types import Carry, EnvSpec, TimeStep, Tree, Weights
+from shoal.settings.sections import Config
 
 
 class Critic:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from shoal import spaces
-from shoal.errors import UsageError
-from shoal.settings import NetSettings
-from shoal.types import Tree
+from shoal.contracts import spaces
+from shoal.contracts.types import Tree
+from shoal.settings.sections import NetSettings
+from shoal.support.errors import UsageError
 
 
 def height_axis(net: NetSettings, shape: tuple[int, ...]) -> int:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from shoal import imports
-from shoal.errors import UsageError, describe, unknown
+from shoal.contracts.types import Tree
 from shoal.networks.images import height_axis
-from shoal.settings import NetSettings
-from shoal.types import Tree
+from shoal.settings.sections import NetSettings
+from shoal.support import imports
+from shoal.support.errors import UsageError, describe, unknown
 
 _FEW_COLUMNS = 8
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Bool, Float
 
+from shoal.contracts.types import Carry, Tree
 from shoal.networks.cores import CORES
 from shoal.networks.layers import Hidden, Linear, encode, weight
 from shoal.ops import trees
-from shoal.settings import AlgoSettings, NetSettings
-from shoal.types import Carry, Tree
+from shoal.settings.sections import AlgoSettings, NetSettings
 
 
 class Head(NamedTuple):

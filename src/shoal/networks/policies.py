@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from shoal.contracts.spaces import Box, MultiDiscrete
+from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Tree, Weights
 from shoal.networks.network import Head, Network, Output
 from shoal.ops import normalisation, trees
 from shoal.ops.distributions import Categorical, TanhNormal
-from shoal.settings import Config
-from shoal.spaces import Box, MultiDiscrete
-from shoal.types import Carry, Control, EnvSpec, TimeStep, Tree, Weights
+from shoal.settings.sections import Config
 
 Extras = dict[str, Array]
 _LOG_STD_RANGE = (-5.0, 2.0)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, UInt
 
+from shoal.contracts.types import TimeStep, Transition, Tree
 from shoal.ops import trees
 from shoal.ops.replay import Ring
-from shoal.types import TimeStep, Transition, Tree
 
 _SMALLEST_IMAGE = 64
 _SHORT_EPISODE = 16

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.types import Moments, TimeStep, Tree, Weights
 from shoal.ops import parallel, trees
-from shoal.spaces import ArraySpec
-from shoal.types import Moments, TimeStep, Tree, Weights
 
 _LIMIT = 10.0
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from shoal.contracts.types import Mean, Metrics, Tree, counted
 from shoal.ops import trees
 from shoal.ops.parallel import across_seeds
-from shoal.types import Mean, Metrics, Tree, counted
 
 
 class Learner(NamedTuple):

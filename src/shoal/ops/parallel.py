@@ -8,7 +8,7 @@ from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from shoal.types import Tree
+from shoal.contracts.types import Tree
 
 AXIS = "device"
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from shoal.contracts.types import Tree
 from shoal.ops.frames import Frames
 from shoal.ops.replay import Ring
-from shoal.types import Tree
 
 
 class SequenceReplay(NamedTuple):

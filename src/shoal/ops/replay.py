@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from shoal.contracts.types import Tree
 from shoal.ops import trees
-from shoal.types import Tree
 
 
 class Ring(NamedTuple):

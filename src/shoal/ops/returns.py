@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from shoal.contracts.types import Tree
 from shoal.ops import trees
 from shoal.ops.parallel import across_seeds
-from shoal.types import Tree
 
 _SLOPE = 1e-3
 

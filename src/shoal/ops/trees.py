@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from shoal.types import Tree
+from shoal.contracts.types import Tree
 
 
 def take(tree: Tree, index: Any) -> Tree:

@@ -13,11 +13,11 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
-from shoal.errors import TrainingError, UsageError, describe
+from shoal.contracts.types import Tree
 from shoal.storage import arrays as stored_arrays
 from shoal.storage import migrations
 from shoal.storage.run import checkpoint_steps
-from shoal.types import Tree
+from shoal.support.errors import TrainingError, UsageError, describe
 
 Packing = list[tuple[str, str, tuple[int, ...]]]
 """The name, type and shape of each array that is packed with the others, in order."""

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shoal.console import say
-from shoal.errors import UsageError
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 
 Line = dict[str, Any]
 

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shoal import syntax
-from shoal.errors import UsageError
-from shoal.settings import Config, LogSettings
+from shoal.settings import syntax
+from shoal.settings.sections import Config, LogSettings
 from shoal.storage.log import Line
 from shoal.storage.run import RunFolder
+from shoal.support.errors import UsageError
 
 Listener = Callable[[Line], Any]
 

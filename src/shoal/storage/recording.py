@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import h5py
 import numpy as np
 
-from shoal.errors import UsageError, describe, unknown
 from shoal.storage.transactions import TransactionalFile
+from shoal.support.errors import UsageError, describe, unknown
 
 FORMAT = 1
 _CHUNK_BYTES = 2**18

@@ -12,10 +12,12 @@ from typing import Any
 
 import filelock
 
-from shoal import imports, syntax, types
-from shoal.console import say
-from shoal.errors import UsageError
+from shoal.contracts import types
+from shoal.settings import syntax
 from shoal.storage import log, migrations, specs
+from shoal.support import imports
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 
 FORMAT = 2
 _OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "learning_curve.png")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal.errors import UsageError, unknown
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
+from shoal.support.errors import UsageError, unknown
 
 
 def _rank(score: float | None) -> float:

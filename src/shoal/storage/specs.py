@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from shoal import spaces
-from shoal.layout import Layout
-from shoal.types import EnvSpec
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.types import EnvSpec
 
 _SPACES = [kind for kind in vars(spaces).values() if isinstance(kind, type) and dataclasses.is_dataclass(kind)]
 _RECORDS = {kind.__name__: kind for kind in (EnvSpec, Layout, *_SPACES)}

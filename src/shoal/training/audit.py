@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shoal import spaces
-from shoal.console import say
-from shoal.types import EnvSpec, Transition
+from shoal.contracts import spaces
+from shoal.contracts.types import EnvSpec, Transition
+from shoal.support.console import say
 
 _MOST_AGENTS = 64
 _TINY, _HUGE, _DIM_BYTES = 1e-4, 1e6, 16

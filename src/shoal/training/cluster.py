@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from shoal.console import say
-from shoal.errors import UsageError
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 from shoal.training.devices import offer_cpu_devices
 
 _SILENCE_SECONDS = 30

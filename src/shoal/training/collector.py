@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from shoal.ops import normalisation, trees
-from shoal.spaces import Box
-from shoal.training import keys
-from shoal.types import (
+from shoal.contracts.spaces import Box
+from shoal.contracts.types import (
     Behaviour,
     Carry,
     Control,
@@ -24,6 +22,8 @@ from shoal.types import (
     Tree,
     WholeEpisodes,
 )
+from shoal.ops import normalisation, trees
+from shoal.training import keys
 
 STUCK_REMEDY = "End the episode there, mark the agent as not alive, or allow an action that does nothing."
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from shoal.contracts.types import Behaviour, Carry, Episodes, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
 from shoal.ops import parallel, trees
 from shoal.training import collector, keys
 from shoal.training.collector import Totals
 from shoal.training.compiling import Program
-from shoal.types import Behaviour, Carry, Episodes, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
 
 _LONGEST_STRETCH = 32
 _MOST_STRETCH_BYTES = 2**26

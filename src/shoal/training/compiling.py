@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from shoal.settings import Config
+from shoal.settings.sections import Config
 from shoal.training import memory
 
 _COMPILERS = ThreadPoolExecutor(thread_name_prefix="shoal-compiler")

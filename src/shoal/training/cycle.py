@@ -8,12 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from shoal.algorithm import Algorithm
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.types import (
+    Behaviour,
+    Clock,
+    Episodes,
+    Mean,
+    Metrics,
+    PerEnv,
+    Steps,
+    Transition,
+    Tree,
+    Weights,
+    counted,
+)
 from shoal.ops import parallel, trees
 from shoal.training.collector import Collector, finite, from_environment, stuck
 from shoal.training.compiling import Program, quick_to_run
 from shoal.training.keys import Purpose
-from shoal.types import Behaviour, Clock, Episodes, Mean, Metrics, PerEnv, Steps, Transition, Tree, Weights, counted
 
 MOST_ITERATIONS = 2048
 """In one chunk. It bounds the memory that reports take."""

@@ -5,8 +5,8 @@ import os
 
 import jax
 
-from shoal.console import say
-from shoal.errors import UsageError
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 
 
 def cores() -> int:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.errors import Diverged, TrainingError
+from shoal.contracts.types import Behaviour, Control, LastInfo, TimeStep, Transition, Tree, Weights, WholeEpisodes
 from shoal.ops import trees
-from shoal.settings import Config
+from shoal.settings.sections import Config
+from shoal.support.errors import Diverged, TrainingError
 from shoal.training.audit import Audit
 from shoal.training.collector import STUCK_REMEDY, Collector, finite, from_environment, in_episode, stuck
 from shoal.training.compiling import Program
-from shoal.types import Behaviour, Control, LastInfo, TimeStep, Transition, Tree, Weights, WholeEpisodes
 
 _MOST_KEPT_BYTES = 2**28
 """For the steps of episodes that are played together. One episode alone may take more."""

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from shoal.contracts.types import Behaviour, Carry, EnvSpec, Episodes, Policy, TimeStep, Transition, Tree, WholeEpisodes
 from shoal.ops import trees
 from shoal.training import collector, keys
 from shoal.training.collector import Totals
 from shoal.training.compiling import Program
-from shoal.types import Behaviour, Carry, EnvSpec, Episodes, Policy, TimeStep, Transition, Tree, WholeEpisodes
 
 
 class Pool(Protocol):

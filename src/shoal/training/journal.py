@@ -11,16 +11,16 @@ import jax
 import numpy as np
 
 from shoal.analysis.curves import save_learning_curve
-from shoal.console import say
-from shoal.errors import Diverged, TrainingError
-from shoal.settings import Config
+from shoal.contracts.types import Latest, Weights
+from shoal.settings.sections import Config
 from shoal.storage import checkpoints, loggers, selection
 from shoal.storage.run import RunFolder
+from shoal.support.console import say
+from shoal.support.errors import Diverged, TrainingError
 from shoal.training import keys, snapshot
 from shoal.training.collector import STUCK_REMEDY
 from shoal.training.cycle import Report, State
 from shoal.training.evaluation import Evaluator
-from shoal.types import Latest, Weights
 
 Evaluation = dict[str, Any]
 """`step`, the winning `policy` with its `score` and `return`, and every policy's `scores`."""

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.errors import Diverged, Interrupted
+from shoal.contracts.types import Weights
+from shoal.support.errors import Diverged, Interrupted
 from shoal.training import cluster
 from shoal.training.compiling import Program
 from shoal.training.cycle import MOST_ITERATIONS
@@ -16,7 +17,6 @@ from shoal.training.evaluation import Evaluator
 from shoal.training.journal import Journal, Progress
 from shoal.training.signals import StopRequest
 from shoal.training.trainer import Trainer
-from shoal.types import Weights
 
 _CHUNK_SECONDS = 0.5
 

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import psutil
 
-from shoal.algorithm import Algorithm
-from shoal.errors import UsageError
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.types import Steps, Tree
 from shoal.ops import trees
-from shoal.types import Steps, Tree
+from shoal.support.errors import UsageError
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _PYTHON_ENV_BYTES = 10_000

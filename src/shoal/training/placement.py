@@ -10,8 +10,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shoal.contracts.types import PerEnv, Tree
 from shoal.ops import parallel, trees
-from shoal.types import PerEnv, Tree
 
 
 @dataclass(frozen=True)

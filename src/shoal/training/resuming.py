@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from shoal.console import say
-from shoal.errors import UsageError
 from shoal.storage.checkpoints import Damaged
 from shoal.storage.run import checkpoint_steps
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 from shoal.training.cycle import State
 from shoal.training.journal import Journal
 from shoal.training.trainer import Trainer

@@ -6,8 +6,8 @@ import threading
 from types import FrameType
 from typing import Self
 
-from shoal import console
-from shoal.errors import Interrupted
+from shoal.support import console
+from shoal.support.errors import Interrupted
 
 
 class StopRequest:

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal.console import say
+from shoal.contracts.types import Tree
 from shoal.ops import trees
 from shoal.ops.replay import Ring
 from shoal.storage import checkpoints
+from shoal.support.console import say
 from shoal.training.cycle import State
-from shoal.types import Tree
 
 
 def _is_ring(node: Any) -> bool:

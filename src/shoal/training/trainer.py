@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal.algorithm import Algorithm
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.types import Weights, WholeEpisodes
 from shoal.ops import trees
 from shoal.training import keys
 from shoal.training.collector import Collector
 from shoal.training.compiling import Program, quick_to_run
 from shoal.training.cycle import Cycle, Report, State, digits
 from shoal.training.placement import Placement
-from shoal.types import Weights, WholeEpisodes
 
 _LARGE_LAYER = 2**15
 """Weights in a layer whose products gain from threads."""

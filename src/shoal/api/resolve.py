@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shoal import imports, syntax
-from shoal.algorithm import Algorithm
-from shoal.config import catalogue, schema
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
+from shoal.contracts.types import EnvSpec, Steps
 from shoal.envs import registry
 from shoal.envs.python_env import PythonEnv
-from shoal.errors import UsageError, unknown
-from shoal.settings import Config
-from shoal.spaces import Box, Discrete, MultiDiscrete
-from shoal.types import EnvSpec, Steps
+from shoal.settings import catalogue, schema, syntax
+from shoal.settings.sections import Config
+from shoal.support import imports
+from shoal.support.errors import UsageError, unknown
 
 _CODE_KEYS = ("algorithm", "net.encoder", "critic.encoder")
 _SCORE_NAMES = ("step", "policy", "episodes", "return", "returns", "length", "lengths", "dropped_episodes")

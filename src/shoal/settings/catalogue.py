@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from shoal import syntax
+from shoal.settings import syntax
 
 DEFAULT_RUN = {"algorithm": "rec_ippo", "environment": "lbf/2s-8x8-2p-2f-coop"}
 
@@ -17,7 +17,7 @@ class Preset(NamedTuple):
 
 
 def _read(name: str) -> Any:
-    return syntax.parse(files("shoal.config").joinpath(name).read_text("utf-8"), name)
+    return syntax.parse(files("shoal.settings").joinpath(name).read_text("utf-8"), name)
 
 
 @cache

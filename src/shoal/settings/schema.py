@@ -6,9 +6,9 @@ from typing import Any
 import pydantic
 from pydantic.fields import FieldInfo
 
-from shoal import syntax
-from shoal.errors import UsageError, unknown
-from shoal.settings import AlgoSettings, Config, Section
+from shoal.settings import syntax
+from shoal.settings.sections import AlgoSettings, Config, Section
+from shoal.support.errors import UsageError, unknown
 
 
 def fields(algo: type[AlgoSettings]) -> Iterator[tuple[str, FieldInfo]]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from shoal.layout import Layout
-from shoal.spaces import ActionSpace
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import ActionSpace
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int

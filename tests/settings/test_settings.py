@@ -8,9 +8,9 @@ import pytest
 from support import toy
 
 import shoal
-from shoal import syntax
+from shoal.api import resolve
 from shoal.cli import main
-from shoal.config import resolve
+from shoal.settings import syntax
 
 BASE = ["ppo", toy("Counter")]
 CONTINUOUS = [toy("Counter"), "env.continuous=true"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.errors import UsageError
+from shoal.support.errors import UsageError
 
 _MOST_CHOICES = 2**24
 

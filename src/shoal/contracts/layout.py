@@ -13,9 +13,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shoal.console import say
-from shoal.errors import UsageError
-from shoal.spaces import ActionSpace, ArraySpec, Box, Discrete, MultiDiscrete, Reshaped, field, leaves, map_leaves
+from shoal.contracts.spaces import (
+    ActionSpace,
+    ArraySpec,
+    Box,
+    Discrete,
+    MultiDiscrete,
+    Reshaped,
+    field,
+    leaves,
+    map_leaves,
+)
+from shoal.support.console import say
+from shoal.support.errors import UsageError
 
 notice = cache(say)
 """Says a thing once, however many instances of an environment meet it."""

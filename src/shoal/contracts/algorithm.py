@@ -6,9 +6,20 @@ from typing import Any, ClassVar, Self
 
 from jaxtyping import Array
 
-from shoal.settings import TRACED, AlgoSettings, Config
-from shoal.spaces import Box, Discrete, MultiDiscrete
-from shoal.types import Behaviour, Clock, EnvSpec, Metrics, Policy, Steps, Transition, Tree, Weights, WholeEpisodes
+from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
+from shoal.contracts.types import (
+    Behaviour,
+    Clock,
+    EnvSpec,
+    Metrics,
+    Policy,
+    Steps,
+    Transition,
+    Tree,
+    Weights,
+    WholeEpisodes,
+)
+from shoal.settings.sections import TRACED, AlgoSettings, Config
 
 
 class Algorithm(ABC):

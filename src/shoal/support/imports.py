@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from shoal.errors import UsageError, describe
+from shoal.support.errors import UsageError, describe
 
 _UNNAMED = "<python>"
 _given: dict[str, Any] = {}

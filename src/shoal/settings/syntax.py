@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from shoal.errors import UsageError
+from shoal.support.errors import UsageError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16

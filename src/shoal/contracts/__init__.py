@@ -1,0 +1,1 @@
+"""What environments, algorithms and the run loop promise each other."""

@@ -1,0 +1,1 @@
+"""Settings: their text, their declarations, and how the sources of them are merged."""
