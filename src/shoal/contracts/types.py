@@ -12,6 +12,7 @@ import numpy as np
 
 from shoal.contracts.layout import Layout
 from shoal.contracts.spaces import ActionSpace
+from shoal.contracts.stored import stored_as
 
 if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
@@ -23,6 +24,7 @@ Carry = dict[str, Any]
 """What a policy remembers between steps: zeros when an episode starts, and empty for a feed-forward policy."""
 
 
+@stored_as("observation", "reward", "terminated", "truncated", "alive", "action_mask", "global_state", "info")
 class TimeStep(NamedTuple):
     """What an environment reports after a reset or a step. Only `observation` is required."""
 
@@ -152,6 +154,7 @@ class Transition(NamedTuple):
         return self._replace(before=before, after=after)
 
 
+@stored_as("count", "mean", "variance")
 class Moments(NamedTuple):
     count: Any
     mean: Tree
@@ -199,6 +202,7 @@ class Latest(NamedTuple):
     value: Any
 
 
+@stored_as("value")
 class PerEnv(NamedTuple):
     """Marks state with a leading environment axis, which is split over devices."""
 

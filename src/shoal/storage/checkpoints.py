@@ -13,12 +13,15 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
+from shoal.contracts.stored import stored_paths
 from shoal.contracts.types import Tree
 from shoal.storage import arrays as stored_arrays
 from shoal.storage import migrations
 from shoal.storage.run import checkpoint_steps
 from shoal.support.errors import TrainingError, UsageError, describe
 
+FORMAT = 2
+"""Of a checkpoint. A resumed run writes the present one, whatever its folder's format."""
 Packing = list[tuple[str, str, tuple[int, ...]]]
 """The name, type and shape of each array that is packed with the others, in order."""
 _PACKED = "+packed"
@@ -29,13 +32,13 @@ class Damaged(UsageError):
     pass
 
 
-def _name(path: Any) -> str:
-    return quote(jax.tree_util.keystr(path, simple=True, separator="."), safe="")
+def _with_names(tree: Tree) -> Iterator[tuple[str, Any]]:
+    return zip((quote(path, safe="") for path in stored_paths(tree)), jax.tree.leaves(tree), strict=True)
 
 
 def named(tree: Tree) -> dict[str, Any]:
     """Each leaf under its dotted path. Empty arrays are left out, since orbax refuses them."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if math.prod(leaf.shape)}
+    return {name: leaf for name, leaf in _with_names(tree) if math.prod(leaf.shape)}
 
 
 def _pack(arrays: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Packing]:
@@ -76,7 +79,7 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
     packings = {item: packing for item, (_, packing) in packed.items()}
     checksums = {item: _checksum(leaves) for item, leaves in arrays.items()}
     checksums["index"] = _json_checksum(notes, packings)
-    index = {"notes": notes, "packings": packings, "checksums": checksums}
+    index = {"format_version": FORMAT, "notes": notes, "packings": packings, "checksums": checksums}
     folder = run.resolve() / "checkpoints"
     try:
         stored_arrays.write(folder / f"{step}.new-tmp", {item: stored for item, (stored, _) in packed.items()}, index)
@@ -105,6 +108,13 @@ class Checkpoint:
         self._path = run.resolve() / "checkpoints" / (name or str(step))
         with self._reading():
             self._index = json.loads((self._path / "index" / "metadata").read_text())
+            self._version = int(self._index.get("format_version", 1))
+        if self._version > FORMAT:
+            raise UsageError(
+                f"The checkpoint {self._path} has format version {self._version}, "
+                f"but this shoal reads only up to version {FORMAT}. Upgrade shoal."
+            )
+        with self._reading():
             self._verify("index", _json_checksum(self._index["notes"], self._index["packings"]))
 
     @contextmanager
@@ -128,6 +138,8 @@ class Checkpoint:
         with self._reading():
             arrays = _unpack(stored_arrays.read(self._path / item), self._index["packings"][item])
             self._verify(item, _checksum(arrays))
+        if item == "state":
+            arrays = migrations.state(self._version, arrays)
         start = quote(f"{prefix}.", safe="") if prefix else ""
         return {name.removeprefix(start): np.asarray(leaf) for name, leaf in arrays.items() if name.startswith(start)}
 
@@ -138,8 +150,7 @@ class Checkpoint:
 def fill(shapes: Tree, arrays: dict[str, np.ndarray], origin: str) -> Tree:
     """A tree like `shapes`, holding the arrays of the same names."""
 
-    def find(path: Any, like: Any) -> np.ndarray:
-        name = _name(path)
+    def find(name: str, like: Any) -> np.ndarray:
         if not math.prod(like.shape):
             return np.zeros(like.shape, like.dtype)
         if name not in arrays or arrays[name].shape != like.shape:
@@ -147,4 +158,4 @@ def fill(shapes: Tree, arrays: dict[str, np.ndarray], origin: str) -> Tree:
             raise UsageError(f"In {origin}, '{name}' {found}, but these settings need shape {like.shape}.")
         return arrays[name].astype(like.dtype, copy=False)
 
-    return jax.tree.map_with_path(find, shapes)
+    return jax.tree.unflatten(jax.tree.structure(shapes), [find(name, like) for name, like in _with_names(shapes)])

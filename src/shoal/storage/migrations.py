@@ -1,5 +1,6 @@
-"""What a run folder of an earlier format means in today's terms."""
+"""What a run folder or a checkpoint of an earlier format means in today's terms."""
 
+import re
 from typing import Any
 
 
@@ -16,3 +17,17 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
 def checkpoint_notes(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 noted the log's length in bytes, which an editor can change. Its last step says the same."""
     return {name: value for name, value in stored.items() if name != "log_bytes"}
+
+
+def state(version: int, arrays: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's training state, with the names that it has today.
+
+    The old names stay too, since a user's own algorithm may have a field that only looks like one of shoal's.
+    """
+    renamed = {}
+    if version < 2:  # Every optimiser was Adam, whose count was also the count of steps.
+        for name, array in arrays.items():
+            if found := re.fullmatch(r"(.+?)\.adam\.(count|(?:mu|nu)(?:\..+)?)", name):
+                renamed[f"{found[1]}.optimiser.0.{found[2]}"] = array
+                renamed |= {f"{found[1]}.steps": array} if found[2] == "count" else {}
+    return renamed | arrays

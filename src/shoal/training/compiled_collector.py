@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Behaviour, Carry, Episodes, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
 from shoal.ops import parallel, trees
 from shoal.training import collector, keys
@@ -20,6 +21,7 @@ _LONGEST_STRETCH = 32
 _MOST_STRETCH_BYTES = 2**26
 
 
+@stored_as("state", "timestep", "key", "time")
 class _Episode(NamedTuple):
     """One in each environment."""
 
@@ -29,6 +31,7 @@ class _Episode(NamedTuple):
     time: Array
 
 
+@stored_as("episode", "carry", "ended", "spare", "has_spare", "started", "key")
 class _Stream(NamedTuple):
     """Environments whose episodes follow one another.
 
