@@ -1,0 +1,229 @@
+"""Operations that have a faster form on a CPU. Each stands beside its plain form, which any other backend takes.
+
+The hand-written derivatives are used only inside `grad`, so forward-mode differentiation works everywhere else.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt
+
+from shoal.contracts.types import Carry, Tree
+from shoal.ops import trees
+
+Gates = Callable[[Carry, Array, Array], Carry]
+"""A recurrent cell's next carry, from the last one, the input's product and the recurrent product."""
+
+_FEW_COLUMNS = 8
+_IN_GRAD = ContextVar("in_grad", default=False)
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def grad(loss: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """`jax.grad`, with derivatives of shoal's layers that are up to twice as fast on a CPU.
+
+    They are for reverse mode only. To differentiate a recurrent core twice, or forward, use JAX's own functions.
+
+    Args:
+        loss: A function whose first argument is differentiated.
+        has_aux: Whether it returns a pair of the loss and something else.
+
+    Returns:
+        A function of the same arguments, which gives the gradient, or with `has_aux` a pair of it and the rest.
+
+    Example:
+        >>> float(ops.grad(lambda x: x**2)(3.0))
+        6.0
+    """
+    return _in_grad(jax.grad(loss, has_aux=has_aux))
+
+
+def value_and_grad(loss: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
+    """`jax.value_and_grad`, with the derivatives that `grad` uses.
+
+    Args:
+        loss: A function whose first argument is differentiated.
+        has_aux: Whether it returns a pair of the loss and something else.
+
+    Returns:
+        A function of the same arguments, which gives what `loss` returns, and the gradient.
+
+    Example:
+        >>> [float(number) for number in ops.value_and_grad(lambda x: x**2)(3.0)]
+        [9.0, 6.0]
+    """
+    return _in_grad(jax.value_and_grad(loss, has_aux=has_aux))
+
+
+def _in_grad(function: Callable[..., Any]) -> Callable[..., Any]:
+    def marked(*arguments: Any, **keywords: Any) -> Any:
+        outside = _IN_GRAD.set(True)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            _IN_GRAD.reset(outside)
+
+    return marked
+
+
+def product(inputs: Float[Array, "row feature"], kernel: Float[Array, "feature width"]) -> Float[Array, "row width"]:
+    return _cpu_product(inputs, kernel) if _on_cpu() and _IN_GRAD.get() else inputs @ kernel
+
+
+@jax.custom_jvp
+def _cpu_product(inputs: Array, kernel: Array) -> Array:
+    """Its gradient avoids two slow shapes: a transposed right operand, and a result with only a few columns."""
+    return inputs @ kernel
+
+
+def _stored_transposed(matrix: Array) -> Array:
+    """The barrier keeps the two transposes from cancelling. Unless it is flat, XLA can abort under `vmap`."""
+    return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1]).T
+
+
+_cpu_product.defjvps(
+    lambda change, _, inputs, kernel: change @ _stored_transposed(kernel),
+    lambda change, _, inputs, kernel: (
+        inputs @ (_stored_transposed(change) if kernel.shape[1] <= _FEW_COLUMNS else change)
+    ),
+)
+
+
+def sorting_order(noise: UInt[Array, "... item"]) -> Int[Array, "... item"]:
+    """A permutation of the last axis, from random bits. The lowest bits, as many as an index takes, are ignored."""
+    return _cpu_sorting_order(noise) if _on_cpu() else plain_sorting_order(noise)
+
+
+def _index_bits(noise: Array) -> Array:
+    return jnp.uint32(2 ** (noise.shape[-1] - 1).bit_length() - 1)
+
+
+def plain_sorting_order(noise: Array) -> Array:
+    return jnp.argsort(noise & ~_index_bits(noise), stable=True)
+
+
+def _cpu_sorting_order(noise: Array) -> Array:
+    """Each index rides in the low bits of its random number, which sorts five times as fast as `argsort`."""
+    low = _index_bits(noise)
+    return jnp.sort(noise & ~low | jnp.arange(noise.shape[-1], dtype=jnp.uint32), stable=False) & low
+
+
+def unroll(
+    gates: Gates,
+    kernel: Float[Array, "unit gate"],
+    bias: Float[Array, " gate"],
+    carry: Carry,
+    driven: Float[Array, "time row gate"],
+    first: Bool[Array, "time row"],
+    silence: Bool[Array, " unit"] | None = None,
+) -> Carry:
+    """The carry after each step. It is zeroed before a step that is `first`, and its silenced units after each."""
+    if not _on_cpu() or silence is not None:
+        return plain_unroll(gates, kernel, bias, carry, driven, first, silence)
+    if _IN_GRAD.get() and len(first) > 1:
+        return _cpu_unroll_for_grad(gates, kernel, bias, carry, driven, first)
+    return _cpu_unroll(gates, kernel, bias, carry, driven, first).after
+
+
+def plain_unroll(
+    gates: Gates, kernel: Array, bias: Array, carry: Carry, driven: Array, first: Array, silence: Array | None = None
+) -> Carry:
+    def step(carry: Carry, inputs: tuple[Array, Array]) -> tuple[Carry, Carry]:
+        driven, first = inputs
+        carry = _cleared(carry, first[:, None])
+        carry = gates(carry, driven + bias, carry["hidden"] @ kernel)
+        carry = carry if silence is None else _cleared(carry, silence)
+        return carry, carry
+
+    return jax.lax.scan(step, carry, (driven, first))[1]
+
+
+def _cleared(carry: Carry, where: Array) -> Carry:
+    return {name: jnp.where(where, 0, value) for name, value in carry.items()}
+
+
+def _times(rows: Array) -> Array:
+    """Unsigned, so that looking one up needs no test for a negative index."""
+    return jnp.arange(len(rows), dtype=jnp.uint32)
+
+
+def _row(rows: Tree, time: Array) -> Tree:
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, time, keepdims=False), rows)
+
+
+class _Unrolled(NamedTuple):
+    after: Carry
+    before: Carry
+    recurrent: Array
+
+
+def _cpu_unroll(gates: Gates, kernel: Array, bias: Array, carry: Carry, driven: Array, first: Array) -> _Unrolled:
+    """Each step fetches the next one's input. XLA does not vectorise gates that it has fused with that look-up."""
+
+    def step(loop: tuple[Carry, Array], following: Array) -> tuple[tuple[Carry, Array], _Unrolled]:
+        before, inputs = loop
+        recurrent = before["hidden"] @ kernel
+        after = gates(before, inputs, recurrent)
+        inputs, starts = _row((driven, first), following)
+        return (_cleared(after, starts[:, None]), inputs + bias), _Unrolled(after, before, recurrent)
+
+    start = (_cleared(carry, first[0, :, None]), driven[0] + bias)
+    return jax.lax.scan(step, start, jnp.roll(_times(first), -1))[1]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _cpu_unroll_for_grad(gates: Gates, kernel: Array, bias: Array, carry: Carry, driven: Array, first: Array) -> Carry:
+    """JAX's own gradient transposes the kernel and adds to its gradient at every step.
+
+    This does each once for the sequence, and writes each step's gradients over the values that they belong to.
+    """
+    return _cpu_unroll(gates, kernel, bias, carry, driven, first).after
+
+
+class _Products(NamedTuple):
+    driven: Array
+    recurrent: Array
+
+
+class _Backward(NamedTuple):
+    d_carry: Carry
+    d_bias: Array
+    transposed_kernel: Array
+    current: _Products
+    rows: _Products
+    """The values at earlier steps, and the gradients at later ones."""
+
+
+def _forward(gates: Gates, kernel: Array, bias: Array, carry: Carry, driven: Array, first: Array) -> tuple[Carry, Any]:
+    after, before, recurrent = _cpu_unroll(gates, kernel, bias, carry, driven, first)
+    return after, (kernel, bias, before, _Products(driven, recurrent), first)
+
+
+def _backward(gates: Gates, saved: Any, d_after: Carry) -> tuple[Array, Array, Carry, Array, None]:
+    kernel, bias, before, products, first = saved
+
+    def step_back(loop: _Backward, time: Array) -> tuple[_Backward, None]:
+        _, pull_back = jax.vjp(gates, _row(before, time), loop.current.driven + bias, loop.current.recurrent)
+        d_before, d_driven, d_recurrent = pull_back(jax.tree.map(jnp.add, loop.d_carry, _row(d_after, time)))
+        d_before["hidden"] += d_recurrent @ loop.transposed_kernel
+        write = partial(jax.lax.dynamic_update_index_in_dim, index=time, axis=0)
+        rows = jax.tree.map(write, loop.rows, _Products(d_driven, d_recurrent))
+        d_carry = _cleared(d_before, _row(first, time)[:, None])
+        # After the first step this fetches a row that is out of range, and so clamped, but never used.
+        return _Backward(d_carry, loop.d_bias + d_driven, loop.transposed_kernel, _row(rows, time - 1), rows), None
+
+    last = trees.take(products, -1)
+    start = _Backward(trees.zeros(trees.take(d_after, 0)), trees.zeros(last.driven), kernel.T, last, products)
+    end, _ = jax.lax.scan(step_back, start, _times(first), reverse=True)
+    d_kernel = trees.merge_axes(before["hidden"], 2).T @ trees.merge_axes(end.rows.recurrent, 2)
+    return d_kernel, end.d_bias.sum(0), end.d_carry, end.rows.driven, None
+
+
+_cpu_unroll_for_grad.defvjp(_forward, _backward)
