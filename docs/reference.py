@@ -4,9 +4,9 @@ import typing
 
 from pydantic.fields import FieldInfo
 
-from shoal.api import resolve
-from shoal.settings import catalogue, schema, syntax
-from shoal.settings.sections import AlgoSettings
+from shoal.api import requests
+from shoal.settings import AlgoSettings, catalogue, schema, syntax
+from shoal.settings.fields import NamesCode
 
 INTRODUCTION = f"""# Settings
 
@@ -33,6 +33,7 @@ def allowed(annotation, metadata=()):
     bounds = [
         f"{sign} {getattr(rule, name)}" for rule in metadata for name, sign in SIGNS.items() if hasattr(rule, name)
     ]
+    bounds += [", ".join(rule.built_in) for rule in metadata if isinstance(rule, NamesCode) and rule.built_in]
     return bounds + [part for inner in typing.get_args(annotation) for part in allowed(inner)]
 
 
@@ -53,7 +54,7 @@ def page():
     general = {key: field for key, field in schema.fields(AlgoSettings) if not key.startswith("critic.")}
     yield from table("Every algorithm", general.items(), {})
     for title, name in FAMILIES.items():
-        kind = resolve.algorithm_class(name)
+        kind = requests.algorithm_class(name)
         own = [
             (key, field)
             for key, field in schema.fields(kind.Settings)
@@ -62,7 +63,7 @@ def page():
         yield from table(title, own, kind.defaults)
     yield "\n## Presets\n\n| Name | Sets |\n|---|---|"
     for name, preset in catalogue.presets().items():
-        yield f"| `{name}` | {assignments(resolve.algorithm_class(name).defaults | preset.settings)} |"
+        yield f"| `{name}` | {assignments(requests.algorithm_class(name).defaults | preset.settings)} |"
 
 
 if __name__ == "__main__":

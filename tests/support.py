@@ -15,13 +15,14 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.api import resolve
+from shoal.api import planning, requests
 from shoal.contracts.types import Clock
 from shoal.envs import registry
 from shoal.settings import syntax
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
 from shoal.training import keys
+from shoal.training.coefficients import coefficients_of
 from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.compiling import Program
 from shoal.training.cycle import Cycle
@@ -50,14 +51,14 @@ class Rig:
     """An algorithm with its collector and first state, outside the run loop."""
 
     def __init__(self, algorithm, env, settings=""):
-        request = resolve.request({"algorithm": algorithm, "environment": env} | words(f"devices=1 {settings}"))
+        request = requests.request({"algorithm": algorithm, "environment": env} | words(f"devices=1 {settings}"))
         self.env = registry.make(env, request.env_settings)
-        self.algorithm, _ = resolve.settle(request, self.env, 1)
+        self.algorithm = planning.plan(request, self.env, 1).algorithm
         self.collector = CompiledCollector(self.env, self.algorithm.policy)
         self.cycle = Cycle(self.algorithm, self.collector)
-        self.state = Program(self.cycle.init)(keys.roots(0), {}, {})
+        self.state = Program(self.cycle.init)(keys.base_keys(0), {}, coefficients_of(self.algorithm.settings))
         self._collect = Program(self._ask_and_collect)
-        self._iterate = Program(lambda state: self.cycle(state, self.algorithm.coefficients()))
+        self._iterate = Program(self.cycle.__call__)
 
     @property
     def learner(self):
@@ -78,7 +79,7 @@ class Rig:
         return self._collect(self.state)
 
     def _ask_and_collect(self, state):
-        state, behaviour, key = self.cycle.ask(state, self.algorithm.coefficients())
+        state, behaviour, key = self.cycle.ask(state)
         if state.environments is None:
             return behaviour, self.collector.episodes(behaviour, key, self.algorithm.rollout)
         return behaviour, self.collector.steps(state.environments, behaviour, key, self.algorithm.rollout.length)[1]
@@ -99,6 +100,10 @@ def assert_same_run(first, second):
     assert (first / "summary.json").read_text() == (second / "summary.json").read_text()
     for item in ("state", "policies"):
         np.testing.assert_equal(stored(first, item), stored(second, item))
+
+
+def assert_close(ours, theirs, tolerance=1e-5):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=tolerance, rtol=10 * tolerance), ours, theirs)
 
 
 def assert_close_weights(first, second):

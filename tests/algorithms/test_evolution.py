@@ -1,11 +1,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from support import Rig, toy
 
-from shoal.algorithms import strategies
-from shoal.algorithms.es import ESSettings
+from shoal import ops
 from shoal.ops import ranking, trees
 from shoal.training.compiling import Program
 from shoal.training.evaluation import Evaluator
@@ -43,18 +43,26 @@ def test_guests_that_are_always_elites_are_ranked_with_the_best_members():
 
 @pytest.mark.parametrize("name", ["canonical", "openes", "ars", "cma_es", "sep_cma_es"])
 def test_each_strategy_climbs_a_bowl_despite_failures(name):
-    settings, peak = (
-        ESSettings(strategy=name, population=16, elites=4, weight_decay=0, sigma_final=0.02),
-        jnp.array([1.0, -0.5, 0.3]),
-    )
+    population, peak = 16, jnp.array([1.0, -0.5, 0.3])
+
+    def sigma(generation):
+        return 0.02 + 0.08 * 0.99**generation
+
+    strategy = {
+        "canonical": lambda: ops.CanonicalES(population, 4, sigma),
+        "openes": lambda: ops.OpenES(population, 3, sigma, optax.adam(0.02), mirrored=False),
+        "ars": lambda: ops.ARS(population, 3, 4, sigma, optax.adam(0.02)),
+        "cma_es": lambda: ops.CMAES(population, 3, 0.1),
+        "sep_cma_es": lambda: ops.CMAES(population, 3, 0.1, diagonal=True),
+    }[name]
 
     def generation(state, key):
-        population, state = strategies.make(settings, 3).ask(key, state)
+        population, state = strategy().ask(key, state)
         fitness = (-((population - peak) ** 2).sum(1)).at[jax.random.randint(key, (), 0, 16)].set(NAN)
-        return strategies.make(settings, 3).tell(key, state, population, fitness), None
+        return strategy().tell(key, state, population, fitness), None
 
     def search(key):
-        start = strategies.make(settings, 3).init(key, jnp.zeros(3))
+        start = strategy().init(key, jnp.zeros(3))
         return jax.lax.scan(generation, start, jax.random.split(key, 80 if "cma" in name else 300))[0]
 
     state = Program(search)(jax.random.PRNGKey(0))
@@ -76,7 +84,7 @@ def test_a_generation_follows_the_equation_and_counts_only_real_steps():
     fitness = np.reshape(episodes.returns, (8, 3)).mean(1)
     assert report.metrics["fitness_max"].total == pytest.approx(fitness.max()), "the raw return, not a rank"
     weights = np.array([ladder(8)[np.sort(fitness)[::-1] == own].mean() for own in fitness])
-    members = rig.algorithm.to_vectors(behaviour.weights["actor"])
+    members = jax.vmap(trees.flatten)(behaviour.weights["actor"])
     np.testing.assert_allclose(rig.learner.search.mean, centre + weights @ (members - centre), atol=1e-5)
 
 
@@ -116,10 +124,10 @@ def test_a_generation_with_no_finite_fitness_changes_nothing(algorithm):
 
 def test_a_failed_episode_reaches_neither_replay_nor_statistics():
     rig = Rig("erl_es", toy("Cliff"), f"{ERL} algo.normalise_observations=true")
-    sound = int(rig.collect()[1].sound.sum())
+    sound = int(rig.collect()[1].finite.sum())
     rig.iterate()
     assert 0 < sound < 10
-    assert rig.learner.replay.size == rig.learner.evolution.statistics["statistics"].count == 4 * sound
+    assert rig.learner.replay.size == rig.learner.statistics["statistics"].count == 4 * sound
     rig.iterate(3)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(rig.learner))
 
@@ -134,7 +142,7 @@ def test_actors_join_with_the_weights_that_earned_their_fitness(mix):
     rig.iterate()
     policies, centre, (behaviour, episodes) = (
         rig.algorithm.policies(rig.learner),
-        rig.learner.evolution.search.mean,
+        rig.learner.search.mean,
         rig.collect(),
     )
     report, evaluator = rig.iterate(), Evaluator(rig.collector, greedy=True)
@@ -143,12 +151,12 @@ def test_actors_join_with_the_weights_that_earned_their_fitness(mix):
 
     actors = jax.tree.map(lambda *leaves: jnp.stack(leaves), policies["rl:0"]["actor"], policies["rl:1"]["actor"])
     everyone = np.concatenate(
-        [rig.algorithm.es.to_vectors(behaviour.weights["actor"])[:8], rig.algorithm.es.to_vectors(actors)]
+        [jax.vmap(trees.flatten)(behaviour.weights["actor"])[:8], jax.vmap(trees.flatten)(actors)]
     )
     fitness = np.append(episodes.returns[:8], replayed)
     elites = np.argsort(-fitness)[:3] if mix == "compete" else np.array([fitness[:8].argmax(), 8, 9])
     expected = centre + ladder(3) @ (everyone[elites[np.argsort(-fitness[elites])]] - centre)
-    np.testing.assert_allclose(rig.learner.evolution.search.mean, expected, atol=1e-5)
+    np.testing.assert_allclose(rig.learner.search.mean, expected, atol=1e-5)
 
 
 def test_one_learners_huge_gradient_leaves_the_others_steps_unchanged():
@@ -165,7 +173,7 @@ def test_one_learners_huge_gradient_leaves_the_others_steps_unchanged():
         )
         rig.iterate()
         outcomes.append(trees.take(rig.learner.agents, 1))
-    assert outcomes[0].critics.adam.count == 4
+    assert outcomes[0].critics.steps == 4
     jax.tree.map(np.testing.assert_array_equal, *outcomes)
 
 
@@ -176,3 +184,27 @@ def test_actors_start_at_the_centre_and_critics_apart():
         jax.tree.map(np.testing.assert_array_equal, policies[name]["actor"], policies["centre"]["actor"])
     first, second = (policies[name]["critics"][0]["head"]["kernel"] for name in ("rl:0", "rl:1"))
     assert not np.allclose(first, second)
+
+
+def adamw_first_step(start, gradient, rate, decay):
+    return start - rate * (gradient / (abs(gradient) + 1e-8) + decay * start)
+
+
+@pytest.mark.parametrize("optimiser", ["adamw", "sgd"])
+@pytest.mark.parametrize("name", ["openes", "ars"])
+def test_a_gradient_strategy_follows_its_equation(name, optimiser):
+    settings = f"{SMALL} env.edge=9 algo.sigma=0.2 algo.lr=0.03 algo.optimiser={optimiser}"
+    rig = Rig(name, toy("Cliff"), settings + " algo.elites=2" * (name == "ars"))
+    (behaviour, episodes), centre = rig.collect(), np.asarray(rig.learner.search.mean)
+    noise = (jax.vmap(trees.flatten)(behaviour.weights["actor"]) - centre) / 0.2
+    fitness = np.asarray(episodes.returns)
+    assert len(set(fitness)) == 8
+    if name == "openes":  # Salimans et al. 2017, algorithm 1, with ranks from -0.5 to 0.5.
+        ascent = sum((rank / 7 - 0.5) * noise[member] for rank, member in enumerate(fitness.argsort())) / (8 * 0.2)
+    else:  # Mania et al. 2018, algorithm 2.
+        best = np.argsort(-np.maximum(fitness[:4], fitness[4:]))[:2]
+        deviation = np.std([fitness[best], fitness[best + 4]])
+        ascent = sum((fitness[k] - fitness[k + 4]) * noise[k] for k in best) / (2 * deviation)
+    rig.iterate()
+    expected = centre + 0.03 * ascent if optimiser == "sgd" else adamw_first_step(centre, -ascent, 0.03, 0.005)
+    np.testing.assert_allclose(rig.learner.search.mean, expected, atol=1e-4)

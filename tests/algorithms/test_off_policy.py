@@ -2,7 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Rig, lines, toy, train
+from jax.scipy.stats import norm
+from support import Rig, assert_close, lines, toy, train
 
 import shoal
 from shoal.algorithms import sac, td3
@@ -22,6 +23,7 @@ def test_a_time_limit_is_not_a_termination(algorithm, settings):
     assert metrics["critic_1_value"].total / metrics["critic_1_value"].count == pytest.approx(10, abs=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "td3"])
 def test_the_start_of_a_run(algorithm):
     rig = Rig(
@@ -56,16 +58,16 @@ def test_the_actor_delay_counts_critic_updates_over_the_whole_run(algorithm, num
     settings = f"env.continuous=true num_envs={num_envs} algo.updates={updates} algo.actor_delay=3 algo.warmup_steps=0"
     rig = Rig(algorithm, toy("Constant"), f"{SMALL} {settings}")
     reports = [rig.iterate().metrics for _ in range(10)]
-    assert (rig.learner.agent.critics.adam.count, rig.learner.agent.actor.adam.count) == (10 * updates, actor_steps)
+    assert (rig.learner.agent.critics.steps, rig.learner.agent.actor.steps) == (10 * updates, actor_steps)
     assert sum(report["actor_loss"].count for report in reports) == actor_steps, "skipped updates are not averaged in"
 
 
 def test_masac_targets_and_losses_match_their_equations():
     rig = Rig("masac", toy("Match"), f"{SMALL} env.actions=continuous env.state=true algo.gamma=0.9 algo.lr=0.01")
     rig.iterate(6)
-    algorithm, agent, batch = rig.algorithm, rig.learner.agent, rig.learner.replay.take(jnp.arange(24))
+    algorithm, agent, batch = rig.algorithm.learner(), rig.learner.agent, rig.learner.replay.take(jnp.arange(24))
     batch = batch._replace(after=batch.after._replace(terminated=jnp.arange(24) % 5 == 0))
-    noise, alpha = np.random.default_rng(0).normal(size=(24, 3, 2)).astype("f"), np.exp(agent.temperature.params)
+    noise, alpha = np.random.default_rng(0).normal(size=(24, 3, 2)).astype("f"), np.exp(agent.log_alpha.params)
 
     def q(critics, timestep, joint):
         inputs = np.concatenate([timestep.global_state, joint.reshape(24, 6)], -1)
@@ -81,8 +83,8 @@ def test_masac_targets_and_losses_match_their_equations():
         ]
         return (
             samples,
-            algorithm.update_critics(agent, {}, batch, noise),
-            algorithm.actor_loss(agent.actor.params, agent, {}, batch, noise)[0],
+            algorithm.update_critics({}, agent, batch, noise),
+            algorithm.actor_loss(agent.actor.params, {}, agent, batch, noise)[0],
         )
 
     ((fresh, log_prob), (next_action, next_log_prob)), (updated, metrics), actor_loss = jax.tree.map(np.array, ours())
@@ -101,6 +103,113 @@ def test_masac_targets_and_losses_match_their_equations():
     assert actor_loss == pytest.approx(np.mean(losses), rel=1e-4)
 
 
+def mlp(params, x, head="head"):
+    x = jnp.maximum(0, x @ params["hidden_0"]["kernel"] + params["hidden_0"]["bias"])
+    return x @ params[head]["kernel"] + params[head]["bias"]
+
+
+def q_value(params, observation, action):
+    return mlp(params, jnp.concatenate([observation, action], -1))[..., 0]
+
+
+def descend(params, loss, rate):
+    return jax.tree.map(lambda value, slope: value - rate * slope, params, jax.grad(loss)(params))
+
+
+def plain_td3_update(number, nets, batch, noise):
+    """Algorithm 1 of Fujimoto et al. 2018."""
+    seen, following = batch.before.observation, batch.after.observation
+    action = jnp.clip(jnp.tanh(mlp(nets["target_actor"], following)) + jnp.clip(0.2 * noise[0], -0.5, 0.5), -1, 1)
+    future = jnp.minimum(*(q_value(critic, following, action) for critic in nets["target_critics"]))
+    target = batch.after.reward + 0.9 * ~batch.after.terminated[:, None] * future
+    nets["critics"] = tuple(
+        descend(critic, lambda own: ((q_value(own, seen, batch.action) - target) ** 2).mean(), 0.02)
+        for critic in nets["critics"]
+    )
+    if number % 2 == 0:
+        nets["actor"] = descend(
+            nets["actor"], lambda own: -q_value(nets["critics"][0], seen, jnp.tanh(mlp(own, seen))).mean(), 0.05
+        )
+        for name in ("actor", "critics"):
+            nets[f"target_{name}"] = jax.tree.map(
+                lambda old, new: 0.9 * old + 0.1 * new, nets[f"target_{name}"], nets[name]
+            )
+
+
+def plain_sac_update(number, nets, batch, noise):
+    """Algorithm 1 of Haarnoja et al. 2018 with a temperature of 0.3, and two actor steps at every second update."""
+
+    def soft_value(actor, critics, observation, noise):
+        mean, std = mlp(actor, observation), jnp.exp(mlp(actor, observation, "spread"))
+        action = jnp.tanh(mean + std * noise)
+        log_prob = (norm.logpdf(mean + std * noise, mean, std) - jnp.log(1 - action**2)).sum(-1)
+        return jnp.minimum(*(q_value(critic, observation, action) for critic in critics)) - 0.3 * log_prob
+
+    seen = batch.before.observation
+    future = soft_value(nets["actor"], nets["target_critics"], batch.after.observation, noise[0])
+    target = batch.after.reward + 0.9 * ~batch.after.terminated[:, None] * future
+    nets["critics"] = tuple(
+        descend(critic, lambda own: ((q_value(own, seen, batch.action) - target) ** 2).mean(), 0.02)
+        for critic in nets["critics"]
+    )
+    nets["target_critics"] = jax.tree.map(
+        lambda old, new: 0.9 * old + 0.1 * new, nets["target_critics"], nets["critics"]
+    )
+    for row in noise[1:] if number % 2 == 0 else ():
+        nets["actor"] = descend(
+            nets["actor"], lambda own, row=row: -soft_value(own, nets["critics"], seen, row).mean(), 0.05
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "update", "actor_steps"),
+    [("td3", "", plain_td3_update, 1), ("sac", "algo.tune_alpha=false algo.alpha=0.3", plain_sac_update, 2)],
+    ids=["td3", "sac"],
+)
+def test_an_iterations_updates_equal_a_plain_loop(name, own, update, actor_steps):
+    settings = "algo.optimiser=sgd algo.lr=0.05 algo.critic_lr=0.02 algo.gamma=0.9 algo.tau=0.1 algo.updates=3"
+    rig = Rig(name, toy("Counter"), f"{SMALL} env.continuous=true {settings} {own}")
+    rig.iterate(4)
+    agent, replay, key = rig.learner.agent, rig.learner.replay, rig.clock.key
+    assert agent.critics.steps == 9 and replay.rows.after.terminated.any()
+    ours, _ = jax.jit(rig.algorithm.learner().learn)({}, agent, replay, key, True)
+
+    @jax.jit
+    def plain():
+        sample_key, noise_key = jax.random.split(key)
+        places, noise = (
+            replay.sample(sample_key, (3, 16)),
+            jax.random.normal(noise_key, (3 + 2 * actor_steps, 16, 1, 1)),
+        )
+        nets = {"actor": agent.actor.params, "critics": agent.critics.params}
+        nets |= {f"target_{name}": params for name, params in agent.targets.items()}
+        for index in range(3):
+            turn = 3 + index // 2 * actor_steps
+            update(10 + index, nets, replay.take(places[index]), [noise[index], *noise[turn : turn + actor_steps]])
+        return nets
+
+    nets = plain()
+    assert_close((ours.actor.params, ours.critics.params), (nets["actor"], nets["critics"]))
+    assert_close(ours.targets, {name: nets[f"target_{name}"] for name in ours.targets})
+
+
+def test_the_temperature_moves_against_the_gap_to_the_target_entropy():
+    rig = Rig("sac", toy("Counter"), f"{SMALL} env.continuous=true algo.warmup_steps=400 algo.initial_alpha=2")
+    rig.iterate(4)
+    agent, batch, update = (
+        rig.learner.agent,
+        rig.learner.replay.take(jnp.arange(16)),
+        jax.jit(rig.algorithm.learner().update_actor),
+    )
+    for log_std, direction in ((0.0, -1), (-4.0, 1)):  # The entropy is then above its target of -1, and below.
+        params = agent.actor.params | {"spread": {"kernel": jnp.zeros((16, 1)), "bias": jnp.full(1, log_std)}}
+        updated, metrics = update(
+            {}, agent._replace(actor=agent.actor._replace(params=params)), batch, jnp.zeros((16, 1, 1))
+        )
+        assert metrics["alpha_loss"] == pytest.approx(2 * (metrics["entropy"] + 1), rel=1e-4)
+        assert updated.log_alpha.params == pytest.approx(np.log(2) + direction * 3e-3, rel=1e-4), "Adam's first step"
+
+
 def test_small_formulas_match_numbers_worked_by_hand():
     np.testing.assert_allclose(
         sac.temperature_loss(jnp.log(jnp.array([2.0, 0.5])), jnp.array([[3.0, 0.0]]), -1.0), [[-4, 0.5]]
@@ -110,6 +219,7 @@ def test_small_formulas_match_numbers_worked_by_hand():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -135,6 +245,7 @@ def test_a_team_solves_a_game_of_joint_actions(algorithm, settings, tmp_path):
         assert lines(tmp_path)[-1]["train/alpha"] < 0.1
 
 
+@pytest.mark.slow
 def test_only_filled_rows_are_saved_and_a_run_without_them_refills(tmp_path, capsys):
     settings = f"{SMALL} env.continuous=true algo.buffer_size=2e6 algo.warmup_steps=40 steps=80 eval.every=20"
     train("sac", toy("Counter"), settings, tmp_path / "with")

@@ -3,13 +3,24 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
-from support import Rig, toy, train
+from support import Rig, assert_close, toy, train
 
 import shoal
+from shoal import ops
 from shoal.algorithms import ppo
 from shoal.ops import parallel
 
 SMALL = "net.hidden=[16] num_envs=8 algo.rollout_length=14"
+
+
+def prepared(rig, rollout=None):
+    """A rollout's batch, and the carries from before its sequences."""
+    rollout = rollout or rig.collect()[1]
+    return jax.jit(rig.algorithm._advantages)(rig.learner, rollout, rollout.after.reward)[1:]
+
+
+def gradients(algorithm, state, batch, carries):
+    return algorithm._gradients(state, batch, carries, ppo.moments_of(batch.advantage, batch.before.alive))
 
 
 def test_losses_match_numbers_worked_by_hand():
@@ -22,9 +33,15 @@ def test_losses_match_numbers_worked_by_hand():
 
 def test_chunks_are_consecutive():
     steps = jnp.arange(8)[:, None] + jnp.array([0, 100])
-    assert ppo.cut(steps, 4).T.tolist() == [[0, 1, 2, 3], [100, 101, 102, 103], [4, 5, 6, 7], [104, 105, 106, 107]]
+    assert ops.cut_sequences(steps, 4).T.tolist() == [
+        [0, 1, 2, 3],
+        [100, 101, 102, 103],
+        [4, 5, 6, 7],
+        [104, 105, 106, 107],
+    ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -37,14 +54,14 @@ def test_the_ratio_is_one_before_the_first_update_across_episode_ends(algorithm,
     rig.iterate(2)
     _, rollout = rig.collect()
     assert rollout.first[1:].any() and not rollout.first[0].all()
-    _, batch, carries = jax.jit(rig.algorithm.prepare)(rig.learner, rollout)
+    batch, carries = prepared(rig, rollout)
     heads = rig.algorithm.policy.forward(
-        rig.algorithm.policies(rig.learner)["policy"], batch.timestep, carries["actor"], batch.first
+        rig.algorithm.policies(rig.learner)["policy"], batch.before, carries["actor"], batch.first
     ).heads
-    log_prob = rig.algorithm.policy.distribution(heads, batch.timestep.action_mask).log_prob(batch.sample)
+    log_prob = rig.algorithm.policy.distribution(heads, batch.before.action_mask).log_prob(batch.sample)
     np.testing.assert_allclose(log_prob, batch.log_prob, atol=1e-4)
-    view = rig.algorithm.critic.view(rig.learner.statistics, batch.timestep)
-    value, _ = rig.algorithm.critic.value(rig.learner.critic.params, view, carries["critic"], batch.first)
+    weights = rig.algorithm.policies(rig.learner)["policy"]
+    value, _ = rig.algorithm.critic.values(weights, batch.before, carries["critic"], batch.first)
     np.testing.assert_allclose(value, batch.value, atol=1e-4)
 
 
@@ -53,11 +70,55 @@ def test_a_truncation_bootstraps_from_the_final_observation_with_its_own_episode
         "rec_ippo", toy("Counter"), f"{SMALL} env.length=9 env.time_limit=3 algo.gae_lambda=0 algo.scale_returns=false"
     )
     _, rollout = rig.collect()
-    _, batch, _ = jax.jit(rig.algorithm.prepare)(rig.learner, rollout)
+    batch, _ = prepared(rig, rollout)
     episode = jnp.concatenate([rollout.before.observation[3:6], rollout.after.observation[5:6]])
     fresh = {"hidden": jnp.zeros((8, 1, 64))}
-    value, _ = rig.algorithm.critic.value(rig.learner.critic.params, episode, fresh, jnp.zeros((4, 8), bool))
+    value = rig.algorithm.critic.network.apply(rig.learner.critic.params, episode, None, fresh, jnp.zeros((4, 8), bool))
+    value = value.heads["head"][..., 0]
     np.testing.assert_allclose(batch.target[5], 1 + 0.99 * value[3], atol=1e-5)
+
+
+def test_an_iteration_equals_a_plain_loop():
+    """Schulman et al. 2017, algorithm 1, with scaled rewards, a clipped value and a clipped gradient."""
+    settings = "algo.optimiser=sgd algo.lr=0.5 algo.critic_lr=0.1 algo.epochs=2 algo.minibatches=2 algo.gamma=0.9"
+    rig = Rig(
+        "ff_ippo", toy("Counter"), f"{SMALL} net.activation=tanh env.length=5 env.other=9 env.time_limit=6 {settings}"
+    )
+    (behaviour, rollout), state = rig.collect(), rig.learner
+    ours, _ = jax.jit(rig.algorithm.tell)(state, behaviour, rollout, rig.clock)
+    before, _, _, action, extras, after = jax.tree.map(np.asarray, rollout)
+    assert after.terminated.any() and after.truncated.any()
+
+    def mlp(params, x):
+        x = jnp.tanh(x @ params["hidden_0"]["kernel"] + params["hidden_0"]["bias"])
+        return x @ params["head"]["kernel"] + params["head"]["bias"]
+
+    value, next_value = (np.asarray(mlp(state.critic.params, step.observation))[..., 0, 0] for step in (before, after))
+    discounted, advantage = np.zeros((14, 8)), np.zeros((15, 8))
+    for t in range(14):
+        discounted[t] = after.reward[t, :, 0] + 0.9 * discounted[t - 1] * ~after.done[t - 1] * (t > 0)
+    for t in reversed(range(14)):
+        delta = after.reward[t, :, 0] / discounted.std() + 0.9 * next_value[t] * ~after.terminated[t] - value[t]
+        advantage[t] = delta + 0.9 * 0.95 * ~after.done[t] * advantage[t + 1]
+    rows = (before.observation.reshape(112, -1), action, extras["log_prob"], value, advantage[:14])
+    rows = (rows[0], *(column.ravel() for column in rows[1:]))
+
+    def loss(params, seen, action, old_log_prob, old_value, advantage):
+        log_probs, value = jax.nn.log_softmax(mlp(params["actor"], seen)), mlp(params["critic"], seen)[:, 0]
+        ratio, target = jnp.exp(log_probs[jnp.arange(56), action] - old_log_prob), old_value + advantage
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        surrogate = jnp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage).mean()
+        errors = jnp.maximum((value - target) ** 2, (value.clip(old_value - 0.2, old_value + 0.2) - target) ** 2)
+        return -surrogate + 0.01 * (jnp.exp(log_probs) * log_probs).sum(-1).mean() + 0.5 * errors.mean() / 2
+
+    params, differentiate = {"actor": state.actor.params, "critic": state.critic.params}, jax.jit(jax.grad(loss))
+    for chosen in np.asarray(ops.shuffled_minibatches(rig.clock.key, 112, 2, 2)):
+        gradient = jax.tree.map(np.asarray, differentiate(params, *(column[chosen] for column in rows)))
+        for name, rate in (("actor", 0.5), ("critic", 0.1)):
+            norm = np.sqrt(sum((leaf**2).sum() for leaf in jax.tree.leaves(gradient[name])))
+            step = rate * min(1, 0.5 / norm)
+            params[name] = jax.tree.map(lambda p, g, step=step: np.asarray(p) - step * g, params[name], gradient[name])
+    assert_close({"actor": ours.actor.params, "critic": ours.critic.params}, params)
 
 
 def test_a_time_limit_is_not_a_termination():
@@ -69,11 +130,11 @@ def test_a_time_limit_is_not_a_termination():
 
 def test_one_and_four_devices_give_the_same_gradient():
     rig = Rig("rec_mappo", toy("Sacrifice"), SMALL)
-    _, batch, carries = jax.jit(rig.algorithm.prepare)(rig.learner, rig.collect()[1])
+    batch, carries = prepared(rig)
     whole, split = PartitionSpec(), PartitionSpec(parallel.AXIS)
 
     def on_one(state, batch, carries):
-        return rig.algorithm.gradient(state, batch, carries, ppo.advantage_moments(batch))
+        return gradients(rig.algorithm, state, batch, carries)
 
     on_four = jax.shard_map(
         on_one,
@@ -88,16 +149,15 @@ def test_one_and_four_devices_give_the_same_gradient():
 
 def test_a_dead_agents_actions_do_not_move_the_actor():
     rig = Rig("ff_ippo", toy("Sacrifice"), SMALL)
-    _, batch, carries = jax.jit(rig.algorithm.prepare)(rig.learner, rig.collect()[1])
-    dead = ~batch.timestep.alive
+    batch, carries = prepared(rig)
+    dead = ~batch.before.alive
     assert dead.any()
     other = batch._replace(sample=batch.sample ^ dead, advantage=batch.advantage + 50 * dead)
-    gradient = jax.jit(
-        lambda batch: rig.algorithm.gradient(rig.learner, batch, carries, ppo.advantage_moments(batch))[0]["actor"]
-    )
+    gradient = jax.jit(lambda batch: gradients(rig.algorithm, rig.learner, batch, carries)[0]["actor"])
     jax.tree.map(np.testing.assert_array_equal, gradient(batch), gradient(other))
 
 
+@pytest.mark.slow
 def test_a_dead_agent_is_credited_with_the_teams_later_reward(tmp_path):
     result = train("ff_mappo", toy("Sacrifice"), f"{SMALL} steps=6000 eval.every=6000", tmp_path)
     assert result.summary["final"]["return"] > 0.9
@@ -112,6 +172,7 @@ def test_the_rate_decays_to_nothing():
     assert (kernels[0] != kernels[1]).any() and (kernels[1] == kernels[2]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

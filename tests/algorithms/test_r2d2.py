@@ -2,11 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Rig, sim, toy, train
+from support import Rig, assert_close, sim, toy, train
 
-from shoal.algorithms.r2d2 import double_q
+from shoal import ops
 from shoal.contracts.types import Control
-from shoal.ops import returns, trees
+from shoal.ops import double_q, trees
 
 SMALL = (
     "net.hidden=[16] net.core_size=7 net.post=[] num_envs=4 algo.burn_in=3 algo.trace=10 algo.period=5 "
@@ -15,6 +15,7 @@ SMALL = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "value"), [("", 10), (f"algo.transform={toy('negate_rewards')}", -10)], ids=["plain", "transformed"]
 )
@@ -41,9 +42,9 @@ def test_replay_reproduces_the_acting_and_the_targets_match_a_plain_loop():
         rig.iterate()
     online = algorithm.policies(rig.learner)["policy"]
     target = jax.tree.map(lambda leaf: leaf * 1.5 + 0.1, online)
-    batch = algorithm.sequences(rig.learner.replay, jnp.arange(4, 8), rig.clock.key)
+    batch = algorithm.buffer.take(rig.learner.replay, jnp.arange(4, 8))
     assert batch.after.truncated[3:].any() and batch.after.terminated[3:].any() and batch.carry["cell"].any()
-    np.testing.assert_allclose(jax.jit(algorithm.unroll)(online, batch)[0], np.concatenate(acted)[8:18], atol=1e-5)
+    np.testing.assert_allclose(jax.jit(algorithm._unroll)(online, batch)[0], np.concatenate(acted)[8:18], atol=1e-5)
 
     @jax.jit
     def step(weights, carry, timestep, action):
@@ -51,7 +52,7 @@ def test_replay_reproduces_the_acting_and_the_targets_match_a_plain_loop():
         return algorithm.policy.remember(carry, action), extras["q_values"]
 
     errors, batch, agents = (
-        jax.jit(algorithm.errors)(online, target, batch)[0],
+        jax.jit(algorithm._td_errors)(online, target, batch)[0],
         jax.tree.map(np.asarray, batch),
         np.arange(3),
     )
@@ -65,12 +66,12 @@ def test_replay_reproduces_the_acting_and_the_targets_match_a_plain_loop():
             )
             next_q = [np.asarray(step(w, c, after, action)[1]) for w, c in zip((online, target), carries, strict=True)]
             taken.append(np.asarray(q[0])[agents, action])
-            next_value.append(returns.expand(next_q[1][agents, next_q[0][:, :4].argmax(1)]) * ~after.terminated)
+            next_value.append(ops.signed_parabolic(next_q[1][agents, next_q[0][:, :4].argmax(1)]) * ~after.terminated)
         reward, done = batch.after.reward[:, index], batch.after.done[:, index]
         for time in range(3, 13):
             later = next_value[time] if done[time] or time == 12 else reward[time + 1] + 0.8 * next_value[time + 1]
             np.testing.assert_allclose(
-                errors[time - 3, index], returns.compress(reward[time] + 0.8 * later) - taken[time], atol=1e-4
+                errors[time - 3, index], ops.signed_hyperbolic(reward[time] + 0.8 * later) - taken[time], atol=1e-4
             )
 
 
@@ -81,6 +82,33 @@ def test_each_environment_has_its_own_epsilon():
     )
 
 
+@pytest.mark.slow
 def test_it_learns_a_dm_env_memory_task_with_nested_observations(tmp_path):
     settings = "net.hidden=[16] net.core_size=16 net.post=[] algo.lr=0.003 steps=25000 eval.every=25000"
     assert train("r2d2", sim("Fish"), settings, tmp_path).summary["final"]["return"] == 1
+
+
+def test_an_update_weights_its_errors_sets_priorities_and_copies_the_target_when_due():
+    settings = "algo.optimiser=sgd algo.lr=0.1 algo.max_grad_norm=null algo.updates_per_step=0.05 algo.target_period=3"
+    rig = Rig("r2d2", toy("Match"), f"{SMALL} {settings}")
+    rig.iterate(3)
+    algorithm, tell = rig.algorithm, jax.jit(rig.algorithm.tell)
+    for count in (2, 3):
+        (behaviour, steps), old = rig.collect(), rig.learner
+        new, _ = tell(old, behaviour, steps, rig.clock)
+        replay = algorithm.buffer.add(old.replay, steps)
+        key, _ = jax.random.split(jax.random.fold_in(rig.clock.key, 0))
+        places, _ = algorithm.buffer.sample(replay.priorities, key, 8, 0.9, 0.6)
+        batch, importance = algorithm.buffer.take(replay, places), replay.priorities[places] ** (-0.9 * 0.6)
+
+        def loss(params, batch=batch, importance=importance, target=old.target):
+            error, _ = algorithm._td_errors({"actor": params}, {"actor": target}, batch)
+            each = [importance[i] / importance.max() * (error[:, i] ** 2).mean() / 2 for i in range(8)]
+            return sum(each) / 8, abs(error)
+
+        gradient, size = jax.jit(jax.grad(loss, has_aux=True))(old.online.params)
+        assert_close(new.online.params, jax.tree.map(lambda p, g: p - 0.1 * g, old.online.params, gradient))
+        assert_close(new.replay.priorities[places], 0.9 * size.max((0, 2)) + 0.1 * size.mean((0, 2)))
+        assert new.online.steps == count
+        assert_close(new.target, new.online.params if count == 3 else old.target)
+        rig.iterate()

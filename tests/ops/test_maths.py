@@ -7,7 +7,6 @@ from scipy import integrate, stats
 from shoal.contracts.spaces import ArraySpec
 from shoal.ops import normalisation, returns
 from shoal.ops.distributions import Categorical, TanhNormal
-from shoal.ops.optimiser import Learner
 
 
 def test_advantages_match_their_definition_as_a_sum():
@@ -22,21 +21,19 @@ def test_advantages_match_their_definition_as_a_sum():
             expected[start, env] += (0.9 * 0.8) ** (t - start) * delta
             if done[t, env]:
                 break
-    np.testing.assert_allclose(
-        returns.advantages(reward, value, next_value, terminated, done, 0.9, 0.8), expected, atol=1e-5
-    )
+    np.testing.assert_allclose(returns.gae(reward, value, next_value, terminated, done, 0.9, 0.8), expected, atol=1e-5)
 
 
 def test_the_last_step_of_a_rollout_gets_its_advantage():
     reward, never = jnp.zeros((3, 1, 1)).at[-1].set(1), jnp.zeros((3, 1), bool)
-    advantage = returns.advantages(reward, 0 * reward, 0 * reward, never, never, 0.5, 1.0)
+    advantage = returns.gae(reward, 0 * reward, 0 * reward, never, never, 0.5, 1.0)
     assert advantage.ravel().tolist() == [0.25, 0.5, 1.0]
 
 
-def test_successors_are_evaluated_after_each_truncation_and_at_the_end():
+def test_next_values_are_evaluated_after_each_truncation_and_at_the_end():
     values = jnp.arange(8.0).reshape(4, 2)
     truncated = jnp.array([[True, False], [True, False], [False, False], [False, True]])
-    found = returns.successors(values, truncated, lambda index: 100 + values[index])
+    found = returns.next_values(values, truncated, lambda index: 100 + values[index])
     assert found.tolist() == [[100, 3], [102, 5], [6, 7], [106, 107]]
 
 
@@ -73,12 +70,7 @@ def test_a_saturated_action_has_a_finite_log_probability_and_gradient():
 def test_running_moments_equal_those_of_all_real_entries():
     rng = np.random.default_rng(1)
     values, real = rng.normal(100, 3, (4, 11, 2)), rng.random((4, 11)) < 0.7
-    moments = normalisation.empty(ArraySpec((2,)))
+    moments = normalisation.empty_moments(ArraySpec((2,)))
     for batch, counted in zip(np.where(real[..., None], values, np.nan), real, strict=True):
-        moments = normalisation.absorb(moments, batch, counted)
+        moments = normalisation.update_moments(moments, batch, counted)
     np.testing.assert_allclose([moments.mean, moments.variance], [values[real].mean(0), values[real].var(0)], rtol=1e-4)
-
-
-def test_adam_steps_on_the_clipped_gradient():
-    learner = Learner.of({"w": jnp.zeros(2)}).step({"w": jnp.array([30.0, -40.0])}, 0.1, max_norm=1.0, epsilon=0.2)
-    np.testing.assert_allclose(learner.params["w"], [-0.1 * 0.6 / 0.8, 0.1 * 0.8 / 1.0], rtol=1e-4)

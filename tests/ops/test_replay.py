@@ -50,11 +50,11 @@ def test_n_step_returns_stop_at_the_ends_of_episodes_and_rows():
     reward, next_value = jnp.arange(1.0, 8).reshape(7, 1, 1), 16 * jnp.arange(1.0, 8).reshape(7, 1, 1)
     terminated, truncated = (jnp.arange(7)[:, None] == at for at in (2, 4))
     expected = [1 + 1 + 8, 2 + 1.5, 3, 4 + 2.5 + 20, 5 + 40, 6 + 3.5 + 28, 7 + 56]
-    assert returns.n_step(reward, next_value, terminated, truncated, 0.5, 2).ravel().tolist() == expected
+    assert returns.n_step_returns(reward, next_value, terminated, truncated, 0.5, 2).ravel().tolist() == expected
 
 
 def test_the_rescaling_and_its_inverse():
     x = np.array([-1e4, -3.0, -1e-3, 0, 1e-4, 8.0, 500.0])
     h = np.sign(x) * (np.sqrt(abs(x) + 1) - 1) + 0.001 * x
-    np.testing.assert_allclose(returns.compress(jnp.float32(x)), h, rtol=1e-5)
-    np.testing.assert_allclose(returns.expand(jnp.float32(h)), x, rtol=1e-5)
+    np.testing.assert_allclose(returns.signed_hyperbolic(jnp.float32(x)), h, rtol=1e-5)
+    np.testing.assert_allclose(returns.signed_parabolic(jnp.float32(h)), x, rtol=1e-5)

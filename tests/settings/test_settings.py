@@ -8,7 +8,7 @@ import pytest
 from support import toy
 
 import shoal
-from shoal.api import resolve
+from shoal.api import requests
 from shoal.cli import main
 from shoal.settings import syntax
 
@@ -157,7 +157,7 @@ def test_a_value_that_would_come_back_changed_is_refused(value, tmp_path):
 
 
 def test_the_critic_follows_net_unless_told_otherwise():
-    config = resolve.request({"net.hidden": [3], "net.core_size": 5, "critic.core_size": 7}).config
+    config = requests.request({"net.hidden": [3], "net.core_size": 5, "critic.core_size": 7}).config
     assert (config.critic.hidden, config.critic.core, config.critic.core_size) == ((3,), "gru", 7)
 
 

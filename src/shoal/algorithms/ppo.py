@@ -3,15 +3,15 @@
 With independent critics it is IPPO (de Witt et al. 2020), and with a centralised one MAPPO (Yu et al. 2022).
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.spaces import ArraySpec
-from shoal.contracts.types import (
+from shoal import (
+    Algorithm,
     Behaviour,
     Carry,
     Clock,
@@ -24,18 +24,26 @@ from shoal.contracts.types import (
     TimeStep,
     Transition,
     Tree,
+    UsageError,
     Weights,
+    ops,
+    stored_as,
 )
-from shoal.networks.critics import Critic
-from shoal.networks.policies import StochasticPolicy
-from shoal.ops import normalisation, parallel, returns, trees
-from shoal.ops.optimiser import Learner
-from shoal.settings.sections import AlgoSettings, Config, Count, Fraction, Horizon, NonNegative, Positive
-from shoal.support.console import say
-from shoal.support.errors import UsageError
+from shoal.networks import Architecture, StochasticPolicy, VCritic
+from shoal.ops import trees
+from shoal.settings import Config, Count, Fraction, GradientSettings, Horizon, NonNegative, Positive
 
 
-class PPOSettings(AlgoSettings):
+class PPOSettings(GradientSettings):
+    """The `algo.*` settings of PPO.
+
+    Example:
+        >>> class MySettings(shoal.algorithms.PPOSettings):
+        ...     penalty: shoal.settings.NonNegative = 1.0
+        >>> MySettings().clip, MySettings().penalty
+        (0.2, 1.0)
+    """
+
     centralised: bool = False
     """The critic sees the global state (MAPPO) rather than each agent's observation (IPPO)."""
     rollout_length: Count = 32
@@ -55,7 +63,7 @@ class PPOSettings(AlgoSettings):
     decay_steps: Horizon = 0
     """The length of that decay. 0 stands for the run's first budget."""
     adam_epsilon: Positive = 1e-5
-    """Added to the denominator of Adam's step."""
+    """Added to the denominator of the Adam family's step."""
     max_grad_norm: Positive | None = 0.5
     """Clip on the gradient norm of each network."""
     gamma: Fraction = 0.99
@@ -75,26 +83,97 @@ class PPOSettings(AlgoSettings):
     scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
 
+    def sequence_length(self, config: Config) -> int:
+        """Steps in each of the pieces that minibatches are made of."""
+        return (self.chunk_length or self.rollout_length) if _recurrent(config) else 1
 
+    def _sequences(self, config: Config) -> int:
+        return config.num_envs * self.rollout_length // self.sequence_length(config)
+
+    def check_run(self, config: Config, spec: EnvSpec) -> None:
+        length, sequences, devices = self.sequence_length(config), self._sequences(config), config.devices or 1
+        if self.rollout_length % length:
+            raise UsageError(f"algo.chunk_length={length} must divide algo.rollout_length={self.rollout_length}.")
+        if sequences % (self.minibatches * devices):
+            raise UsageError(
+                f"A rollout gives {sequences} {'sequences' if _recurrent(config) else 'steps'}, which do not divide "
+                f"into algo.minibatches={self.minibatches} on {devices} device(s). "
+                "Change num_envs, algo.minibatches or devices."
+            )
+
+    def notices(self, config: Config) -> Iterator[str]:
+        if self.lr_decay and self.decay_steps < config.steps:
+            yield f"The learning rate reaches zero at step {self.decay_steps:,}, before the budget ends."
+
+    def derived_values(self, config: Config) -> dict[str, Any]:
+        return {"algo.decay_steps": self.decay_steps or config.steps}
+
+    def unused_keys(self, config: Config) -> dict[str, str]:
+        reasons = super().unused_keys(config)
+        if not _recurrent(config):
+            reasons["algo.chunk_length"] = "no network is recurrent"
+        if not self.lr_decay:
+            reasons["algo.decay_steps"] = "algo.lr_decay is off"
+        return reasons
+
+    def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
+        per_minibatch = self._sequences(config) // self.minibatches
+        rows = per_minibatch * self.sequence_length(config) * spec.num_agents
+        fitting = (n for n in range(1, available + 1) if per_minibatch % n == 0 and config.num_envs % n == 0)
+        return max(n for n in fitting if n == 1 or rows // n >= 128)
+
+
+def _recurrent(config: Config) -> bool:
+    return config.net.core != "none" or config.critic.core != "none"
+
+
+@stored_as(
+    "actor", "critic", "statistics", "critic_carry", "discounted_return", "return_moments", "intrinsic", "auxiliary"
+)
 class PPOState(NamedTuple):
-    actor: Learner
-    critic: Learner
+    actor: ops.TrainState
+    critic: ops.TrainState
     statistics: dict[str, Moments]
     critic_carry: PerEnv
     discounted_return: PerEnv
     return_moments: Moments
+    intrinsic: Tree
+    auxiliary: ops.TrainState | None
 
 
-class Batch(NamedTuple):
-    """Sequences, with axes `time sequence agent`."""
+class PPOBatch(NamedTuple):
+    """Sequences of a rollout, with axes `time sequence`, then `agent`. Without a core, each is one step long.
 
-    timestep: TimeStep
+    Args:
+        before: What the agents saw.
+        first: Whether that began an episode.
+        action: What they did, in the environment's units.
+        after: What followed, with the environment's own reward.
+        sample: The action as the policy's distribution gave it.
+        log_prob: Its log-probability then.
+        value: The critic's estimate then.
+        advantage: By GAE.
+        target: For the critic.
+
+    Example:
+        >>> class PredictsReward(shoal.PPO):
+        ...     def auxiliary_loss(self, params, hidden, batch: shoal.algorithms.PPOBatch):
+        ...         return (hidden[..., 0] - batch.after.reward) ** 2
+    """
+
+    before: TimeStep
     first: Array
+    action: Array
+    after: TimeStep
     sample: Array
     log_prob: Array
     value: Array
     advantage: Array
     target: Array
+
+    def sequences(self, chosen: Array) -> "PPOBatch":
+        """Only those."""
+        return trees.take(self, (slice(None), chosen))
 
 
 def clipped_surrogate(ratio: Array, advantage: Array, clip: float) -> Array:
@@ -108,25 +187,28 @@ def clipped_value_loss(value: Array, old_value: Array, target: Array, clip: floa
     return 0.5 * jnp.maximum((value - target) ** 2, (limited - target) ** 2)
 
 
-def cut(rollout: Tree, length: int) -> Tree:
-    """From axes `time env` to `time sequence`, each sequence being `length` consecutive steps of one environment."""
-
-    def pieces(leaf: Array) -> Array:
-        return leaf.reshape(-1, length, *leaf.shape[1:]).swapaxes(0, 1).reshape(length, -1, *leaf.shape[2:])
-
-    return jax.tree.map(pieces, rollout)
-
-
-def _columns(batch: Batch, sequences: Array) -> Batch:
-    return trees.take(batch, (slice(None), sequences))
-
-
-def advantage_moments(batch: Batch) -> Moments:
-    """Over the living agents on every device."""
-    return normalisation.absorb(normalisation.empty(ArraySpec(())), batch.advantage, batch.timestep.alive, split=True)
+def moments_of(values: Array, real: Array) -> Moments:
+    """Over every device."""
+    return ops.update_moments(ops.empty_moments(jnp.zeros(())), values, real)
 
 
 class PPO(Algorithm):
+    """Proximal policy optimisation (Schulman et al. 2017).
+
+    A subclass can change `policy_loss`, or add an `intrinsic_reward` or an `auxiliary_loss`. For more, copy this file.
+
+    Args:
+        config: The run's settings.
+        spec: The environment's description.
+
+    Example:
+        >>> class Unclipped(shoal.PPO):
+        ...     def policy_loss(self, ratio, advantage):
+        ...         return -ratio * advantage
+        >>> shoal.make_algorithm(Unclipped, "gymnax/CartPole-v1", {"preset": "ppo"}).settings.lr
+        0.001
+    """
+
     Settings = PPOSettings
     defaults = {"num_envs": 64, "eval.greedy": False}
     data_parallel = True
@@ -135,29 +217,51 @@ class PPO(Algorithm):
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
-        self.policy = StochasticPolicy(config, spec)
-        self.critic = Critic(config, spec, self.settings.centralised)
+        self.policy = StochasticPolicy(Architecture.of(config), spec)
+        self.critic = VCritic(Architecture.of(config, "critic"), spec, self.settings.centralised)
         self.rollout = Steps(self.settings.rollout_length)
-        self._recurrent = config.net.core != "none" or config.critic.core != "none"
-        self._length = (self.settings.chunk_length or self.settings.rollout_length) if self._recurrent else 1
-        self._sequences = config.num_envs * self.settings.rollout_length // self._length
+
+    def policy_loss(self, ratio: Float[Array, "time sequence agent"], advantage: Array) -> Array:
+        """The loss of each action, given its probability now over its probability when it was taken."""
+        return clipped_surrogate(ratio, advantage, self.settings.clip)
+
+    def init_intrinsic(self, key: Array) -> Tree:
+        """The first state for `intrinsic_reward`, as any pytree of arrays."""
+        return None
+
+    def intrinsic_reward(self, state: Tree, rollout: Transition, clock: Clock) -> tuple[Tree, Array | float, Metrics]:
+        """Its next state, a reward with axes `time env agent` to add to the environment's, and metrics.
+
+        It is called once for each rollout, and sees every environment. Logged returns leave this reward out.
+        """
+        return state, 0.0, {}
+
+    def init_auxiliary(self, key: Array) -> Tree:
+        """Parameters for `auxiliary_loss`, which are trained as the actor is."""
+        return None
+
+    def auxiliary_loss(
+        self, params: Tree, hidden: Float[Array, "time sequence agent unit"], batch: PPOBatch
+    ) -> Float[Array, "time sequence agent"] | None:
+        """A loss for each step and agent, whose gradient reaches the actor through its `hidden` units."""
+        return None
 
     def init_weights(self, key: Array) -> Weights:
         actor_key, critic_key = jax.random.split(key)
-        return (
-            self.policy.init(actor_key)
-            | {"critic": self.critic.network.init(critic_key)}
-            | self.critic.init_statistics()
-        )
+        return self.policy.init(actor_key) | self.critic.init(critic_key)
 
     def init(self, weights: Weights, key: Array) -> PPOState:
+        intrinsic_key, auxiliary_key = jax.random.split(key)
+        optimisers, auxiliary = self._optimisers(), self.init_auxiliary(auxiliary_key)
         return PPOState(
-            Learner.of(weights["actor"]),
-            Learner.of(weights["critic"]),
-            normalisation.statistics_in(weights),
-            PerEnv(trees.repeat(self.critic.network.initial_carry(), self.config.num_envs)),
-            PerEnv(jnp.zeros((self.config.num_envs, self.spec.num_agents))),
-            normalisation.empty(ArraySpec(())),
+            actor=optimisers["actor"].init(weights["actor"]),
+            critic=optimisers["critic"].init(weights["critic"]),
+            statistics=ops.statistics_in(weights),
+            critic_carry=PerEnv(trees.repeat(self.critic.initial_carry(), self.config.num_envs)),
+            discounted_return=PerEnv(jnp.zeros((self.config.num_envs, self.spec.num_agents))),
+            return_moments=ops.empty_moments(jnp.zeros(())),
+            intrinsic=self.init_intrinsic(intrinsic_key),
+            auxiliary=None if auxiliary is None else optimisers["auxiliary"].init(auxiliary),
         )
 
     def policies(self, state: PPOState) -> dict[str, Weights]:
@@ -169,154 +273,151 @@ class PPO(Algorithm):
     def tell(
         self, state: PPOState, behaviour: Behaviour, rollout: Transition, clock: Clock
     ) -> tuple[PPOState, Metrics]:
-        state, batch, carries = self.prepare(state, rollout)
+        settings = self.settings
+        state, reward, reward_metrics = self._rewards(state, rollout, clock)
+        state, batch, carries = self._advantages(state, rollout, reward)
+        optimisers = self._optimisers(jnp.maximum(0, 1 - clock.step / settings.decay_steps) if settings.lr_decay else 1)
 
-        def learn(state: PPOState, minibatch: tuple[Array, Moments]) -> tuple[PPOState, Metrics]:
-            chosen, spread = minibatch
-            gradient, metrics = self.gradient(state, _columns(batch, chosen), trees.take(carries, chosen), spread)
-            return self._descend(state, gradient, clock), metrics
+        def update(state: PPOState, minibatch: tuple[Array, Moments]) -> tuple[PPOState, Metrics]:
+            chosen, advantages = minibatch
+            gradients, metrics = self._gradients(
+                state, batch.sequences(chosen), trees.take(carries, chosen), advantages
+            )
+            stepped: Any = {name: optimisers[name].step(getattr(state, name), gradients[name]) for name in gradients}
+            return state._replace(**stepped), metrics
 
+        order = ops.shuffled_minibatches(clock.key, batch.first.shape[1], settings.epochs, settings.minibatches)
         # Measured for all minibatches at once, so that devices wait for each other only once in a gradient step.
-        order = self._minibatches(clock.key)
-        spreads = jax.vmap(lambda chosen: advantage_moments(_columns(batch, chosen)))(order)
-        state, metrics = jax.lax.scan(learn, state, (order, spreads))
+        minibatches = jax.vmap(batch.sequences)(order)
+        advantages = jax.vmap(moments_of)(minibatches.advantage, minibatches.before.alive)
+        state, metrics = jax.lax.scan(update, state, (order, advantages))
         # Statistics change last, so that the update sees observations exactly as the actor did.
-        state = state._replace(statistics=normalisation.observe(state.statistics, rollout.before, split=True))
-        return state, jax.tree.map(jnp.mean, metrics) | {"explained_variance": _explained_variance(batch)}
+        state = state._replace(statistics=ops.update_statistics(state.statistics, rollout.before))
+        metrics = jax.tree.map(jnp.mean, metrics) | {"explained_variance": _explained_variance(batch)}
+        return state, metrics | reward_metrics
 
-    def prepare(self, state: PPOState, rollout: Transition) -> tuple[PPOState, Batch, dict[str, Carry]]:
-        """Values and advantages for a rollout, cut into sequences, with the carries from before each sequence."""
-        settings, before, after = self.settings, rollout.before, rollout.after
-        view = self.critic.view(state.statistics, before)
-        value, carries = self.critic.value(state.critic.params, view, state.critic_carry.value, rollout.first)
+    def _rewards(self, state: PPOState, rollout: Transition, clock: Clock) -> tuple[PPOState, Array, Metrics]:
+        intrinsic, bonus, metrics = self.intrinsic_reward(state.intrinsic, rollout, clock)
+        after = rollout.after._replace(
+            reward=rollout.after.reward + _checked("intrinsic_reward", bonus, rollout.after.reward)
+        )
+        state = state._replace(intrinsic=intrinsic)
+        if not self.settings.scale_returns:
+            return state, after.reward, metrics
+        discounted, moments, reward = ops.scale_rewards(
+            state.discounted_return.value,
+            state.return_moments,
+            after,
+            self.settings.gamma,
+            self.policy.architecture.any_unit,
+        )
+        return state._replace(discounted_return=PerEnv(discounted), return_moments=moments), reward, metrics
+
+    def _advantages(
+        self, state: PPOState, rollout: Transition, reward: Array
+    ) -> tuple[PPOState, PPOBatch, dict[str, Carry]]:
+        """The rollout with its advantages, cut into sequences, and each network's carry from before each sequence."""
+        settings, weights = self.settings, {"critic": state.critic.params, **state.statistics}
+        before, first, _, action, extras, after = rollout
+        value, carries = self.critic.values(weights, before, state.critic_carry.value, first)
 
         def value_after(index: tuple[Array, Array]) -> Array:
-            view = self.critic.view(state.statistics, trees.take(trees.take(after, index), None))
-            same_episode = jnp.zeros((1, len(index[0])), bool)
-            return self.critic.value(state.critic.params, view, trees.take(carries, index), same_episode)[0][0]
+            timestep, carry = trees.take((after, carries), index)
+            one_step = trees.take(timestep, None)
+            value, _ = self.critic.values(weights, one_step, carry, first=jnp.zeros_like(one_step.terminated))
+            return value[0]
 
-        next_value = returns.successors(value, after.truncated, value_after)
-        state, reward = self._scale(state, after) if settings.scale_returns else (state, after.reward)
-        advantage = returns.advantages(
+        next_value = ops.next_values(value, after.truncated, value_after)
+        advantage = ops.gae(
             reward, value, next_value, after.terminated, after.done, settings.gamma, settings.gae_lambda
         )
-        extras = rollout.extras
-        batch = Batch(before, rollout.first, extras["sample"], extras["log_prob"], value, advantage, value + advantage)
-        earlier = jax.tree.map(
-            lambda start, rest: jnp.concatenate([start[None], rest[:-1]]), state.critic_carry.value, carries
+        batch = PPOBatch(
+            before, first, action, after, extras["sample"], extras["log_prob"], value, advantage, value + advantage
         )
-        starts = trees.merge_axes(
-            trees.take({"actor": rollout.carry, "critic": earlier}, slice(None, None, self._length)), 2
-        )
-        return state._replace(critic_carry=PerEnv(trees.take(carries, -1))), cut(batch, self._length), starts
 
-    def gradient(
-        self, state: PPOState, batch: Batch, carries: dict[str, Carry], spread: Moments
-    ) -> tuple[Tree, Metrics]:
-        """The gradient of the loss on one minibatch, which is split over the devices. `spread` is of its advantages."""
+        length = settings.sequence_length(self.config)
+        critic_carries = jax.tree.map(
+            lambda start, later: jnp.concatenate([start[None], later[:-1]]), state.critic_carry.value, carries
+        )
+        starts = trees.take({"actor": rollout.carry, "critic": critic_carries}, slice(None, None, length))
+        state = state._replace(critic_carry=PerEnv(trees.take(carries, -1)))
+        return state, ops.cut_sequences(batch, length), trees.merge_axes(starts, 2)
+
+    def _gradients(
+        self, state: PPOState, batch: PPOBatch, carries: dict[str, Carry], advantages: Moments
+    ) -> tuple[dict[str, Tree], Metrics]:
+        """On one minibatch, which may be split over devices. `advantages` are the moments of all of it."""
         if self.settings.normalise_advantages:
-            batch = batch._replace(advantage=(batch.advantage - spread.mean) / (jnp.sqrt(spread.variance) + 1e-8))
+            batch = batch._replace(
+                advantage=(batch.advantage - advantages.mean) / (jnp.sqrt(advantages.variance) + 1e-8)
+            )
         params = {"actor": state.actor.params, "critic": state.critic.params}
-        share = batch.timestep.alive / jnp.maximum(spread.count, 1)
-        return parallel.total(jax.grad(self._loss, has_aux=True)(params, state.statistics, batch, carries, share))
-
-    def policy_loss(self, ratio: Float[Array, "time sequence agent"], advantage: Array) -> Array:
-        """The loss of each action, given its probability now over its probability when it was taken."""
-        return clipped_surrogate(ratio, advantage, self.settings.clip)
+        params |= {"auxiliary": state.auxiliary.params} if state.auxiliary else {}
+        weight = batch.before.alive / jnp.maximum(advantages.count, 1)
+        gradient = ops.grad(self._loss, has_aux=True)
+        return ops.sum_over_devices(gradient(params, state.statistics, batch, carries, weight))
 
     def _loss(
-        self, params: Tree, statistics: Weights, batch: Batch, carries: dict[str, Carry], share: Array
+        self, params: Weights, statistics: Weights, batch: PPOBatch, carries: dict[str, Carry], weight: Array
     ) -> tuple[Array, Metrics]:
-        """This device's part of the loss. `share` sums to one over the living agents on all devices."""
-        settings = self.settings
-        heads = self.policy.forward(params | statistics, batch.timestep, carries["actor"], batch.first).heads
-        distribution = self.policy.distribution(heads, batch.timestep.action_mask)
-        log_ratio = jnp.where(batch.timestep.alive, distribution.log_prob(batch.sample) - batch.log_prob, 0)
+        """This device's part of equation 9. `weight` sums to one over the living agents on all devices."""
+        settings, weights = self.settings, params | statistics
+        output = self.policy.forward(weights, batch.before, carries["actor"], batch.first)
+        distribution = self.policy.distribution(output.heads, batch.before.action_mask)
+        log_ratio = jnp.where(batch.before.alive, distribution.log_prob(batch.sample) - batch.log_prob, 0)
         ratio = jnp.exp(log_ratio)
+        auxiliary_loss = self.auxiliary_loss(params.get("auxiliary"), output.hidden, batch)
         terms = {
-            "policy_loss": self.policy_loss(ratio, batch.advantage),
+            "policy_loss": _checked("policy_loss", self.policy_loss(ratio, batch.advantage), ratio),
+            "auxiliary_loss": _checked("auxiliary_loss", auxiliary_loss, ratio),
             "entropy": distribution.entropy(),
             "approx_kl": ratio - 1 - log_ratio,
             "clip_fraction": jnp.abs(ratio - 1) > settings.clip,
         }
-        metrics = {name: (share * term).sum() for name, term in terms.items()}
+        metrics = {name: (weight * term).sum() for name, term in terms.items() if term is not None}
         # The critic learns for dead agents too: their value is how the team's later reward reaches their last actions.
-        view = self.critic.view(statistics, batch.timestep)
-        value, _ = self.critic.value(params["critic"], view, carries["critic"], batch.first)
+        value, _ = self.critic.values(weights, batch.before, carries["critic"], batch.first)
         value_loss = clipped_value_loss(value, batch.value, batch.target, settings.value_clip).mean()
-        metrics["value_loss"] = value_loss / parallel.device_count()
+        metrics["value_loss"] = value_loss / ops.device_count()
         loss = (
             metrics["policy_loss"]
             - settings.entropy * metrics["entropy"]
             + settings.value_weight * metrics["value_loss"]
         )
-        return loss, metrics
+        return loss + metrics.get("auxiliary_loss", 0), metrics
 
-    def _descend(self, state: PPOState, gradient: Tree, clock: Clock) -> PPOState:
+    def _optimisers(self, decay: Array | float = 1) -> dict[str, ops.Optimiser]:
         settings = self.settings
-        left = jnp.maximum(0, 1 - clock.step / settings.decay_steps) if settings.lr_decay else 1.0
+
+        def optimiser(rate: float, separate: bool) -> ops.Optimiser:
+            return ops.Optimiser(
+                rate * decay,
+                settings.optimiser,
+                settings.max_grad_norm,
+                settings.adam_epsilon,
+                settings.weight_decay,
+                separate,
+            )
+
         critic_lr = settings.lr if settings.critic_lr is None else settings.critic_lr
-        limits = settings.max_grad_norm, settings.adam_epsilon
-        return state._replace(
-            actor=state.actor.step(gradient["actor"], settings.lr * left, *limits, self.policy.network.separate),
-            critic=state.critic.step(gradient["critic"], critic_lr * left, *limits, self.critic.network.separate),
-        )
-
-    def _minibatches(self, key: Array) -> Array:
-        """For each gradient step, which of this device's sequences it uses."""
-        epochs, sequences = self.settings.epochs, self._sequences // parallel.device_count()
-        noise = jax.random.bits(jax.random.fold_in(key, parallel.device_index()), (epochs, sequences))
-        # Each index rides in the low bits of its random number, which sorts five times as fast as `argsort`.
-        low = jnp.uint32(2 ** (sequences - 1).bit_length() - 1)
-        order = jnp.sort(noise & ~low | jnp.arange(sequences, dtype=jnp.uint32), stable=False) & low
-        return order.reshape(epochs * self.settings.minibatches, -1)
-
-    def _scale(self, state: PPOState, after: TimeStep) -> tuple[PPOState, Array]:
-        def discount(earlier: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-            reward, done = step
-            running = self.settings.gamma * earlier + reward
-            return jnp.where(done[:, None], 0, running), running
-
-        last, running = jax.lax.scan(discount, state.discounted_return.value, (after.reward, after.done))
-        moments = normalisation.absorb(state.return_moments, running, jnp.ones(running.shape, bool), split=True)
-        negligible = normalisation.negligible(moments.mean, moments.variance, self.config.conventions > 1)
-        deviation = jnp.where(moments.variance > negligible, jnp.sqrt(moments.variance), 1)
-        return state._replace(discounted_return=PerEnv(last), return_moments=moments), after.reward / deviation
-
-    def value(self, weights: Weights, episode: Transition) -> Array:
-        carry = trees.repeat(self.critic.network.initial_carry(), episode.first.shape[1])
-        return self.critic.value(weights["critic"], self.critic.view(weights, episode.before), carry, episode.first)[0]
-
-    def check(self) -> None:
-        settings, devices = self.settings, self.config.devices or 1
-        if settings.lr_decay and settings.decay_steps < self.config.steps:
-            say(f"The learning rate reaches zero at step {settings.decay_steps:,}, before the budget ends.")
-        if settings.rollout_length % self._length:
-            raise UsageError(
-                f"algo.chunk_length={self._length} must divide algo.rollout_length={settings.rollout_length}."
-            )
-        if self._sequences % (settings.minibatches * devices):
-            raise UsageError(
-                f"A rollout gives {self._sequences} {'sequences' if self._recurrent else 'steps'}, which do not divide "
-                f"into algo.minibatches={settings.minibatches} on {devices} device(s). "
-                "Change num_envs, algo.minibatches or devices."
-            )
-
-    def derived(self) -> dict[str, int]:
-        return {"algo.decay_steps": self.settings.decay_steps or self.config.steps}
-
-    def unused(self) -> dict[str, str]:
-        reasons = {} if self._recurrent else {"algo.chunk_length": "no network is recurrent"}
-        return reasons | ({} if self.settings.lr_decay else {"algo.decay_steps": "algo.lr_decay is off"})
-
-    def useful_devices(self, available: int) -> int:
-        per_minibatch = self._sequences // self.settings.minibatches
-        rows = per_minibatch * self._length * self.spec.num_agents
-        fitting = (n for n in range(1, available + 1) if per_minibatch % n == 0 and self.config.num_envs % n == 0)
-        return max(n for n in fitting if n == 1 or rows // n >= 128)
+        return {
+            "actor": optimiser(settings.lr, self.policy.network.separate),
+            "critic": optimiser(critic_lr, self.critic.network.separate),
+            "auxiliary": optimiser(settings.lr, separate=False),
+        }
 
 
-def _explained_variance(batch: Batch) -> Array:
-    nothing, everything = normalisation.empty((ArraySpec(()),) * 2), jnp.ones(batch.value.shape, bool)
-    error, target = normalisation.absorb(nothing, (batch.advantage, batch.target), everything, split=True).variance
-    return jnp.where(target > 0, 1 - error / target, 0)
+def _checked(method: str, values: Any, like: Array) -> Any:
+    """A missing axis could broadcast without an error, and so give a wrong result."""
+    shape = getattr(values, "shape", ())
+    if shape and (
+        len(shape) != like.ndim or any(n not in (1, full) for n, full in zip(shape, like.shape, strict=True))
+    ):
+        raise UsageError(f"`{method}` must give a number for each step and agent, in shape {like.shape}, not {shape}.")
+    return values
+
+
+def _explained_variance(batch: PPOBatch) -> Array:
+    everything = jnp.ones(batch.value.shape, bool)
+    error, total = (moments_of(values, everything).variance for values in (batch.advantage, batch.target))
+    return jnp.where(total > 0, 1 - error / total, 0)

@@ -1,19 +1,25 @@
 """Twin delayed DDPG (Fujimoto et al. 2018). Noise is in units of half the action's range."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float
 
-from shoal.algorithms.off_policy import Agent, Batch, OffPolicy, StreamSettings, UpdateSettings, alive_mean
-from shoal.contracts.types import EnvSpec, Metrics, TimeStep, Tree, Weights
-from shoal.networks.policies import DeterministicPolicy
-from shoal.ops.optimiser import Learner
-from shoal.settings.sections import Config, Count, NonNegative
+from shoal import EnvSpec, Metrics, TimeStep, Tree, Weights, ops, stored_as
+from shoal.algorithms import Learner, LearnerSettings, OffPolicy, OffPolicySettings
+from shoal.networks import Architecture, DeterministicPolicy, QCritic
+from shoal.settings import Config, Count, NonNegative
 
 
-class TD3UpdateSettings(UpdateSettings):
+class TD3LearnerSettings(LearnerSettings):
+    """The `algo.*` settings of any algorithm that has a `TD3Learner`.
+
+    Example:
+        >>> shoal.algorithms.TD3LearnerSettings().target_noise
+        0.2
+    """
+
     exploration_noise: NonNegative = 0.1
     """Deviation of the noise on the actor's actions, in half-ranges."""
     target_noise: NonNegative = 0.2
@@ -26,49 +32,111 @@ class TD3UpdateSettings(UpdateSettings):
     """Whether the actor climbs the first critic or the minimum of all."""
 
 
-class TD3Settings(TD3UpdateSettings, StreamSettings):
-    pass
+class TD3Settings(TD3LearnerSettings, OffPolicySettings):
+    """The `algo.*` settings of TD3.
+
+    Example:
+        >>> ddpg = shoal.algorithms.TD3Settings(critics=1, actor_delay=1, target_noise=0)
+    """
+
+
+@stored_as("actor", "critics", "targets")
+class Agent(NamedTuple):
+    actor: ops.TrainState
+    critics: ops.TrainState
+    targets: Weights
 
 
 def smoothed(action: Array, noise: Array, deviation: float, limit: float) -> Array:
-    """clip(a + clip(sigma e, -c, c), -1, 1): equation 14 of Fujimoto et al. 2018."""
+    """Equation 14: clip(a + clip(sigma e, -c, c), -1, 1)."""
     return jnp.clip(action + jnp.clip(deviation * noise, -limit, limit), -1, 1)
 
 
+class TD3Learner(Learner):
+    """The updates of TD3 (Fujimoto et al. 2018).
+
+    Args:
+        policy: The actor, a `DeterministicPolicy`.
+        critic: Its critics.
+        settings: `TD3LearnerSettings`, as for any `Learner`.
+
+    Example:
+        >>> policy = networks.DeterministicPolicy(networks.Architecture(), spec)
+        >>> critic = networks.QCritic(networks.Architecture(), spec)
+        >>> learner = shoal.algorithms.TD3Learner(policy, critic, shoal.algorithms.TD3LearnerSettings())
+        >>> sorted(jax.eval_shape(lambda: learner.init(learner.init_weights(key))).targets)
+        ['actor', 'critics']
+    """
+
+    settings: TD3LearnerSettings
+
+    def init(self, weights: Weights) -> Agent:
+        return Agent(
+            actor=self.actor_optimiser.init(weights["actor"]),
+            critics=self.critic_optimiser.init(weights["critics"]),
+            targets={"actor": weights["actor"], "critics": weights["critics"]},
+        )
+
+    def action(self, weights: Weights, timestep: TimeStep) -> Float[Array, "batch agent size"]:
+        """pi(o), in [-1, 1]."""
+        return jnp.tanh(self.policy.forward(weights, timestep).heads["head"])
+
+    def critic_target(self, statistics: Weights, agent: Agent, after: TimeStep, noise: Array) -> Array:
+        """r + gamma min Q'(s', a'), with a' the target actor's action plus noise."""
+        settings, targets = self.settings, agent.targets | statistics
+        action = smoothed(self.action(targets, after), noise, settings.target_noise, settings.target_noise_clip)
+        return ops.td_target(after, self.critic.values(targets, after, action).min(0), settings.gamma)
+
+    def update_critics(
+        self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array
+    ) -> tuple[Agent, Metrics]:
+        target = self.critic_target(statistics, agent, batch.after, noise)
+
+        def loss(critics: Tree) -> tuple[Array, Metrics]:
+            q = self.critic.values({"critics": critics, **statistics}, batch.before, batch.action)
+            return ops.critic_regression(q, target)
+
+        gradient, metrics = ops.grad(loss, has_aux=True)(agent.critics.params)
+        return agent._replace(critics=self.critic_optimiser.step(agent.critics, gradient)), metrics
+
+    def actor_loss(self, actor: Tree, statistics: Weights, agent: Agent, batch: ops.Batch) -> Array:
+        """-Q_i(s, pi(o_i), a_-i), where the teammates' actions are replayed."""
+        critics = agent.critics.params[:1] if self.settings.actor_follows == "first" else agent.critics.params
+        weights = {"actor": actor, "critics": critics, **statistics}
+        q = self.critic.values_if(weights, batch.before, batch.action, self.action(weights, batch.before))
+        return -ops.masked_mean(q.min(0), batch.before.alive)
+
+    def update_actor(self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array) -> tuple[Agent, Metrics]:
+        loss, gradient = ops.value_and_grad(self.actor_loss)(agent.actor.params, statistics, agent, batch)
+        actor = self.actor_optimiser.step(agent.actor, gradient)
+        trained = {"actor": actor.params, "critics": agent.critics.params}
+        targets = optax.incremental_update(trained, agent.targets, self.settings.tau)
+        return agent._replace(actor=actor, targets=targets), {"actor_loss": loss}
+
+
 class TD3(OffPolicy):
+    """Twin delayed DDPG (Fujimoto et al. 2018): a deterministic actor that explores with Normal noise.
+
+    Args:
+        config: The run's settings.
+        spec: The environment's description.
+
+    Example:
+        >>> shoal.make_algorithm(shoal.algorithms.TD3, "gymnax/Pendulum-v1").exploration_noise()
+        0.1
+    """
+
     Settings = TD3Settings
     deterministic = True
-    actor_steps = 1
+    settings: TD3Settings
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
-        assert isinstance(config.algo, TD3UpdateSettings)
-        super().__init__(config, spec, DeterministicPolicy(config, spec), config.algo.critics)
+        super().__init__(config, spec)
+        self.policy = DeterministicPolicy(Architecture.of(config), spec)
+        self.critic = QCritic(Architecture.of(config, "critic"), spec, self.settings.centralised, self.settings.critics)
 
-    def init_agent(self, weights: Weights) -> Agent:
-        networks = {name: weights[name] for name in ("actor", "critics")}
-        return Agent(Learner.of(weights["actor"]), Learner.of(weights["critics"]), targets=networks)
+    def learner(self) -> TD3Learner:
+        return TD3Learner(self.policy, self.critic, self.settings)
 
     def exploration_noise(self) -> float:
         return self.settings.exploration_noise
-
-    def action(self, actor: Tree, statistics: Weights, timestep: TimeStep) -> Float[Array, "batch agent size"]:
-        return jnp.tanh(self.policy.forward({"actor": actor, **statistics}, timestep).heads["head"])
-
-    def next_value(
-        self, agent: Agent, statistics: Weights, after: TimeStep, noise: Array
-    ) -> Float[Array, "batch agent"]:
-        """min Q'(s', a'), with a' the target actor's action plus noise."""
-        action = self.action(agent.targets["actor"], statistics, after)
-        action = smoothed(action, noise, self.settings.target_noise, self.settings.target_noise_clip)
-        return self.critics.values(agent.targets["critics"], statistics, after, action).min(0)
-
-    def actor_loss(self, actor: Tree, agent: Agent, statistics: Weights, batch: Batch) -> Array:
-        """-Q_i(s, pi(o_i), a_-i), where the teammates' actions are replayed."""
-        critics = agent.critics.params[:1] if self.settings.actor_follows == "first" else agent.critics.params
-        action = self.action(actor, statistics, batch.before)
-        value = self.critics.values_if(critics, statistics, batch.before, batch.action, action).min(0)
-        return -alive_mean(value, batch.before.alive)
-
-    def update_actor(self, agent: Agent, statistics: Weights, batch: Batch, noise: Array) -> tuple[Agent, Metrics]:
-        loss, gradient = jax.value_and_grad(self.actor_loss)(agent.actor.params, agent, statistics, batch)
-        return self.follow(self.step_actor(agent, gradient)), {"actor_loss": loss}

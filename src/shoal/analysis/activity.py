@@ -113,7 +113,20 @@ def _is_categorical(values: Values) -> bool:
 
 
 def principal_components(recording: str | Path, count: int = 3, *, agent: int = 0) -> Components:
-    """One set of components, fitted to every step of every episode."""
+    """One set of components, fitted to every step of every episode.
+
+    Args:
+        recording: What `record` wrote.
+        count: How many components.
+        agent: Whose `hidden` units. Steps at which it is not alive are left out.
+
+    Returns:
+        `trajectories` with axes `episode time component`, each component's `explained_variance`, and its `loadings`.
+
+    Example:
+        >>> shoal.principal_components(recording, 2).explained_variance.shape
+        (2,)
+    """
     hidden = read_hidden(recording, agent)
     real = np.isfinite(hidden).all(-1)
     with warnings.catch_warnings(category=RuntimeWarning, action="ignore"):  # Silenced units have no variance.
@@ -124,7 +137,21 @@ def principal_components(recording: str | Path, count: int = 3, *, agent: int = 
 
 
 def event_average(recording: str | Path, event: str = "reward", window: int = 10, *, agent: int = 0) -> EventAverage:
-    """Mean activity from `window` steps before to `window` after each step at which `event` becomes non-zero."""
+    """Mean activity around each step at which a variable becomes non-zero.
+
+    Args:
+        recording: What `record` wrote.
+        event: The variable.
+        window: Steps before and after.
+        agent: Whose `hidden` units. Steps at which it is not alive are left out.
+
+    Returns:
+        The `lags`, the `mean` with axes `lag unit`, and the `counts` of events at each lag.
+
+    Example:
+        >>> shoal.event_average(recording, "reward", window=1).lags.tolist()
+        [-1, 0, 1]
+    """
     hidden = np.pad(read_hidden(recording, agent), [(0, 0), (window, window), (0, 0)], constant_values=np.nan)
     active = np.nan_to_num(read_values(recording, event, agent).table) != 0
     episode, time = np.nonzero(np.diff(active.astype(int), prepend=0) == 1)
@@ -138,7 +165,22 @@ def event_average(recording: str | Path, event: str = "reward", window: int = 10
 
 
 def tuning(recording: str | Path, variable: str, bins: int = 8, *, agent: int = 0) -> Tuning:
-    """Each unit's mean activity at each level of `variable`."""
+    """Each unit's mean activity at each level of a variable.
+
+    Args:
+        recording: What `record` wrote.
+        variable: Its name in the recording. `NAME[i]` or `NAME[i,j]` picks a component, by default the first.
+        bins: How many equally filled levels a continuous variable is cut into.
+        agent: Whose `hidden` units. Steps at which it is not alive are left out.
+
+    Returns:
+        The `levels`, the `mean` with axes `level unit`, and each unit's `selectivity`: the share of its variance
+        that the level explains.
+
+    Example:
+        >>> shoal.tuning(recording, "observation[2]", bins=3).levels.shape
+        (3,)
+    """
     hidden, values = read_hidden(recording, agent), read_values(recording, variable, agent)
     real = np.isfinite(hidden).all(-1) & np.isfinite(values.table)
     rows, seen = hidden[real].astype(float), values.table[real]
@@ -155,9 +197,22 @@ def tuning(recording: str | Path, variable: str, bins: int = 8, *, agent: int = 
 
 
 def decode(recording: str | Path, variable: str, *, agent: int = 0) -> Decoding:
-    """How well a linear read-out recovers `variable` at each of up to 30 times, on episodes that it was not fitted to.
+    """How well a linear read-out recovers a variable at each of up to 30 times, on episodes that it was not fitted to.
 
     A variable with few whole values is classified, and any other is regressed, both with a ridge penalty.
+
+    Args:
+        recording: What `record` wrote.
+        variable: Its name in the recording. `NAME[i]` or `NAME[i,j]` picks a component, by default the first.
+        agent: Whose `hidden` units. Steps at which it is not alive are left out.
+
+    Returns:
+        The `times` that ten episodes reached, and at each the `score`, the `shuffled` score and the units' `weights`.
+        `metric` says what the scores are.
+
+    Example:
+        >>> shoal.decode(recording, "observation[2]").metric
+        'R²'
     """
     hidden, values = read_hidden(recording, agent), read_values(recording, variable, agent)
     real, classify = np.isfinite(hidden).all(-1) & np.isfinite(values.table), _is_categorical(values)

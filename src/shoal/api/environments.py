@@ -24,9 +24,21 @@ _MUST_MATCH = ("num_agents", "observation", "action")
 
 
 def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
-    """An environment under shoal's contract, from an id or a factory.
+    """An environment under shoal's contract.
 
-    The `env.*` settings can be given as keywords or in a dictionary, with or without that prefix.
+    Args:
+        env: An id or a factory.
+        settings: Its `env.*` settings, with or without that prefix.
+        **keywords: More of them.
+
+    Returns:
+        It has a `spec`. A JAX one has `reset(key)` and `step(state, action, key)`, which give a state and a `TimeStep`.
+        A Python one has `reset(seed)` and `step(action)`, which give only the time step.
+
+    Example:
+        >>> state, first = shoal.make_env("gymnax/CartPole-v1", gravity=5.0).reset(key)
+        >>> first.observation.shape
+        (1, 4)
     """
     given = {**(settings or {}), **keywords}
     flat = syntax.flatten({key if key.partition(".")[0] == "env" else f"env.{key}": given[key] for key in given})

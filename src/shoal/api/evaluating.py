@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal.api import resolve
+from shoal.api import requests, suitability
 from shoal.api.environments import check_fit, collector_for, name_of, start_audit
 from shoal.api.loading import load
 from shoal.api.probing import Units, silence_mask
 from shoal.api.trust import require_trust
 from shoal.envs import registry
 from shoal.envs.registry import Source
-from shoal.settings import syntax
+from shoal.settings import completing, syntax
 from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
 from shoal.training import cache, compiling, keys
@@ -49,9 +49,9 @@ class Trial:
         else:
             saved = syntax.without(saved, "env", "workers") | {"environment": name_of(env)}
         changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}
-        self.request = resolve.request(saved | changes, tune=False)
+        self.request = requests.request(saved | changes, tune=False)
         self.config = self.request.config
-        resolve.check_greedy(self.request)
+        suitability.check_greedy(self.request)
         self.seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
         self.source = env if callable(env) else self.config.environment
         with contextlib.ExitStack() as stack:
@@ -59,8 +59,8 @@ class Trial:
             self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
             stack.callback(self.env.close)
             check_fit(self.loaded.spec, self.env.spec, self.config.environment)
-            resolve.refuse_unused(changes, resolve.unused_by(self.env))
-            resolve.check_info(self.config, self.env)
+            completing.refuse_unused(changes, suitability.unused_by(self.env))
+            suitability.check_info(self.config, self.env)
             self._audit = start_audit(self.env, self.source, self.config).audit
             self.collector = collector_for(self.env, self.source, self.config, self.algorithm.policy)
             stack.callback(self.collector.close)
@@ -87,9 +87,24 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores a checkpoint. With no options, this reproduces the score that was logged at its step.
 
-    Returns `step`, the mean `return` and `length`, each episode's `returns` and `lengths`, and the mean of each of
-    the environment's own metrics and of `eval.info`. `settings` may hold `env.*`, `eval.greedy`, `eval.info`,
-    `non_finite` and `workers`.
+    Args:
+        run: Its folder.
+        settings: `env.*`, `eval.greedy`, `eval.info`, `non_finite` and `workers`.
+        checkpoint: `last`, `best` or a step.
+        policy: Which of the run's policies, if it has several. By default, the one that earned the logged score.
+        env: Another environment with the same spaces, as an id or a factory.
+        episodes: How many. By default, `eval.episodes`.
+        seed: Picks other episodes.
+        silence: Hidden units to hold at zero: numbers, or text like `3,7,10-20` or `all`.
+        trust: Import the code that the run folder names.
+
+    Returns:
+        `step`, the mean `return` and `length`, each episode's `returns` and `lengths`, and the mean of each of the
+        environment's own metrics and of `eval.info`.
+
+    Example:
+        >>> len(shoal.evaluate(run, episodes=5)["returns"])
+        5
     """
     trial = Trial(
         run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust

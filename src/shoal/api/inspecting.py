@@ -15,7 +15,22 @@ def inspect(
     agent: int = 0,
     export: str | Path | None = None,
 ) -> Path:
-    """Writes one self-contained HTML page. `decode` is the variable for tuning and decoding, and `event` (by default
-    `reward`) the one to average around. `export` is a folder for each figure as PDF and its numbers as CSV."""
+    """Analyses a recording, and writes one self-contained HTML page.
+
+    Args:
+        recording: What `record` wrote.
+        out: A new file for the page.
+        decode: The variable for tuning and decoding.
+        event: The variable to average around. By default, `reward`.
+        agent: Whose activity.
+        export: A folder for each figure as PDF and its numbers as CSV.
+
+    Returns:
+        The page's path.
+
+    Example:
+        >>> shoal.inspect(recording, "pole.html").exists()
+        True
+    """
     write_all(activity_page.render(Path(recording), check_new(out), decode, event, agent, export_folder(export)))
     return Path(out)

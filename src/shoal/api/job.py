@@ -13,11 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from shoal.api import borrowing, resolve
+from shoal.api import borrowing, planning, requests
 from shoal.api.environments import check_fit, collector_for, start_audit
 from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.networks import images
+from shoal.networks.architecture import Architecture
 from shoal.settings import syntax
 from shoal.settings.sections import Config
 from shoal.storage import loggers
@@ -51,7 +52,7 @@ class Job:
     """Making one checks everything that can be checked, and writes nothing."""
 
     def __init__(
-        self, request: resolve.Request, path: Path, continuing: bool = False, factory: Source | None = None
+        self, request: requests.Request, path: Path, continuing: bool = False, factory: Source | None = None
     ) -> None:
         loggers.check(request.config.log)
         self._given = sorted(request.given)
@@ -64,7 +65,8 @@ class Job:
         self._source = source = factory or request.config.environment
         self._env = registry.make(source, request.env_settings, request.config.conventions)
         try:
-            self._algorithm, self.settings = resolve.settle(request, self._env, available, earlier, jax.process_count())
+            plan = planning.plan(request, self._env, available, earlier, jax.process_count())
+            self._algorithm, self.settings, self._together = plan.algorithm, plan.settings, plan.vectorised
             self.config = self._algorithm.config
             if continuing:
                 self._check_continuation()
@@ -72,7 +74,6 @@ class Job:
         except BaseException:
             self._env.close()
             raise
-        self._together = resolve.vectorises(self._algorithm, self._env)
 
     def _check_continuation(self) -> None:
         check_fit(self._root.spec(), self._env.spec, self.config.environment, own_units=True)
@@ -113,7 +114,8 @@ class Job:
                 f"Training {self.config.algorithm} on {self.config.environment} in {self._root.path}, "
                 f"on {self.settings['devices']} device(s)."
             )
-            for notice in images.notices(self.config.net, self._env.spec.observation):
+            guesses = images.notices(Architecture.of(self.config), self._env.spec.observation)
+            for notice in (*guesses, *self.config.algo.notices(self.config)):
                 say(notice)
             write = functools.cache(lambda: self._write(folders))
             # Several processes can stop only where they agree to, which is between chunks.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal.api import resolve
+from shoal.api import requests
 from shoal.api.trust import require_trust
 from shoal.contracts import spaces
 from shoal.contracts.algorithm import Algorithm
@@ -18,17 +18,31 @@ from shoal.settings import syntax
 from shoal.storage import checkpoints, selection
 from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
-from shoal.training import compiling, keys
+from shoal.training import compiling, contract, keys
 
 
 class LoadedPolicy:
-    """`params` are its weights, `step` is when they were saved, and `name` says which of the run's policies it is."""
+    """What `load` returns.
+
+    Attributes:
+        params: Its weights.
+        step: When they were saved.
+        name: Which of the run's policies it is.
+        spec: The description of the environment that it was trained on.
+
+    Example:
+        >>> policy = shoal.load(run)
+        >>> action, carry, extras = policy.act(np.zeros(3), policy.initial_carry())
+        >>> action.shape
+    (1,)
+    """
 
     def __init__(self, algorithm: Algorithm, params: Weights, step: int, name: str) -> None:
         self._algorithm = algorithm
         self.params, self.step, self.name, self.spec = params, step, name, algorithm.spec
 
     def initial_carry(self) -> Carry:
+        """What it remembers when an episode starts."""
         return self._algorithm.policy.initial_carry()
 
     def act(
@@ -76,7 +90,7 @@ class LoadedPolicy:
             ),
         )
         control = Control(noise=None if key is None or self._algorithm.deterministic else 1.0)
-        key = keys.roots(0)[0] if key is None else key
+        key = keys.base_keys(0)[0] if key is None else key
         with compiling.numerics(self._algorithm.config):
             carry, action, extras = self._algorithm.policy.act(params, carry, timestep, key, control)
         return action, carry, extras
@@ -100,13 +114,27 @@ class LoadedPolicy:
 def load(
     run: str | Path, checkpoint: str | int = "last", policy: str | None = None, *, trust: bool = False
 ) -> LoadedPolicy:
-    """The policy at `checkpoint`: `last`, `best` or a step. By default, the one that earned the logged score."""
+    """A trained policy, without its environment.
+
+    Args:
+        run: Its folder.
+        checkpoint: `last`, `best` or a step.
+        policy: Which of the run's policies, if it has several. By default, the one that earned the logged score.
+        trust: Import the code that the run folder names.
+
+    Returns:
+        The policy.
+
+    Example:
+        >>> sorted(shoal.load(run, "best").initial_carry())
+        ['cell', 'hidden']
+    """
     folder = RunFolder(run)
     folder.check_single()
     settings = folder.settings()
     require_trust(syntax.without(settings, "environment", "algo"), folder.path, trust)
-    request = resolve.request(settings, tune=False)
-    algorithm = request.kind(request.config, folder.spec())
+    request = requests.request(settings, tune=False)
+    algorithm = contract.build(request.kind, request.config, folder.spec())
     step, name, arrays = selection.read_policy(folder.path, checkpoint, policy)
-    shapes = jax.eval_shape(algorithm.init_weights, keys.roots(0)[0])
+    shapes = jax.eval_shape(algorithm.init_weights, keys.base_keys(0)[0])
     return LoadedPolicy(algorithm, checkpoints.fill(shapes, arrays, str(folder.path)), step, name)

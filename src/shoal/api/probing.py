@@ -5,18 +5,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from shoal.algorithms.ppo import PPO
 from shoal.api.loading import LoadedPolicy
 from shoal.contracts import spaces
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Carry, Control, TimeStep, Transition, Tree
+from shoal.contracts.types import Carry, Control, Critic, TimeStep, Transition, Tree
 from shoal.networks.policies import NetworkPolicy
 from shoal.ops import trees
 from shoal.support.errors import UsageError, unknown
 from shoal.training import keys
+from shoal.training.collector import blank_timestep
 from shoal.training.compiling import Program
 
 Units = str | Iterable[int] | None
@@ -24,19 +23,13 @@ _LONGEST_PIECE = 128
 _MOST_PIECE_BYTES = 2**21
 
 
-def _blank(loaded: LoadedPolicy) -> TimeStep:
-    agents = loaded.spec.num_agents
-    observation = trees.zeros(loaded.spec.observation, (agents,))
-    return TimeStep(
-        observation, jnp.zeros(agents), alive=jnp.ones(agents, bool), action_mask=jnp.asarray(loaded.spec.full_mask)
-    )
-
-
 def silence_mask(loaded: LoadedPolicy, units: Units) -> np.ndarray | None:
     """For each hidden unit, whether `units` names it. Text is like `3,7,10-20` or `all`."""
     if units is None:
         return None
-    extras = jax.eval_shape(lambda: loaded.apply(loaded.params, _blank(loaded).observation, loaded.initial_carry()))[2]
+    extras = jax.eval_shape(
+        lambda: loaded.apply(loaded.params, blank_timestep(loaded.spec).observation, loaded.initial_carry())
+    )[2]
     if "hidden" not in extras:
         raise UsageError("This policy reports no `hidden` units, so none can be silenced.")
     count = extras["hidden"].shape[-1]
@@ -57,9 +50,12 @@ class Probe:
     def __init__(self, loaded: LoadedPolicy, silence: np.ndarray | None, layers: Sequence[str]) -> None:
         self._loaded, self._policy, self._silence, self._layers = loaded, loaded._algorithm.policy, silence, layers
         self._algorithm, self._weights = loaded._algorithm, jax.device_put(loaded.params)
+        self._critic: Any = getattr(loaded._algorithm, "critic", None)
         self._programs: dict[Any, Program] = {}
         if layers:
-            offered = jax.eval_shape(lambda: self._capture(loaded.params, loaded.initial_carry(), _blank(loaded)))
+            offered = jax.eval_shape(
+                lambda: self._capture(loaded.params, loaded.initial_carry(), blank_timestep(loaded.spec))
+            )
             for name in layers:
                 if name not in offered:
                     raise unknown("layer", name, offered)
@@ -76,14 +72,11 @@ class Probe:
         return steps._replace(carry=carry, action=action, extras=extras)
 
     def _values(self, steps: Transition) -> np.ndarray | None:
-        algorithm, method = self._algorithm, type(self._algorithm).value
-        if method is Algorithm.value:
-            return None
-        if isinstance(algorithm, PPO) and method is PPO.value:
-            return self._in_pieces(self._ppo_value, trees.repeat(algorithm.critic.network.initial_carry(), 1), steps)
-        # `Algorithm.value` takes no carry, so a critic that might remember must be given the whole episode.
-        forgets = method.__module__.startswith("shoal.") and algorithm.config.critic.core == "none"
-        return self._in_pieces(self._value, {}, steps, whole=not forgets)
+        if type(self._algorithm).value is not Algorithm.value:  # It takes no carry, so it needs the whole episode.
+            return self._in_pieces(self._value, {}, steps, whole=True)
+        if isinstance(self._critic, Critic):
+            return self._in_pieces(self._estimate, trees.repeat(self._critic.initial_carry(), 1), steps)
+        return None
 
     def _in_pieces(self, function: Any, carry: Carry, steps: Transition, *options: bool, whole: bool = False) -> Tree:
         """Scans `function(weights, carry, piece, *options) -> (carry, rows)` over an episode.
@@ -119,16 +112,14 @@ class Probe:
     def _value(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:
         return carry, self._algorithm.value(weights, trees.take(steps, (slice(None), None)))
 
-    def _ppo_value(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:
-        assert isinstance(self._algorithm, PPO)
-        critic, steps = self._algorithm.critic, trees.take(steps, (slice(None), None))
-        values, carries = critic.value(weights["critic"], critic.view(weights, steps.before), carry, steps.first)
-        return trees.take(carries, -1), values
+    def _estimate(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:
+        values, carry = self._critic.estimate(weights, trees.take(steps, (slice(None), None)), carry)
+        return carry, values
 
     def _open_loop(self, weights: Tree, carry: Carry, steps: Transition, forced: bool) -> tuple[Carry, Tree]:
         def advance(carry: Carry, step: Transition) -> tuple[Carry, Tree]:
             after, action, extras = self._policy.act(
-                weights, carry, step.before, keys.roots(0)[0], Control(silence=self._silence)
+                weights, carry, step.before, keys.base_keys(0)[0], Control(silence=self._silence)
             )
             if forced and isinstance(self._policy, NetworkPolicy):
                 after = self._policy.remember(after, step.action)

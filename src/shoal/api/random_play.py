@@ -146,11 +146,11 @@ class RandomPlay:
 
 
 def _episode(env: PythonEnv, seed: int, info: tuple[str, ...] = ()) -> Iterator[Any]:
-    rng, watch = np.random.default_rng(seed), LastInfo(info) if info else None
+    rng, request = np.random.default_rng(seed), LastInfo(info) if info else None
 
     def call(method: str, argument: Any, time: int) -> TimeStep:
         try:
-            return env.call(method, argument, watch)
+            return env.call(method, argument, request)
         except UsageError:
             raise
         except OutsideSpace as error:

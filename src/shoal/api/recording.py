@@ -15,7 +15,7 @@ from shoal.api.evaluating import Trial
 from shoal.api.loading import LoadedPolicy, load
 from shoal.api.probing import Probe, Units, silence_mask
 from shoal.contracts import spaces
-from shoal.contracts.types import Transition
+from shoal.contracts.types import FullInfo, Transition
 from shoal.envs.registry import Source
 from shoal.ops import trees
 from shoal.settings import schema, syntax
@@ -28,7 +28,18 @@ from shoal.training.evaluation import Played
 from shoal.training.signals import StopRequest
 
 _EACH_AGENT = ("time", "agent")
-_ACTIVITY = ("hidden", "cell", "logits", "q_values", "action_mean", "action_std", "value", "layer", "chosen_action")
+_ACTIVITY = (
+    "hidden",
+    "cell",
+    "core",
+    "logits",
+    "q_values",
+    "action_mean",
+    "action_std",
+    "value",
+    "layer",
+    "chosen_action",
+)
 _INTERNAL = ("sample", "log_prob", "seconds")
 
 
@@ -48,11 +59,32 @@ def record(
     observer: Any = None,
     trust: bool = False,
 ) -> Path:
-    """Writes the episodes that `evaluate` would play to the HDF5 file `out`, each as it finishes.
+    """Records the episodes that `evaluate` would play, with the network's activity. Each is saved as it finishes.
 
-    With `replay`, no environment is used: the policy is fed a recording's observations, or an array of stimuli with
-    axes `episode time agent`. An `observer` may have methods `step` and `episode`, which return dictionaries of
-    per-step values and per-episode constants. They are given the Python environment, or a JAX environment's info.
+    Args:
+        run: Its folder.
+        out: A new HDF5 file, which xarray opens.
+        settings: As for `evaluate`.
+        checkpoint: `last`, `best` or a step.
+        policy: Which of the run's policies, if it has several. By default, the one that earned the logged score.
+        env: Another environment with the same spaces, as an id or a factory.
+        episodes: How many. By default, `eval.episodes`.
+        seed: Picks other episodes.
+        silence: Hidden units to hold at zero: numbers, or text like `3,7,10-20` or `all`.
+        layers: Names of further layers to record.
+        replay: In place of an environment: a recording whose observations the policy is fed, or an array of stimuli
+            with axes `episode time agent`.
+        observer: An object with a method `step`, `episode` or both, which return dictionaries of per-step values and
+            per-episode constants. They are given the Python environment, or a JAX environment's info.
+        trust: Import the code that the run folder names.
+
+    Returns:
+        The file's path.
+
+    Example:
+        >>> import xarray
+        >>> xarray.open_dataset(shoal.record(run, "pole.h5")).hidden.dims
+        ('episode', 'time', 'agent', 'unit')
     """
     target, given = outputs.check_new(out), Path(out).absolute()
     layers = layers.split(",") if isinstance(layers, str) else list(layers)
@@ -158,8 +190,7 @@ def _played(trial: Trial, probe: Probe, mask: np.ndarray | None, observer: Any, 
             **_outcome(played, bool(last.terminated)),
         }
 
-    watch = True if observer is None else observer
-    return map(episode, evaluator.play(trial.loaded.params, trial.seeds, watch, together))
+    return map(episode, evaluator.play(trial.loaded.params, trial.seeds, FullInfo(observer), together))
 
 
 def _outcome(played: Played, terminated: bool) -> Episode:

@@ -13,6 +13,7 @@ import numpy as np
 from shoal.api import outputs
 from shoal.api.evaluating import Trial
 from shoal.api.probing import Units, silence_mask
+from shoal.contracts.types import FullInfo
 from shoal.envs import registry
 from shoal.envs.animation import save_gif
 from shoal.envs.jax_env import JaxEnv
@@ -28,7 +29,7 @@ def render(run: str, out: Path, silence: Units = None, **options: Any) -> float:
             raise UsageError("render draws one episode. Choose which with --seed, and leave out --episodes.")
         episode = next(
             trial.evaluator(silence=silence_mask(trial.loaded, silence)).play(
-                trial.loaded.params, trial.seeds[:1], watch=True
+                trial.loaded.params, trial.seeds[:1], keep=FullInfo()
             )
         )
         assert episode.steps is not None

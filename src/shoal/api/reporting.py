@@ -25,9 +25,21 @@ def report(
     export: str | Path | None = None,
     marl_eval: str | Path | None = None,
 ) -> Report:
-    """Writes one self-contained HTML page. `metric` is a key of `metrics.jsonl`, whose `eval/` may be left out.
+    """Compares runs, with intervals over seeds (Agarwal et al. 2021), and writes one self-contained HTML page.
 
-    `export` is a folder for each figure as PDF and its numbers as CSV, and `marl_eval` a JSON file for that tool.
+    Args:
+        runs: Run folders, or folders that hold them at any depth.
+        out: A new file for the page.
+        metric: A key of `metrics.jsonl`, whose `eval/` may be left out.
+        export: A folder for each figure as PDF and its numbers as CSV.
+        marl_eval: A JSON file for that tool.
+
+    Returns:
+        The page's `path`, its `tables` by title, and its `notes`.
+
+    Example:
+        >>> [row["method"] for row in shoal.report(run, "report.html").tables["Final scores"]]
+        ['rec_ppo']
     """
     page, figures = check_new(out), export_folder(export)
     document = check_new(marl_eval, flag="--marl-eval") if marl_eval else None

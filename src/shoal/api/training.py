@@ -9,10 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from shoal.api import resolve
-from shoal.api.environments import name_of
+from shoal.api import requests
 from shoal.api.job import Job, is_complete
 from shoal.api.trust import require_trust
 from shoal.envs.registry import Source
@@ -31,36 +28,23 @@ _MAY_CHANGE = ("devices", "workers", "checkpoint", "log", "non_finite")
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` and `resume` return.
+
+    Args:
+        path: The run folder.
+        metrics: The lines of `metrics.jsonl`.
+        summary: `summary.json`.
+        seeds: With `num_seeds`, each seed's result. `metrics` then holds all their lines, each with a `seed`.
+
+    Example:
+        >>> sorted(shoal.resume(run).summary)
+        ['absolute', 'best', 'final']
+    """
+
     path: Path
     metrics: list[dict[str, Any]]
-    """The lines of `metrics.jsonl`."""
     summary: dict[str, Any]
-    """`summary.json`."""
     seeds: tuple["Result", ...] = ()
-    """With `num_seeds`, each seed's result. `metrics` then holds all their lines, each with a `seed`."""
-
-
-def _storable(key: str, value: Any) -> Any:
-    """A path, a class or function, or an array, as a settings file would give it. An environment's own stay whole."""
-    if key.startswith("env."):
-        return value if not hasattr(value, "tolist") else np.asarray(value) if np.ndim(value) else value.tolist()
-    if callable(value):
-        return name_of(value) if key == "environment" else imports.remembered(value)
-    return syntax.plain(value)
-
-
-def gather(
-    algorithm: Any, env: Source | None, settings: Mapping[str, Any] | None, config: str | Path | None, trust: bool
-) -> dict[str, Any]:
-    """Everything that the user gave, flat, with later sources winning."""
-    typed = syntax.flatten(settings or {})
-    typed |= {key: value for key, value in (("algorithm", algorithm), ("environment", env)) if value is not None}
-    typed = {key: _storable(key, value) for key, value in typed.items()}
-    from_file = syntax.read_file(Path(config)) if config else {}
-    if config and (Path(config).parent / "run.json").exists():
-        from_file = RunFolder(Path(config).parent).completed(from_file)
-        require_trust(syntax.without(from_file, *typed), Path(config), trust)
-    return from_file | typed
 
 
 def train(
@@ -77,11 +61,28 @@ def train(
     num_processes: int | None = None,
     process_id: int | None = None,
 ) -> Result:
-    """Trains `algorithm` on `env`, an id or a factory, in the folder `out`.
+    """Trains an algorithm on an environment, and writes a run folder.
 
-    `settings` is a dictionary with dotted or nested keys, and wins over the file `config`. With `resume`, the same
-    call starts the run, continues it, or finds it complete. `on_metrics` is given each line of metrics, with its
-    `seed`. The last three arguments join several processes into one run.
+    Args:
+        algorithm: A name from `shoal list`, `file.py:name`, or a subclass of `Algorithm`.
+        env: An id such as `gymnax/CartPole-v1`, `file.py:name`, or a factory.
+        settings: A dictionary with dotted or nested keys.
+        config: A YAML file of settings. `settings` wins over it.
+        out: The run folder. By default, a new one under `runs/`.
+        resume: The same call starts the run, continues it, or finds it complete.
+        on_metrics: Is given each line of metrics, with its `seed`.
+        trust: Import the code that `config` names, if that is in a run folder.
+        coordinator: `HOST:PORT` of process 0, to join several processes into one run.
+        num_processes: How many there are.
+        process_id: Which this is.
+
+    Returns:
+        The folder, its metrics and its summary.
+
+    Example:
+        >>> result = shoal.train("es", "gymnax/CartPole-v1", {"steps": 1, "eval.episodes": 2}, out="pole")
+        >>> result.metrics[-1]["train/generations"]
+        1
     """
     imports.refuse_while_importing()
     if resume and out is None:
@@ -89,10 +90,10 @@ def train(
     continuing = resume and out is not None and RunFolder(out).exists()
     if out is not None and not continuing:
         RunFolder(out).check_free()
-    given = gather(algorithm, env, settings, config, trust)
+    given = requests.gather(algorithm, env, settings, config, trust)
     if out is not None and continuing:  # The command that started it may be older than these settings.
         given = RunFolder(out).implied_settings() | given
-    request = resolve.request(given)
+    request = requests.request(given)
     if cluster := Cluster.find(coordinator, num_processes, process_id):
         _join(cluster, request.config, out)
     path = Path(out) if out is not None else _new_path(request.config.algorithm, request.config.environment)
@@ -118,9 +119,22 @@ def resume(
     on_metrics: Listener | None = None,
     trust: bool = False,
 ) -> Result:
-    """Continues a stopped run, or with `{"steps": N}` extends a finished one to N steps in all.
+    """Continues a stopped run, or extends a finished one.
 
-    Pass `env` if the run's environment has moved, or was a factory that has no importable name.
+    Args:
+        run: Its folder.
+        settings: `steps` or `episodes` for a new budget in all, and `devices`, `workers`, `non_finite`, `checkpoint.*`
+            or `log.*`.
+        env: If the run's environment has moved, or was a factory that has no importable name.
+        on_metrics: Is given each new line of metrics, with its `seed`.
+        trust: Import the code that the run folder names.
+
+    Returns:
+        The folder, its metrics and its summary.
+
+    Example:
+        >>> shoal.resume(run).summary["final"]["step"] == shoal.load(run).step
+        True
     """
     folder, changes = RunFolder(run), syntax.flatten(settings or {})
     saved = folder.settings()
@@ -133,7 +147,7 @@ def resume(
         changes = {"steps": changes.get("episodes", 0) * saved["env.time_limit"], "episodes": None} | changes
     require_trust(syntax.without(saved, "environment") if env else saved, folder.path, trust)
     moved = {"environment": env} if isinstance(env, str) else {}
-    request = resolve.request(syntax.without(saved, "devices") | changes | moved, tune=False)
+    request = requests.request(syntax.without(saved, "devices") | changes | moved, tune=False)
     if not _says_complete(folder, request.config):
         with contextlib.closing(Job(request, folder.path, True, env if callable(env) else None)) as job:
             job.run(on_metrics)
@@ -144,7 +158,7 @@ def explain(
     algorithm: str | None, env: str | None, settings: Mapping[str, Any], config: str | None, trust: bool
 ) -> str:
     """The settings that `train` would use, as a settings file with comments."""
-    request = resolve.request(gather(algorithm, env, settings, config, trust))
+    request = requests.request(requests.gather(algorithm, env, settings, config, trust))
     with contextlib.closing(Job(request, Path())) as job:
         return schema.explain(job.settings, request.kind.Settings)
 

@@ -4,13 +4,20 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shoal.api import resolve
+from shoal.envs import registry
+from shoal.settings import merging
 from shoal.support.errors import UsageError
+
+
+def named_code(settings: dict[str, Any]) -> dict[str, str]:
+    """The settings that would import code of their own choosing."""
+    environment = str(settings.get("environment", ""))
+    return merging.references(settings) | ({"environment": environment} if registry.names_code(environment) else {})
 
 
 def require_trust(settings: dict[str, Any], origin: Path, trust: bool) -> None:
     """Refuses stored settings that would import code, unless the user vouches for them."""
-    code = resolve.named_code(settings)
+    code = named_code(settings)
     if code and not trust and os.environ.get("SHOAL_TRUST") != "1":
         listed = ", ".join(f"{key}={reference}" for key, reference in code.items())
         raise UsageError(

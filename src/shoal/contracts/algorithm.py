@@ -1,8 +1,8 @@
 """The contract between an algorithm and the run loop."""
 
-import copy
+import inspect
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from jaxtyping import Array
 
@@ -10,6 +10,7 @@ from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
 from shoal.contracts.types import (
     Behaviour,
     Clock,
+    Critic,
     EnvSpec,
     Metrics,
     Policy,
@@ -19,7 +20,21 @@ from shoal.contracts.types import (
     Weights,
     WholeEpisodes,
 )
-from shoal.settings.sections import TRACED, AlgoSettings, Config
+from shoal.settings.algo import AlgoSettings
+from shoal.settings.sections import Config
+
+_NO_NEW_STATE = (
+    "init_weights",
+    "init",
+    "policies",
+    "value",
+    "check",
+    "unused",
+    "derived",
+    "useful_devices",
+    "policy_loss",
+)
+"""Methods whose overrides cannot make the state differ between devices."""
 
 
 class Algorithm(ABC):
@@ -27,16 +42,52 @@ class Algorithm(ABC):
 
     The loop repeats one cycle: `ask` for a behaviour, play it as `rollout` says, and `tell` what happened.
     Inside `init`, `ask` and `tell`, the float fields of `self.settings` are traced values: compute with them, but
-    do not branch on them in Python.
+    do not branch on them in Python. A value that `__init__` copies from them is fixed, and compiled in.
+
+    Args:
+        config: The run's settings. `self.settings` is its `algo` part.
+        spec: The environment's description.
+
+    Attributes:
+        policy: How weights become actions. `__init__` sets it.
+        rollout: What is played in each iteration. `__init__` sets it.
+        critic: Optional. If it is a `VCritic` or a `QCritic`, recordings hold its `value`.
+
+    Example:
+        >>> class Still(shoal.Algorithm):
+        ...     def __init__(self, config, spec):
+        ...         super().__init__(config, spec)
+        ...         self.policy, self.rollout = shoal.StochasticPolicy(config, spec), shoal.Steps(8)
+        ...
+        ...     def init_weights(self, key):
+        ...         return self.policy.init(key)
+        ...
+        ...     def init(self, weights, key):
+        ...         return weights
+        ...
+        ...     def ask(self, state, clock):
+        ...         return state, shoal.Behaviour(state, shoal.Control(noise=1.0))
+        ...
+        ...     def tell(self, state, behaviour, experience, clock):
+        ...         return state, {"reward": experience.after.reward.mean()}
+        ...
+        ...     def policies(self, state):
+        ...         return {"policy": state}
+        >>> shoal.train(Still, "gymnax/CartPole-v1", {"steps": 1}, out="still").metrics[-1]["train/reward"]
+        1.0
     """
 
     Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
+    """Declares the `algo.*` settings."""
     defaults: ClassVar[dict[str, Any]] = {}
     """Dotted settings that replace shoal's general defaults."""
     actions: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
     """The kinds of action space that it can learn."""
     data_parallel: ClassVar[bool] = False
-    """For shoal's own algorithms: `tell` sees only its device's environments, and sums over devices itself."""
+    """`tell` sees only its device's environments, and keeps the devices alike with `ops.sum_over_devices`.
+
+    Otherwise every device sees them all. A subclass that changes how the state is updated must declare it anew.
+    """
     deterministic: ClassVar[bool] = False
     """Whether its policy has no distribution to sample from."""
     replays: ClassVar[bool] = False
@@ -44,6 +95,13 @@ class Algorithm(ABC):
 
     policy: Policy
     rollout: Steps | WholeEpisodes
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        vouching = next(base for base in cls.__mro__ if "data_parallel" in vars(base))
+        for name, inherited in inspect.getmembers(vouching, inspect.isfunction):
+            if getattr(cls, name) is not inherited and name not in _NO_NEW_STATE and not name.startswith("__"):
+                cls.data_parallel = False
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         """Sets `policy` and `rollout`. Loading a policy also calls this, so it must allocate nothing large."""
@@ -53,14 +111,15 @@ class Algorithm(ABC):
 
     @abstractmethod
     def init_weights(self, key: Array) -> Weights:
-        """New networks and statistics. `init.run` may replace them before `init` sees them."""
+        """New networks and statistics, by name. `init.run` may replace them before `init` sees them."""
 
     @abstractmethod
     def init(self, weights: Weights, key: Array) -> Tree:
-        """The whole training state, which is checkpointed."""
+        """The whole training state, as any pytree of arrays. It is checkpointed."""
 
     @abstractmethod
-    def ask(self, state: Tree, clock: Clock) -> tuple[Tree, Behaviour]: ...
+    def ask(self, state: Tree, clock: Clock) -> tuple[Tree, Behaviour]:
+        """The state, and what to play next."""
 
     @abstractmethod
     def tell(self, state: Tree, behaviour: Behaviour, experience: Any, clock: Clock) -> tuple[Tree, Metrics]:
@@ -70,38 +129,26 @@ class Algorithm(ABC):
     def policies(self, state: Tree) -> dict[str, Weights]:
         """What to evaluate and save, by name, each shaped like `init_weights`."""
 
-    def check(self) -> None:  # noqa: B027
-        """Raises `UsageError` for settings that cannot be trained with."""
+    def value(self, weights: Weights, episode: Transition) -> Array | None:
+        """For recordings: the value along episodes played from their start, with axes `time env agent`."""
+        critic = getattr(self, "critic", None)
+        return critic.estimate(weights, episode, None)[0] if isinstance(critic, Critic) else None
+
+    # The rest is the settings' job, and an override here is the same as one there.
+
+    def check(self) -> None:
+        """See `AlgoSettings.check_run`."""
+        self.settings.check_run(self.config, self.spec)
 
     def unused(self) -> dict[str, str]:
-        """Settings, or groups of them, that have no effect here, each with the reason. Giving one is an error."""
-        return {}
+        """See `AlgoSettings.unused_keys`."""
+        return self.settings.unused_keys(self.config)
 
     def derived(self) -> dict[str, Any]:
-        """Definite values for settings whose defaults depend on others. They are stored when the run is created."""
-        return {}
+        """See `AlgoSettings.derived_values`."""
+        return self.settings.derived_values(self.config)
 
     def useful_devices(self, available: int) -> int:
-        """How many devices to use when the user does not say."""
-        return 1
-
-    def value(self, weights: Weights, episode: Transition) -> Array | None:
-        """The critic's estimate along episodes played from their start, with axes `time env agent`, for recordings."""
-        return None
-
-    def coefficients(self) -> dict[str, float]:
-        """The settings that are passed to compiled code as data, so that changing one compiles nothing."""
-        fields = type(self.settings).model_fields
-        return {
-            name: float(value)
-            for name, value in self.settings
-            if isinstance(value, float) or (value is not None and TRACED in fields[name].metadata)
-        }
-
-    def with_coefficients(self, coefficients: dict[str, Array]) -> Self:
-        traced = copy.copy(self)
-        traced.settings = self.settings.model_copy(update=coefficients)
-        for name, part in vars(self).items():
-            if isinstance(part, Algorithm):  # One that this is composed from.
-                setattr(traced, name, part.with_coefficients(coefficients))
-        return traced
+        """See `AlgoSettings.useful_devices`. Where every device would repeat all the learning, one is enough."""
+        splits = self.data_parallel or isinstance(self.rollout, WholeEpisodes)
+        return self.settings.useful_devices(self.config, self.spec, available) if splits else 1

@@ -29,7 +29,16 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Discrete:
-    """One of `n` choices. An action is an integer, and its mask has `n` entries."""
+    """One of `n` choices. An action is an integer, and its mask has `n` entries.
+
+    Args:
+        n: How many.
+        start: The number by which the environment knows the first. Inside shoal it is 0.
+
+    Example:
+        >>> shoal.Discrete(3).full_mask.tolist()
+        [True, True, True]
+    """
 
     n: int
     start: int = 0
@@ -45,7 +54,16 @@ class Discrete:
 
 @dataclass(frozen=True)
 class MultiDiscrete:
-    """Several choices at once. The mask has a row for each, as long as the widest."""
+    """Several choices at once. The mask has a row for each, as long as the widest.
+
+    Args:
+        sizes: How many options each has.
+        start: The number of the first option, for all or for each.
+
+    Example:
+        >>> shoal.MultiDiscrete((1, 2)).full_mask.tolist()
+        [[True, False], [True, True]]
+    """
 
     sizes: tuple[int, ...]
     start: Any = 0
@@ -61,7 +79,16 @@ class MultiDiscrete:
 
 @dataclass(frozen=True)
 class Box:
-    """A vector between bounds of shape `(size,)`, or `(agent, size)` if agents differ. The mask marks real entries."""
+    """A vector between finite bounds. The mask marks its real entries, where agents' sizes differ.
+
+    Args:
+        low: Of shape `(size,)`, or `(agent, size)` if agents differ.
+        high: Likewise.
+
+    Example:
+        >>> shoal.Box([0.0], [10.0]).from_unit(jnp.array([0.5])).tolist()
+        [7.5]
+    """
 
     low: Any
     high: Any
@@ -90,6 +117,7 @@ class Box:
         return ((high + low) / 2 + (high - low) / 2 * unit).clip(low, high)
 
     def to_unit(self, action: Any) -> Any:
+        """Maps the bounds onto [-1, 1]."""
         low, high = np.float32(self.low), np.float32(self.high)
         return (action - (high + low) / 2) / np.where(high > low, (high - low) / 2, 1)
 

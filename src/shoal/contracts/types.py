@@ -6,7 +6,7 @@ Axes have the same names and order everywhere: `member time env agent`.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,47 +18,71 @@ if TYPE_CHECKING:
     from jaxtyping import Array, Bool, Float, Int
 
 Tree = Any
+"""Arrays, nested in dictionaries, tuples and whatever else JAX can map over."""
 Weights = dict[str, Tree]
 """A policy's networks and observation statistics, by name."""
 Carry = dict[str, Any]
-"""What a policy remembers between steps: zeros when an episode starts, and empty for a feed-forward policy."""
+"""What a policy remembers between the steps of an episode. It is empty for a feed-forward policy."""
+Metrics = dict[str, Any]
+"""Each value is a `Mean`, a `Latest`, or a scalar to be averaged over iterations."""
 
 
 @stored_as("observation", "reward", "terminated", "truncated", "alive", "action_mask", "global_state", "info")
 class TimeStep(NamedTuple):
-    """What an environment reports after a reset or a step. Only `observation` is required."""
+    """What an environment reports after a reset or a step. Only `observation` is required.
+
+    Args:
+        observation: Arrays with a leading agent axis, nested in any way.
+        reward: One for each agent, or one number for the whole team.
+        terminated: The episode is over, and nothing more could have been earned.
+        truncated: The episode was cut short, so its future still has value.
+        alive: For each agent, whether it can still act.
+        action_mask: For each agent, the legal choices.
+        global_state: What a centralised critic sees. Without it, the critic sees every agent's observation.
+        info: Named values for recordings and metrics. Policies never see them.
+
+    Example:
+        >>> shoal.TimeStep(jnp.zeros((2, 3)), reward=1.0, truncated=True).done
+        True
+    """
 
     observation: Tree
-    """Arrays with a leading agent axis, nested in any way."""
     reward: Any = 0.0
-    """One for each agent, or one number for the whole team."""
     terminated: Any = False
-    """The episode is over, and nothing more could have been earned."""
     truncated: Any = False
-    """The episode was cut short, so its future still has value."""
     alive: Any = None
-    """For each agent, whether it can still act."""
     action_mask: Any = None
-    """For each agent, the legal choices."""
     global_state: Tree = None
-    """What a centralised critic sees. Without it, the critic sees every agent's observation."""
     info: Tree = None
-    """Named values for recordings and metrics. Policies never see them."""
 
     @property
     def done(self) -> Any:
+        """Whether the episode has ended in either way."""
         return self.terminated | self.truncated
 
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """An environment's description. It declares the first four fields, and shoal works out the others."""
+    """An environment's description. It declares the first four fields, and shoal works out the others.
+
+    Args:
+        num_agents: How many act at each step.
+        action: Each agent's `Discrete`, `MultiDiscrete` or `Box`.
+        time_limit: Steps after which an episode is truncated.
+        metrics: Keys of `info` whose values at the end of an episode are logged by evaluation.
+        observation: The `shape` and `dtype` of each array that one agent sees.
+        global_state: Likewise, if there is one.
+        layout: How a suite arranges the same values.
+
+    Example:
+        >>> shoal.EnvSpec(2, shoal.Discrete(5), time_limit=100).full_mask.shape
+        (2, 5)
+    """
 
     num_agents: int
     action: ActionSpace
     time_limit: int = 1000
     metrics: tuple[str, ...] = ()
-    """Keys of `info` whose values at the end of an episode are logged by evaluation."""
     observation: Tree = None
     global_state: Tree = None
     layout: Layout | None = None
@@ -86,21 +110,51 @@ class LastInfo:
     keys: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class FullInfo:
+    """Asks a Python environment for all of its info, its timings, and what an `observer` sees."""
+
+    observer: Any = None
+
+
+InfoRequest = LastInfo | FullInfo | None
+
+
 class Control(NamedTuple):
-    """How a policy departs from its greedy action. A field left as `None` costs nothing."""
+    """How a policy departs from its greedy action. A field left as `None` costs nothing.
+
+    Args:
+        noise: A stochastic policy samples if this is given. A deterministic one adds Normal noise of this size.
+        epsilon: The chance of a uniformly random legal action.
+        silence: For each hidden unit, whether it is held at zero.
+
+    Example:
+        >>> policy = shoal.DeterministicPolicy(networks.Architecture(hidden=(2,)), spec)
+        >>> control = shoal.Control(silence=jnp.array([True, True]))
+        >>> policy.act(policy.init(key), {}, timestep, key, control)[2]["hidden"].tolist()
+        [[0.0, 0.0]]
+    """
 
     noise: Any = None
-    """A stochastic policy samples if this is given. A deterministic one adds Normal noise of this size."""
     epsilon: Any = None
-    """The chance of a uniformly random legal action."""
     silence: Any = None
-    """For each hidden unit, whether it is held at zero."""
 
 
 class Policy(Protocol):
-    """Acts for one team in one environment."""
+    """Acts for one team in one environment. Any object with these two methods will do.
 
-    def initial_carry(self) -> Carry: ...
+    Example:
+        >>> class Proportional:
+        ...     def initial_carry(self):
+        ...         return {}
+        ...
+        ...     def act(self, weights, carry, timestep, key, control):
+        ...         return carry, weights["gain"] * timestep.observation[:, :1], {}
+        >>> policy: shoal.Policy = Proportional()
+    """
+
+    def initial_carry(self) -> Carry:
+        """What the team remembers when an episode starts."""
 
     def act(
         self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control
@@ -108,16 +162,44 @@ class Policy(Protocol):
         """Returns the next carry, the action in the environment's units, and named extras such as `hidden`."""
 
 
+@runtime_checkable
+class Critic(Protocol):
+    """What a recording takes its `value` from, a piece of an episode at a time."""
+
+    def initial_carry(self) -> Carry: ...
+
+    def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]: ...
+
+
 @dataclass(frozen=True)
 class Steps:
-    """Asks for `length` steps in each of `num_envs` environments, whose episodes run on between iterations."""
+    """A `rollout` in `num_envs` environments whose episodes run on between iterations. `tell` gets a `Transition`.
+
+    Args:
+        length: Steps in each environment.
+
+    Example:
+        >>> shoal.make_algorithm("ppo", "gymnax/CartPole-v1").rollout
+        Steps(length=64)
+    """
 
     length: int
 
 
 @dataclass(frozen=True)
 class WholeEpisodes:
-    """Asks that each of `members` policies play `each` episodes from a reset."""
+    """A `rollout` in which several policies play from a reset to the end. `tell` gets `Episodes`.
+
+    Args:
+        members: How many policies.
+        each: Episodes that each plays.
+        transitions: Also keep every step.
+        moments: Also measure the observations, for `ops.update_statistics`.
+
+    Example:
+        >>> shoal.make_algorithm("es", "gymnax/CartPole-v1").rollout
+        WholeEpisodes(members=128, each=1, transitions=False, moments=False)
+    """
 
     members: int
     each: int = 1
@@ -126,91 +208,163 @@ class WholeEpisodes:
 
 
 class Behaviour(NamedTuple):
-    """What an algorithm wants played next."""
+    """What an algorithm wants played next.
+
+    Args:
+        weights: For its policy, with a leading member axis for `WholeEpisodes`.
+        control: Its `noise` and `epsilon` are scalars, or have one entry for each environment.
+        starts: For `WholeEpisodes`: environments with the same number share a seed. By default none do.
+
+    Example:
+        >>> weights = shoal.DeterministicPolicy(networks.Architecture(), spec).init(key)
+        >>> behaviour = shoal.Behaviour(weights, shoal.Control(epsilon=jnp.array([0.4, 0.01])))
+    """
 
     weights: Weights
-    """With a leading member axis for `WholeEpisodes`."""
     control: Control = Control()
-    """Each field is a scalar or has one entry per environment."""
     starts: Int[Array, " env"] | None = None
-    """For `WholeEpisodes`: environments with the same number share a seed. By default none do."""
 
 
 class Transition(NamedTuple):
-    """One step, with leading axes `time env` once collected."""
+    """One step, with leading axes `time env` once collected.
+
+    Args:
+        before: What the agents saw.
+        first: Whether `before` began an episode.
+        carry: The policy's carry before it saw `before`.
+        action: In the environment's units.
+        extras: What the policy gave beside the action.
+        after: What followed. At the end of an episode it holds the final observation, not a reset's.
+
+    Example:
+        >>> isinstance(steps, shoal.Transition), steps.first.shape, steps.after.reward.shape
+        (True, (4, 2), (4, 2, 1))
+    """
 
     before: TimeStep
     first: Any
-    """Whether `before` began an episode."""
     carry: Carry
-    """The policy's carry before it saw `before`."""
     action: Any
     extras: dict[str, Any]
     after: TimeStep
-    """What followed the action. At the end of an episode it holds the final observation, not a reset's."""
 
     def without_global_state(self) -> Transition:
+        """The same steps, in less memory."""
         before, after = (timestep._replace(global_state=None) for timestep in (self.before, self.after))
         return self._replace(before=before, after=after)
 
 
 @stored_as("count", "mean", "variance")
 class Moments(NamedTuple):
+    """Running statistics, as `ops.update_moments` keeps them.
+
+    Args:
+        count: How many values there have been.
+        mean: Nested as one value is.
+        variance: Likewise.
+
+    Example:
+        >>> isinstance(ops.empty_moments(spec.observation), shoal.Moments)
+        True
+    """
+
     count: Any
     mean: Tree
     variance: Tree
 
 
 class Episodes(NamedTuple):
-    """The outcome of `WholeEpisodes`. Member m played environments `m * each` to `(m + 1) * each - 1`."""
+    """The outcome of `WholeEpisodes`. Member m played environments `m * each` to `(m + 1) * each - 1`.
+
+    Args:
+        returns: The mean over agents, or NaN where the episode met a non-finite number.
+        lengths: In steps.
+        moments: Of each episode's observations, if they were asked for.
+        transitions: Padded to the time limit, if they were asked for.
+        stuck: Where an agent was left no legal action.
+
+    Example:
+        >>> shoal.Episodes(jnp.array([3.0, jnp.nan]), jnp.array([3, 1]), None, None).finite.tolist()
+        [True, False]
+    """
 
     returns: Float[Array, " env"]
-    """NaN where the episode met a non-finite number."""
     lengths: Int[Array, " env"]
     moments: Moments | None
-    """Of each episode's observations."""
     transitions: Transition | None
-    """Padded to the time limit."""
     stuck: Bool[Array, " env"] | None = None
-    """Where an agent was left no legal action."""
+
+    @property
+    def finite(self) -> Bool[Array, " env"]:
+        """Which episodes met no NaN or inf."""
+        return abs(self.returns) < np.inf
 
     @property
     def sound(self) -> Bool[Array, " env"]:
-        return abs(self.returns) < np.inf
+        """Another name for `finite`."""
+        return self.finite
 
 
 class Clock(NamedTuple):
-    """Where a run stands when `ask` or `tell` is called."""
+    """Where a run stands when `ask` or `tell` is called. A schedule is a function of it.
+
+    Args:
+        key: Fresh for each call, and the same on every device.
+        iteration: How many have ended.
+        step: Environment steps before this iteration, as a float.
+
+    Example:
+        >>> clock = shoal.Clock(key, jnp.uint32(2), jnp.float32(250))
+        >>> float(jnp.maximum(0.05, 1 - clock.step / 1000))
+        0.75
+    """
 
     key: Array
-    """Fresh for each call, and the same on every device."""
     iteration: Int[Array, ""]
     step: Float[Array, ""]
-    """Environment steps before this iteration."""
 
 
 class Mean(NamedTuple):
-    """A metric logged as `sum(total) / sum(count)` over the interval, and left out if nothing was counted."""
+    """A metric logged as `sum(total) / sum(count)` over the interval, and left out if nothing was counted.
+
+    Args:
+        total: A scalar.
+        count: How many values it is the sum of.
+
+    Example:
+        >>> ended = steps.after.done
+        >>> metrics = {"final_reward": shoal.Mean((steps.after.reward[..., 0] * ended).sum(), ended.sum())}
+    """
 
     total: Any
     count: Any
 
 
 class Latest(NamedTuple):
-    """A metric logged as its most recent value. A vector becomes a histogram, for loggers that take one."""
+    """A metric logged as its most recent value.
+
+    Args:
+        value: A scalar, or a vector, which becomes a histogram for loggers that take one.
+
+    Example:
+        >>> metrics = {"updates": shoal.Latest(jnp.int32(12))}
+    """
 
     value: Any
 
 
 @stored_as("value")
 class PerEnv(NamedTuple):
-    """Marks state with a leading environment axis, which is split over devices."""
+    """Marks state with a leading environment axis. A `data_parallel` algorithm sees only its device's part.
+
+    Args:
+        value: Any pytree of such arrays.
+
+    Example:
+        >>> state = {"discounted_return": shoal.PerEnv(jnp.zeros((16, spec.num_agents)))}
+    """
 
     value: Tree
-
-
-Metrics = dict[str, Any]
-"""Each value is a `Mean`, a `Latest`, or a scalar to be averaged over iterations."""
 
 
 def counted(metrics: Metrics) -> Metrics:

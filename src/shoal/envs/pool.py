@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 
-from shoal.contracts.types import TimeStep
+from shoal.contracts.types import InfoRequest, TimeStep
 from shoal.envs.python_env import PythonEnv
 from shoal.support import console
 from shoal.support.errors import TrainingError, UsageError, describe, located
@@ -32,15 +32,15 @@ class InProcess:
         self._build = build
         self._envs: dict[tuple[str, int], PythonEnv] = {}
 
-    def run(self, calls: Sequence[Call], watch: Any = None) -> list[TimeStep]:
-        return [self._run(call, watch) for call in calls]
+    def run(self, calls: Sequence[Call], request: InfoRequest = None) -> list[TimeStep]:
+        return [self._run(call, request) for call in calls]
 
-    def _run(self, call: Call, watch: Any) -> TimeStep:
+    def _run(self, call: Call, request: InfoRequest) -> TimeStep:
         group, slot, method, argument = call
         try:
             if (group, slot) not in self._envs:
                 self._envs[group, slot] = self._build()
-            return self._envs[group, slot].call(method, argument, watch)
+            return self._envs[group, slot].call(method, argument, request)
         except Exception as error:
             raise TrainingError(f"{group} {slot} failed in {method} with {located(error)}") from error
 
@@ -84,7 +84,7 @@ class Workers:
         ours.send_bytes(self._recipe)
         return process, ours
 
-    def run(self, calls: Sequence[Call], watch: Any = None) -> list[TimeStep]:
+    def run(self, calls: Sequence[Call], request: InfoRequest = None) -> list[TimeStep]:
         shares: dict[int, list[Call]] = {}
         for call in calls:
             shares.setdefault(call[1] % self._count, []).append(call)
@@ -96,7 +96,7 @@ class Workers:
             process, connection = self._workers[index]
             waiting[connection] = process, share
             with contextlib.suppress(OSError):  # A dead worker is reported below.
-                connection.send_bytes(cloudpickle.dumps((share, watch)))
+                connection.send_bytes(cloudpickle.dumps((share, request)))
         while waiting:
             for ready in wait(list(waiting)):
                 assert isinstance(ready, Connection)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shoal.contracts.layout import Layout, OutsideSpace, notice
-from shoal.contracts.types import EnvSpec, LastInfo, TimeStep
+from shoal.contracts.types import EnvSpec, InfoRequest, LastInfo, TimeStep
 
 _DEEPEST_INFO = 16
 
@@ -75,22 +75,22 @@ class PythonEnv:
             self._closed = True
             self.inner.env.close()
 
-    def call(self, method: str, argument: Any, watch: Any) -> TimeStep:
-        """`reset` or `step` for a collector. With a true `watch`, which may be an observer, `info` is a `Detail`."""
+    def call(self, method: str, argument: Any, request: InfoRequest) -> TimeStep:
+        """`reset` or `step` for a collector. For a `FullInfo`, `info` is a `Detail`."""
         started = time.perf_counter()
         timestep = getattr(self, method)(argument)
-        if not watch:
+        if request is None:
             return timestep._replace(info=None)
-        if isinstance(watch, LastInfo):
+        if isinstance(request, LastInfo):
             earlier = {} if method == "reset" else self._last_info
             self._last_info = earlier | dict(_flat(self.inner.info(timestep) or {}))
-            return timestep._replace(info={key: self._info_value(key) for key in watch.keys})
+            return timestep._replace(info={key: self._info_value(key) for key in request.keys})
         seconds = time.perf_counter() - started
         detail = Detail(dict(self.inner.info(timestep) or {}), seconds)
-        if hasattr(watch, "step"):
-            detail.info |= watch.step(self.inner.env)
-        if hasattr(watch, "episode") and method == "reset":
-            detail.constants = watch.episode(self.inner.env)
+        if hasattr(request.observer, "step"):
+            detail.info |= request.observer.step(self.inner.env)
+        if hasattr(request.observer, "episode") and method == "reset":
+            detail.constants = request.observer.episode(self.inner.env)
         return timestep._replace(info=copy.deepcopy(detail))  # The environment may go on to change these in place.
 
     def info_keys(self) -> list[str]:

@@ -2,88 +2,132 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from shoal.contracts.types import Carry, EnvSpec, TimeStep, Tree, Weights
+from shoal.contracts.spaces import Box
+from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree, Weights
+from shoal.networks.architecture import Architecture
 from shoal.networks.network import Head, Network
 from shoal.ops import normalisation, trees
-from shoal.settings.sections import Config
 
 
-class Critic:
+class _Critic:
     """Gives one value for each agent. A centralised critic gives them all in one pass."""
 
-    def __init__(self, config: Config, spec: EnvSpec, centralised: bool, action_size: int = 0) -> None:
-        self.centralised, self._spec, self._any_unit = centralised, spec, config.conventions > 1
+    def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool, action_size: int = 0) -> None:
+        self.centralised, self._spec, self._architecture = centralised, spec, architecture
         self._sees_state = centralised and spec.global_state is not None
-        self._state_spec = spec.global_state if self._sees_state and config.algo.normalise_observations else None
         together = spec.num_agents if centralised else 1
         self._adds_axis = self._sees_state or together > 1  # The one "agent" that sees everything.
         self.network = Network(
-            config.critic,
-            config.algo,
-            [Head("head", together, 1.0)],
+            architecture,
+            [Head("head", together)],
             spec.global_state if self._sees_state else spec.observation,
             agents=spec.num_agents // together,
             views=1 if self._sees_state else together,
             context=together * action_size,
         )
 
-    def init_statistics(self) -> Weights:
-        return {} if self._state_spec is None else {"state_statistics": normalisation.empty(self._state_spec)}
+    def initial_carry(self) -> Carry:
+        """What it remembers when an episode starts."""
+        return self.network.initial_carry()
 
-    def view(self, statistics: Weights, timestep: TimeStep) -> Tree:
-        """What the critic sees of a batch of time steps."""
+    def _init_statistics(self) -> Weights:
+        kept = self._sees_state and self._architecture.normalise_observations
+        return {"state_statistics": normalisation.empty_moments(self._spec.global_state)} if kept else {}
+
+    def _view(self, weights: Weights, timestep: TimeStep) -> Tree:
         if self._sees_state:
-            values, specs, moments = timestep.global_state, self._spec.global_state, statistics.get("state_statistics")
+            values, specs, moments = timestep.global_state, self._spec.global_state, weights.get("state_statistics")
         else:
-            values, specs, moments = timestep.observation, self._spec.observation, statistics.get("statistics")
-        seen = normalisation.standardise(values, specs, moments, self._any_unit)
+            values, specs, moments = timestep.observation, self._spec.observation, weights.get("statistics")
+        seen = normalisation.standardise(values, specs, moments, self._architecture.any_unit)
         batch = timestep.alive.ndim - 1
         return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, batch), seen) if self._adds_axis else seen
 
-    def value(
-        self, params: Tree, view: Tree, carry: Carry, first: Array
-    ) -> tuple[Float[Array, "time env agent"], Carry]:
-        """V along sequences, and the carry after each step."""
-        output = self.network.apply(params, view, None, carry, first)
-        return output.heads["head"].reshape(*first.shape, -1), output.carry
 
+class VCritic(_Critic):
+    """The state value V. Its weights are `critic`, and it reads the policy's `statistics`, or `state_statistics`.
 
-class QCritics(Critic):
-    """Several action-value critics, whose parameters are a tuple. Actions lie in [-1, 1]."""
+    Args:
+        architecture: Its shape.
+        spec: The environment's.
+        centralised: It sees the global state, or else every agent's observation (Yu et al. 2022).
 
-    def __init__(self, config: Config, spec: EnvSpec, centralised: bool, count: int) -> None:
-        super().__init__(config, spec, centralised, action_size=spec.action.action_shape[0])
-        self._count, self._real = count, spec.full_mask
+    Example:
+        >>> critic = networks.VCritic(networks.Architecture(), spec)
+        >>> critic.values(critic.init(key), steps.before, {}, steps.first)[0].shape
+        (4, 2, 1)
+    """
 
-    def init(self, key: Array) -> tuple[Tree, ...]:
-        stacked = jax.vmap(self.network.init)(jax.random.split(key, self._count))
-        return tuple(trees.take(stacked, index) for index in range(self._count))
+    def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool = False) -> None:
+        super().__init__(architecture, spec, centralised)
+
+    def init(self, key: Array) -> Weights:
+        """New weights."""
+        return {"critic": self.network.init(key)} | self._init_statistics()
 
     def values(
-        self,
-        params: tuple[Tree, ...],
-        statistics: Weights,
-        timestep: TimeStep,
-        action: Float[Array, "*batch agent size"],
+        self, weights: Weights, timestep: TimeStep, carry: Carry, first: Bool[Array, "time env"]
+    ) -> tuple[Float[Array, "time env agent"], Carry]:
+        """V along sequences that began from `carry`, and the carry after each step."""
+        output = self.network.apply(weights["critic"], self._view(weights, timestep), None, carry, first)
+        return output.heads["head"].reshape(*first.shape, -1), output.carry
+
+    def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
+        """For recordings: V before each step, and the carry after the last. Without a carry, episodes start here."""
+        carry = trees.repeat(self.initial_carry(), steps.first.shape[1]) if carry is None else carry
+        values, carries = self.values(weights, steps.before, carry, steps.first)
+        return values, trees.take(carries, -1)
+
+
+class QCritic(_Critic):
+    """An ensemble of action values Q, for continuous actions scaled to [-1, 1]. Its weights are a tuple, `critics`.
+
+    Args:
+        architecture: The shape of each, without a core.
+        spec: The environment's.
+        centralised: They see the global state and the joint action (Lowe et al. 2017).
+        count: How many there are.
+
+    Example:
+        >>> critic = networks.QCritic(networks.Architecture(), spec, count=3)
+        >>> critic.values(critic.init(key), steps.before, steps.action).shape
+        (3, 4, 2, 1)
+    """
+
+    def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool = False, count: int = 2) -> None:
+        super().__init__(architecture, spec, centralised, action_size=spec.action.action_shape[0])
+        self._count, self._real = count, spec.full_mask
+
+    def init(self, key: Array) -> Weights:
+        """New weights, different for each of the ensemble."""
+        stacked = jax.vmap(self.network.init)(jax.random.split(key, self._count))
+        return {"critics": tuple(trees.take(stacked, index) for index in range(self._count))} | self._init_statistics()
+
+    def values(
+        self, weights: Weights, timestep: TimeStep, action: Float[Array, "*batch agent size"]
     ) -> Float[Array, "critic *batch agent"]:
-        """Padding and the actions of dead agents are hidden from the critics."""
+        """Q of a batch. Padding and the actions of dead agents are hidden from the critics."""
         action = jnp.where(self._real & timestep.alive[..., None], action, 0)
         context = action.reshape(*action.shape[:-2], 1, -1) if self.centralised else action
-        view = self.view(statistics, timestep)
-        return jnp.stack(
-            [self.network.apply(own, view, context).heads["head"].reshape(action.shape[:-1]) for own in params]
-        )
+        view = self._view(weights, timestep)
+        outputs = [self.network.apply(params, view, context) for params in weights["critics"]]
+        return jnp.stack([output.heads["head"].reshape(action.shape[:-1]) for output in outputs])
 
     def values_if(
-        self, params: tuple[Tree, ...], statistics: Weights, timestep: TimeStep, taken: Array, instead: Array
+        self, weights: Weights, timestep: TimeStep, taken: Array, instead: Array
     ) -> Float[Array, "critic batch agent"]:
         """Each agent's value if it alone had acted `instead`, while its teammates kept the actions `taken`."""
         agents = taken.shape[-2]
         if not self.centralised or agents == 1:
-            return self.values(params, statistics, timestep, instead)
+            return self.values(weights, timestep, instead)
         alone = jnp.eye(agents, dtype=bool)
         joint = jnp.where(alone[:, None, :, None], instead, taken)
-        values = self.values(params, statistics, trees.repeat(timestep, agents), joint)
+        values = self.values(weights, trees.repeat(timestep, agents), joint)
         return jnp.where(alone[:, None], values, 0).sum(1)
+
+    def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
+        """For recordings: the lowest Q of each step's action. The carry stays empty."""
+        assert isinstance(self._spec.action, Box)
+        return self.values(weights, steps.before, self._spec.action.to_unit(steps.action)).min(0), {}

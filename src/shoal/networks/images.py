@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from shoal.contracts import spaces
 from shoal.contracts.types import Tree
-from shoal.settings.sections import NetSettings
+from shoal.networks.architecture import Architecture
 from shoal.support.errors import UsageError
 
 
-def height_axis(net: NetSettings, shape: tuple[int, ...]) -> int:
+def height_axis(net: Architecture, shape: tuple[int, ...]) -> int:
     """The width is the axis after it, and all others are channels."""
     if len(shape) == 2:
         return 0
@@ -25,7 +25,7 @@ def height_axis(net: NetSettings, shape: tuple[int, ...]) -> int:
     return int(square or picture)
 
 
-def notices(net: NetSettings, observation: Tree) -> Iterator[str]:
+def notices(net: Architecture, observation: Tree) -> Iterator[str]:
     """The guesses that the `cnn` encoder makes."""
     for name, leaf in spaces.leaves(observation, "observation"):
         if net.encoder == "cnn" and net.image_axis is None and len(leaf.shape) > 2:

@@ -1,6 +1,7 @@
 """Feed-forward parts. Every layer has an explicit name, which is its name in checkpoints and recordings."""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -8,12 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from shoal.contracts.types import Tree
+from shoal.networks.architecture import Architecture
 from shoal.networks.images import height_axis
-from shoal.settings.sections import NetSettings
+from shoal.ops import kernels
 from shoal.support import imports
 from shoal.support.errors import UsageError, describe, unknown
-
-_FEW_COLUMNS = 8
 
 
 class Linear(nn.Module):
@@ -27,7 +27,7 @@ class Linear(nn.Module):
 
 class Hidden(nn.Module):
     width: int
-    net: NetSettings
+    net: Architecture
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "row feature"]) -> Float[Array, "row width"]:
@@ -37,29 +37,7 @@ class Hidden(nn.Module):
 
 def _affine(module: nn.Module, inputs: Array, width: int, gain: float) -> Array:
     kernel = weight(module, "kernel", (inputs.shape[-1], width), gain)
-    return product(inputs.astype(kernel.dtype), kernel) + weight(module, "bias", (width,), 0)
-
-
-@jax.custom_jvp
-def product(inputs: Float[Array, "row feature"], kernel: Float[Array, "feature width"]) -> Float[Array, "row width"]:
-    """`inputs @ kernel`, with a gradient that avoids the two shapes of product at which XLA's CPU backend is slow.
-
-    Those are a transposed right operand, and a result with only a few columns.
-    """
-    return inputs @ kernel
-
-
-def _stored_transposed(matrix: Array) -> Array:
-    """The barrier keeps the two transposes from cancelling. Unless it is flat, XLA can abort under `vmap`."""
-    return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1]).T
-
-
-product.defjvps(
-    lambda change, _, inputs, kernel: change @ _stored_transposed(kernel),
-    lambda change, _, inputs, kernel: (
-        inputs @ (_stored_transposed(change) if kernel.shape[1] <= _FEW_COLUMNS else change)
-    ),
-)
+    return kernels.product(inputs.astype(kernel.dtype), kernel) + weight(module, "bias", (width,), 0)
 
 
 def weight(module: nn.Module, name: str, shape: tuple[int, ...], gain: float) -> Array:
@@ -74,7 +52,7 @@ def flatten(observation: Tree) -> Float[Array, "row feature"]:
 class Convolutional(nn.Module):
     """Convolves each image (an array of two or more axes), and passes vectors through."""
 
-    net: NetSettings
+    net: Architecture
 
     @nn.compact
     def __call__(self, observation: Tree) -> Float[Array, "row feature"]:
@@ -96,15 +74,20 @@ class Convolutional(nn.Module):
         return image
 
 
-def encode(net: NetSettings, observation: Tree) -> Float[Array, "row feature"]:
+def own_class(kind: str, given: str | type, built_in: list[str]) -> Any:
+    """The user's class, given itself or by reference."""
+    if isinstance(given, str) and not imports.is_reference(given):
+        raise unknown(kind, given, built_in, f"Use {', '.join(built_in)} or file.py:Name.")
+    return imports.load(given) if isinstance(given, str) else given
+
+
+def encode(net: Architecture, observation: Tree) -> Float[Array, "row feature"]:
     """Applies `net.encoder`. Call it inside a compact module, which then owns the encoder's parameters."""
     if net.encoder == "mlp":
         return flatten(observation)
     if net.encoder == "cnn":
         return Convolutional(net, name="encoder")(observation)
-    if not imports.is_reference(net.encoder):
-        raise unknown("encoder", net.encoder, ["mlp", "cnn"], "Use mlp, cnn or file.py:Name.")
-    module = imports.load(net.encoder)
+    module = own_class("encoder", net.encoder, ["mlp", "cnn"])
     try:
         over_rows = nn.vmap(module, variable_axes={"params": None, "intermediates": 0}, split_rngs={"params": False})
         return flatten(over_rows(name="encoder")(observation))

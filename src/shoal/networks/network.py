@@ -1,7 +1,9 @@
 """The one network shape, encoder -> hidden -> core -> post -> heads, applied to a team."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -11,33 +13,64 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.types import Carry, Tree
-from shoal.networks.cores import CORES
+from shoal.networks.architecture import Architecture
+from shoal.networks.cores import CORES, Core
 from shoal.networks.layers import Hidden, Linear, encode, weight
+from shoal.networks.own_core import OwnCore
 from shoal.ops import trees
-from shoal.settings.sections import AlgoSettings, NetSettings
+from shoal.support.errors import UsageError
 
 
 class Head(NamedTuple):
+    """A linear output of a network.
+
+    Args:
+        name: Its name among the outputs and the parameters.
+        size: How many numbers it gives for each agent.
+        gain: The scale of its initial kernel. With `None` it has no kernel, and so does not depend on the input.
+
+    Example:
+        >>> network = networks.Network(networks.Architecture(), [networks.Head("q", 4)], spec.observation, agents=1)
+        >>> network.shapes["q"]["kernel"].shape
+        (64, 4)
+    """
+
     name: str
     size: int
-    gain: float | None
-    """The scale of its initial kernel. With `None` it has no kernel, and so does not depend on the input."""
+    gain: float | None = 1.0
 
 
 class Output(NamedTuple):
+    """What a network gives. Each array has the axes of its input's batch, then `agent`.
+
+    Args:
+        heads: By name.
+        carry: After each step.
+        hidden: The core's output, or the last hidden layer if there is no core.
+        layers: If they were captured. A layer that was called several times has a tuple, in the order of the calls.
+
+    Example:
+        >>> policy = networks.DeterministicPolicy(networks.Architecture(hidden=(5,)), spec)
+        >>> policy.forward(policy.init(key), steps.before).hidden.shape
+        (4, 2, 1, 5)
+    """
+
     heads: dict[str, Array]
     carry: Carry
-    """After each step."""
     hidden: Array
-    """The core's output, or the last hidden layer if there is no core."""
     layers: dict[str, Array | tuple[Array, ...]]
-    """A layer that was called several times has a tuple, in the order of the calls."""
+
+
+def _core(net: Architecture, inputs: int, **options: Any) -> Core | OwnCore:
+    if isinstance(net.core, str) and net.core in CORES:
+        return CORES[net.core](net.core_size, **options)
+    return OwnCore(net.core, net.core_size, inputs, **options)
 
 
 class _Stack(nn.Module):
     """Works on rows: every leading axis joined into one, which gives the fastest matrix products."""
 
-    net: NetSettings
+    net: Architecture
     heads: Sequence[Head]
 
     @nn.compact
@@ -49,7 +82,7 @@ class _Stack(nn.Module):
         if self.net.core == "none":
             x = hidden = x if silence is None else jnp.where(silence, 0, x)
         else:
-            carry = trees.merge_axes(CORES[self.net.core](self.net.core_size, name="core")(carry, x, first, silence), 2)
+            carry = trees.merge_axes(_core(self.net, x.shape[-1], name="core")(carry, x, first, silence), 2)
             x = hidden = carry["hidden"]
             for index, width in enumerate(self.net.post):
                 x = Hidden(width, self.net, name=f"post_{index}")(x)
@@ -63,41 +96,84 @@ class _Stack(nn.Module):
 
 
 class Network:
-    """Runs a stack for each of `agents`, with shared or separate parameters.
+    """One network for each agent of a team, with shared or separate parameters. It holds none itself.
 
-    Each agent's input is `views` observations described by `observation`, which are encoded one by one and joined,
-    and a vector of `context` numbers.
+    Args:
+        architecture: Its shape.
+        heads: Its outputs.
+        observation: The description of one observation, such as `spec.observation`.
+        agents: How many there are.
+        views: Observations in each agent's input, which are encoded one by one and joined.
+        context: Further numbers in each agent's input.
+
+    Attributes:
+        separate: Whether each parameter has a leading agent axis, as `ops.Optimiser` needs to know.
+
+    Example:
+        >>> network = networks.Network(networks.Architecture(), [networks.Head("q", 4)], spec.observation, agents=1)
+        >>> network.apply(network.init(key), steps.before.observation).heads["q"].shape
+        (4, 2, 1, 4)
     """
 
     def __init__(
         self,
-        net: NetSettings,
-        team: AlgoSettings,
+        architecture: Architecture,
         heads: Sequence[Head],
         observation: Tree,
         agents: int,
         views: int = 1,
         context: int = 0,
     ) -> None:
-        self._stack = _Stack(net, tuple(heads))
+        self.architecture, self._stack = architecture, _Stack(architecture, tuple(heads))
         self._observation, self._agents, self._views, self._context = observation, agents, views, context
-        self.separate = agents > 1 and not team.share_parameters
-        self._identify = agents > 1 and team.share_parameters and team.agent_id
-        self._remembers = CORES[net.core].remembers if net.core != "none" else ()
-        self._core_size = net.core_size
-
-    def initial_carry(self) -> Carry:
-        return {name: jnp.zeros((self._agents, self._core_size)) for name in self._remembers}
+        self.separate = agents > 1 and not architecture.share_parameters
+        self._identify = agents > 1 and architecture.share_parameters and architecture.agent_id
 
     def init(self, key: Array) -> Tree:
-        views = jax.tree.map(lambda spec: jnp.zeros((1, self._views, *spec.shape)), self._observation)
-        context = [jnp.zeros((1, self._context + self._identify * self._agents))]
-        carry, first = trees.take(self.initial_carry(), slice(1)), jnp.ones((1, 1), bool)
+        """New parameters."""
 
         def init(key: Array) -> Tree:
-            return self._stack.init(key, views, context, carry, first, None)["params"]
+            return self._stack.init(key, *self._one_row(trees.take(self.initial_carry(), slice(1))))["params"]
 
         return jax.vmap(init)(jax.random.split(key, self._agents)) if self.separate else init(key)
+
+    def initial_carry(self) -> Carry:
+        """What the team remembers when an episode starts. It is empty without a core."""
+        if self.architecture.core == "none":
+            return {}
+        return _core(self.architecture, self._core_inputs, parent=None).initial_carry(self._agents)
+
+    @cached_property
+    def shapes(self) -> Tree:
+        """Of the parameters."""
+        return jax.eval_shape(self.init, jax.ShapeDtypeStruct((2,), jnp.uint32))
+
+    @property
+    def size(self) -> int:
+        """How many numbers the parameters hold."""
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
+
+    @property
+    def hidden_size(self) -> int:
+        """How many units `Output.hidden` has."""
+        return self._carry_shapes["hidden"].shape[-1] if self._carry_shapes else self._core_inputs
+
+    @cached_property
+    def _carry_shapes(self) -> Carry:
+        return jax.eval_shape(self.initial_carry)
+
+    @cached_property
+    def _core_inputs(self) -> int:
+        if self.architecture.hidden:
+            return self.architecture.hidden[-1]
+        encoder = _Stack(dataclasses.replace(self.architecture, core="none"), (), parent=None)
+        output, _ = jax.eval_shape(lambda: encoder.init_with_output(jax.random.PRNGKey(0), *self._one_row({})))
+        return output.hidden.shape[-1]
+
+    def _one_row(self, carry: Carry) -> tuple[Any, ...]:
+        views = jax.tree.map(lambda spec: jnp.zeros((1, self._views, *spec.shape)), self._observation)
+        context = [jnp.zeros((1, self._context + self._identify * self._agents))]
+        return views, context, carry, jnp.ones((1, 1), bool), None
 
     def apply(
         self,
@@ -109,17 +185,26 @@ class Network:
         silence: Bool[Array, " unit"] | None = None,
         capture: bool = False,
     ) -> Output:
-        """Observations have axes `*batch agent`, then `view` if there are several.
+        """The outputs for a batch.
 
-        A recurrent network needs `first`, whose shape is the batch's with time leading, and the carry from before it.
+        Args:
+            params: What `init` gave.
+            observation: Standardised, with axes `*batch agent`, then `view` if there are several.
+            context: The further numbers, if it takes any.
+            carry: With a core: from before the first step. The batch's leading axis is then time.
+            first: With a core: where an episode starts, in the batch's shape.
+            silence: Hidden units to hold at zero.
+            capture: Also give every layer's output.
         """
+        if self._carry_shapes and (not carry or first is None):
+            raise UsageError("A network with a core needs a `carry` and `first`. Pass both, or use net.core=none.")
         leaf, spec = jax.tree.leaves(observation)[0], jax.tree.leaves(self._observation)[0]
         leading = leaf.shape[: leaf.ndim - len(spec.shape) - (self._views > 1)]
         views = jax.tree.map(lambda x, s: x.reshape(*leading, self._views, *s.shape), observation, self._observation)
         contexts = [] if context is None else [context]
         if self._identify:
             contexts.append(jnp.broadcast_to(jnp.eye(self._agents), (*leading, self._agents)))
-        memory = {name: carry[name] for name in self._remembers} if carry else {}
+        memory = {name: carry[name] for name in self._carry_shapes} if carry else {}
         starts = jnp.broadcast_to(first[..., None], leading) if memory and first is not None else None
 
         def run(params: Tree, views: Tree, contexts: list[Array], memory: Carry, starts: Any) -> Output:

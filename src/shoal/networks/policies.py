@@ -10,28 +10,51 @@ from jaxtyping import Array
 
 from shoal.contracts.spaces import Box, MultiDiscrete
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Tree, Weights
+from shoal.networks.architecture import Architecture
 from shoal.networks.network import Head, Network, Output
 from shoal.ops import normalisation, trees
 from shoal.ops.distributions import Categorical, TanhNormal
 from shoal.settings.sections import Config
 
 Extras = dict[str, Array]
+_LOG_STD = "spread"
+"""That head's name in stored weights."""
 _LOG_STD_RANGE = (-5.0, 2.0)
 
 
 class NetworkPolicy(ABC):
-    """Its weights are `actor`, and `statistics` if observations are normalised."""
+    """A `Policy` made of one `Network`. Subclass it with `choose`, and it can be explored with, silenced and recorded.
 
-    def __init__(self, config: Config, spec: EnvSpec, heads: Sequence[Head], context: int = 0) -> None:
-        self.spec = spec
-        self.network = Network(config.net, config.algo, heads, spec.observation, spec.num_agents, context=context)
-        self._normalise, self._any_unit = config.algo.normalise_observations, config.conventions > 1
+    Its weights are `actor`, and `statistics` if observations are normalised.
+
+    Args:
+        config: An `Architecture`, or a run's settings to take one from.
+        spec: The environment's.
+        heads: The network's outputs.
+        context: How many numbers `context` gives for each agent.
+
+    Example:
+        >>> class Clipped(networks.NetworkPolicy):
+        ...     def choose(self, heads, mask, key, noise):
+        ...         return heads["push"].clip(-1, 1), {}
+        >>> policy = Clipped(networks.Architecture(), spec, [networks.Head("push", 1)])
+        >>> policy.act(policy.init(key), {}, timestep, key, shoal.Control())[1].shape
+        (1, 1)
+    """
+
+    def __init__(self, config: Architecture | Config, spec: EnvSpec, heads: Sequence[Head], context: int = 0) -> None:
+        self.spec, self.architecture = spec, config if isinstance(config, Architecture) else Architecture.of(config)
+        self.network = Network(self.architecture, heads, spec.observation, spec.num_agents, context=context)
 
     def init(self, key: Array) -> Weights:
-        statistics = {"statistics": normalisation.empty(self.spec.observation)} if self._normalise else {}
-        return {"actor": self.network.init(key), **statistics}
+        """New weights."""
+        weights = {"actor": self.network.init(key)}
+        if self.architecture.normalise_observations:
+            weights["statistics"] = normalisation.empty_moments(self.spec.observation)
+        return weights
 
     def initial_carry(self) -> Carry:
+        """What the team remembers when an episode starts."""
         return self.network.initial_carry()
 
     def forward(
@@ -46,8 +69,8 @@ class NetworkPolicy(ABC):
         return self.network.apply(weights["actor"], self._input(weights, timestep), context, carry, first)
 
     def _input(self, weights: Weights, timestep: TimeStep) -> Tree:
-        statistics = weights.get("statistics")
-        return normalisation.standardise(timestep.observation, self.spec.observation, statistics, self._any_unit)
+        statistics, any_unit = weights.get("statistics"), self.architecture.any_unit
+        return normalisation.standardise(timestep.observation, self.spec.observation, statistics, any_unit)
 
     def perceive(
         self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any = None, capture: bool = False
@@ -60,6 +83,7 @@ class NetworkPolicy(ABC):
     def act(
         self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control
     ) -> tuple[Carry, Array, Extras]:
+        """One step of one environment: the next carry, the action in the environment's units, and named extras."""
         output = self.perceive(weights, carry, timestep, control.silence)
         action, extras = self.choose(output.heads, timestep.action_mask, key, control.noise)
         if control.epsilon is not None:
@@ -70,7 +94,7 @@ class NetworkPolicy(ABC):
 
     @abstractmethod
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
-        """An action, in [-1, 1] if it is continuous."""
+        """An action, in [-1, 1] if it is continuous, and named extras to record. `noise` is the `Control`'s."""
 
     def context(self, carry: Carry, timestep: TimeStep) -> Array | None:
         """Inputs other than the observation."""
@@ -95,17 +119,40 @@ def action_head(spec: EnvSpec, gain: float) -> Head:
 
 
 class StochasticPolicy(NetworkPolicy):
-    """A masked categorical distribution, or a tanh-Normal for continuous actions."""
+    """A masked categorical distribution, or a tanh-Normal for continuous actions.
 
-    def __init__(self, config: Config, spec: EnvSpec, state_dependent_spread: bool = False) -> None:
+    Among its extras are `sample`, which `log_prob` of its distribution takes, and that sample's `log_prob`.
+
+    Args:
+        config: An `Architecture`, or a run's settings to take one from.
+        spec: The environment's.
+        state_dependent_spread: Another name for `state_dependent_std`.
+        state_dependent_std: The deviation of a continuous action is an output, as in SAC, rather than a parameter.
+
+    Example:
+        >>> policy = shoal.StochasticPolicy(networks.Architecture(), spec)
+        >>> heads = policy.forward(policy.init(key), steps.before).heads
+        >>> policy.distribution(heads, steps.before.action_mask).entropy().shape
+        (4, 2, 1)
+    """
+
+    def __init__(
+        self,
+        config: Architecture | Config,
+        spec: EnvSpec,
+        state_dependent_spread: bool = False,
+        *,
+        state_dependent_std: bool = False,
+    ) -> None:
         heads = [action_head(spec, 0.01)]
         if isinstance(spec.action, Box):
-            heads.append(Head("spread", heads[0].size, 0.01 if state_dependent_spread else None))
+            heads.append(Head(_LOG_STD, heads[0].size, 0.01 if state_dependent_std or state_dependent_spread else None))
         super().__init__(config, spec, heads)
 
     def distribution(self, heads: dict[str, Array], mask: Array) -> Categorical | TanhNormal:
+        """Over actions, from the outputs of `forward` and the action mask."""
         if isinstance(self.spec.action, Box):
-            return TanhNormal(heads["head"], jnp.clip(heads["spread"], *_LOG_STD_RANGE), mask)
+            return TanhNormal(heads["head"], jnp.clip(heads[_LOG_STD], *_LOG_STD_RANGE), mask)
         return Categorical(heads["head"].reshape(mask.shape), mask, isinstance(self.spec.action, MultiDiscrete))
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
@@ -121,9 +168,20 @@ class StochasticPolicy(NetworkPolicy):
 
 
 class DeterministicPolicy(NetworkPolicy):
-    """The tanh of its output, or the legal choice with the largest one."""
+    """The tanh of its output `head`, or the legal choice with the largest one.
 
-    def __init__(self, config: Config, spec: EnvSpec) -> None:
+    Args:
+        config: An `Architecture`, or a run's settings to take one from.
+        spec: The environment's.
+
+    Example:
+        >>> policy = shoal.DeterministicPolicy(networks.Architecture(), spec)
+        >>> carry, action, extras = policy.act(policy.init(key), {}, timestep, key, shoal.Control(noise=0.1))
+        >>> action.shape, extras["hidden"].shape
+        ((1, 1), (1, 64))
+    """
+
+    def __init__(self, config: Architecture | Config, spec: EnvSpec) -> None:
         super().__init__(config, spec, [action_head(spec, 0.01)])
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
@@ -139,10 +197,18 @@ class DeterministicPolicy(NetworkPolicy):
 class QPolicy(NetworkPolicy):
     """The legal action of highest value, under a duelling head (Wang et al. 2016).
 
-    With `feedback`, the network also sees the previous action, which the carry holds, and the previous reward.
+    Args:
+        config: An `Architecture`, or a run's settings to take one from.
+        spec: The environment's, with `Discrete` actions.
+        feedback: The network also sees the previous action, which the carry holds, and the previous reward.
+
+    Example:
+        >>> policy = networks.QPolicy(networks.Architecture(), dataclasses.replace(spec, action=shoal.Discrete(5)))
+        >>> policy.q_values(policy.forward(policy.init(key), steps.before).heads, jnp.ones(5, bool)).shape
+        (4, 2, 1, 5)
     """
 
-    def __init__(self, config: Config, spec: EnvSpec, feedback: bool) -> None:
+    def __init__(self, config: Architecture | Config, spec: EnvSpec, feedback: bool = False) -> None:
         self._feedback, self._choices = feedback, spec.action.full_mask.size
         super().__init__(config, spec, [action_head(spec, 0.1), Head("value", 1, 0.1)], feedback * (self._choices + 1))
 
@@ -170,6 +236,13 @@ class QPolicy(NetworkPolicy):
         legal = jnp.maximum(mask.sum(-1, keepdims=True), 1)
         legal_mean = jnp.where(mask, heads["head"], 0).sum(-1, keepdims=True) / legal
         return heads["value"] + heads["head"] - legal_mean
+
+    def q_values_after(self, weights: Weights, carry: Carry, action: Array, after: TimeStep) -> Array:
+        """Of a batch of time steps that followed `action` in the same episode. `carry` is from that step."""
+        carry = self.remember(carry, action)
+        one_step, context = trees.take((after, self.context(carry, after)), None)
+        heads = self.forward(weights, one_step, carry, jnp.zeros((1, len(action)), bool), context).heads
+        return self.q_values(heads, after.action_mask)[0]
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
         q_values = self.q_values(heads, mask)

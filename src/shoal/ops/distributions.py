@@ -18,23 +18,38 @@ def masked(scores: Float[Array, "... choice"], mask: Bool[Array, "... choice"]) 
 
 @dataclass(frozen=True)
 class Categorical:
-    """A choice among legal options, or with `several`, independent choices along the second-last axis."""
+    """A choice among legal options.
+
+    Args:
+        logits: Unnormalised log-probabilities, with the options last.
+        mask: Which options are legal.
+        several: The second-last axis runs over independent choices, which together are one action.
+
+    Example:
+        >>> choice = ops.Categorical(jnp.array([0.0, 0.0, 9.0]), mask=jnp.array([True, True, False]))
+        >>> round(float(choice.entropy()), 3), int(choice.sample(key)) < 2
+        (0.693, True)
+    """
 
     logits: Float[Array, "... choice"]
     mask: Bool[Array, "... choice"]
     several: bool = False
 
     def sample(self, key: Array) -> Int[Array, "..."]:
+        """A random legal choice."""
         return jax.random.categorical(key, masked(self.logits, self.mask))
 
     def mode(self) -> Int[Array, "..."]:
+        """The likeliest legal choice."""
         return masked(self.logits, self.mask).argmax(-1)
 
     def log_prob(self, sample: Int[Array, "..."]) -> Float[Array, "..."]:
+        """Of the whole action."""
         chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
         return self._joint(jnp.where(chosen, self._log_probs(), 0).sum(-1))
 
     def entropy(self) -> Float[Array, "..."]:
+        """Of the whole action, in nats."""
         log_probs = self._log_probs()
         return self._joint(-jnp.where(self.mask, jnp.exp(log_probs) * log_probs, 0).sum(-1))
 
@@ -47,19 +62,35 @@ class Categorical:
 
 @dataclass(frozen=True)
 class TanhNormal:
-    """The distribution of tanh(u) for Normal u. Samples are the u, since a saturated tanh cannot be inverted."""
+    """The distribution of tanh(u) for Normal u (Haarnoja et al. 2018).
+
+    Samples are the u, since a saturated tanh cannot be inverted.
+
+    Args:
+        mean: Of u.
+        log_std: The logarithm of its deviation.
+        mask: Which entries are real, and not padding.
+
+    Example:
+        >>> action = ops.TanhNormal(jnp.zeros(1), jnp.zeros(1), jnp.ones(1, bool))
+        >>> round(float(action.log_prob(jnp.zeros(1))), 3)
+        -0.919
+    """
 
     mean: Float[Array, "... size"]
     log_std: Float[Array, "... size"]
     mask: Bool[Array, "... size"]
 
     def sample(self, key: Array) -> Float[Array, "... size"]:
+        """A random u."""
         return self.from_noise(jax.random.normal(key, self.mean.shape))
 
     def from_noise(self, noise: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        """The u for standard Normal `noise`, through which a gradient flows."""
         return self.mean + jnp.exp(self.log_std) * noise
 
     def mode(self) -> Float[Array, "... size"]:
+        """The likeliest u."""
         return self.mean
 
     def log_prob(self, sample: Float[Array, "... size"]) -> Float[Array, "..."]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, UInt
 
+from shoal.contracts.stored import stored_as
 from shoal.contracts.types import TimeStep, Transition, Tree
 from shoal.ops import trees
 from shoal.ops.replay import Ring
@@ -24,6 +25,7 @@ def has_images(specs: Tree) -> bool:
     )
 
 
+@stored_as("ring", "written", "latest")
 class Frames(NamedTuple):
     """Observations, numbered as they arrive. An episode of n steps has n + 1."""
 
@@ -69,6 +71,7 @@ def numbered(timestep: TimeStep, numbers: Tree) -> TimeStep:
     return timestep._replace(observation=numbers, global_state=None)
 
 
+@stored_as("steps", "frames")
 class FrameReplay(NamedTuple):
     """Sampled like a `Ring` of rows with a `before` and an `after`, whose observations are in `frames`."""
 

@@ -2,20 +2,54 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.spaces import ArraySpec
-from shoal.contracts.types import Moments, TimeStep, Tree, Weights
+from shoal.contracts.types import Episodes, Moments, TimeStep, Tree, Weights
 from shoal.ops import parallel, trees
 
 _LIMIT = 10.0
 
 
-def empty(specs: Tree) -> Moments:
+def empty_moments(like: Tree) -> Moments:
+    """The moments of no values.
+
+    Args:
+        like: One value, or its spec: any pytree whose leaves have a `shape`.
+
+    Returns:
+        A count, a mean and a variance, all zero.
+
+    Example:
+        >>> ops.empty_moments(jnp.zeros(3)).mean.shape
+        (3,)
+    """
+
     def zeros() -> Tree:
-        return jax.tree.map(lambda spec: jnp.zeros(spec.shape), specs)
+        return jax.tree.map(lambda spec: jnp.zeros(spec.shape), like)
 
     return Moments(jnp.zeros(()), zeros(), zeros())
+
+
+def update_moments(moments: Moments, values: Tree, real: Bool[Array, "*batch"]) -> Moments:
+    """Adds a batch to running moments (Chan et al. 1979). If it is split over devices, each adds all of it.
+
+    Args:
+        moments: So far.
+        values: A pytree of arrays with the leading axes of `real`.
+        real: Which entries count. The others may hold anything.
+
+    Returns:
+        The moments of all the values so far.
+
+    Example:
+        >>> moments = ops.empty_moments(jnp.zeros(()))
+        >>> moments = ops.update_moments(moments, jnp.array([1.0, 5.0, 99.0]), jnp.array([True, True, False]))
+        >>> float(moments.mean), float(moments.variance)
+        (3.0, 4.0)
+    """
+    batch = measure(values, real)
+    return merge(moments, pool(parallel.gathered(trees.take(batch, None))) if parallel.device_count() > 1 else batch)
 
 
 def measure(values: Tree, real: Array) -> Moments:
@@ -52,7 +86,22 @@ def negligible(mean: Array, variance: Array, any_unit: bool = True) -> Array | f
 
 
 def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bool = True) -> Tree:
-    """Zero mean and unit variance, clipped to ten deviations. Without statistics, bytes are scaled as `specs` say."""
+    """Observations as networks take them.
+
+    Args:
+        values: Observations, with any leading axes.
+        specs: Their description, such as `spec.observation`, which says what bytes are divided by.
+        moments: Their running moments, if any are kept.
+        any_unit: If false, variances below 1e-8 count as rounding even where all the values are tiny.
+
+    Returns:
+        With moments, values of zero mean and unit variance, clipped to ten deviations. Without, bytes are scaled.
+
+    Example:
+        >>> moments = shoal.Moments(count=2, mean=jnp.full(3, 3.0), variance=jnp.full(3, 4.0))
+        >>> ops.standardise(jnp.array([1.0, 3.0, 1e6]), spec.observation, moments).round(3).tolist()
+        [-1.0, 0.0, 10.0]
+    """
 
     def plain(leaf: Array, spec: ArraySpec) -> Array:
         return leaf / spec.byte_scale if leaf.dtype == jnp.uint8 else leaf
@@ -61,28 +110,99 @@ def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bo
         return jax.tree.map(plain, values, specs)
 
     def standard(leaf: Array, spec: ArraySpec, mean: Array, variance: Array) -> Array:
-        scaled = jnp.clip(
-            (leaf - mean) * jax.lax.rsqrt(variance + negligible(mean, variance, any_unit)), -_LIMIT, _LIMIT
-        )
-        return jnp.where(moments.count > 0, scaled, plain(leaf, spec))
+        scaled = (leaf - mean) * jax.lax.rsqrt(variance + negligible(mean, variance, any_unit))
+        return jnp.where(moments.count > 0, jnp.clip(scaled, -_LIMIT, _LIMIT), plain(leaf, spec))
 
     return jax.tree.map(standard, values, specs, moments.mean, moments.variance)
 
 
-def absorb(moments: Moments, values: Tree, real: Array, split: bool = False) -> Moments:
-    """Adds a batch. If it is `split` over devices, every device adds them all."""
-    batch = measure(values, real)
-    return merge(moments, pool(parallel.gathered(trees.take(batch, None))) if split else batch)
-
-
 def statistics_in(weights: Weights) -> dict[str, Moments]:
+    """The observation statistics among a policy's and a critic's weights.
+
+    Args:
+        weights: What `init_weights` gave.
+
+    Returns:
+        `statistics` and `state_statistics`, as far as they are kept.
+
+    Example:
+        >>> list(ops.statistics_in({"actor": {}, "statistics": ops.empty_moments(spec.observation)}))
+        ['statistics']
+    """
     return {name: weights[name] for name in ("statistics", "state_statistics") if name in weights}
 
 
-def observe(statistics: dict[str, Moments], timestep: TimeStep, split: bool = False) -> dict[str, Moments]:
-    """Updates whichever statistics are kept, from a batch of time steps. Dead agents do not count."""
+def update_statistics(statistics: dict[str, Moments], seen: TimeStep | Episodes) -> dict[str, Moments]:
+    """Adds observations to whichever statistics are kept. Dead agents and non-finite episodes do not count.
+
+    Args:
+        statistics: What `statistics_in` gave.
+        seen: A batch of time steps, or episodes that were asked for with `moments`.
+
+    Returns:
+        The new statistics.
+
+    Example:
+        >>> statistics = {"statistics": ops.empty_moments(spec.observation)}
+        >>> int(ops.update_statistics(statistics, steps.before)["statistics"].count)
+        8
+    """
+    if isinstance(seen, Episodes):
+        if seen.moments is None:
+            return statistics
+        finite = seen.moments._replace(count=seen.moments.count * seen.finite)
+        return statistics | {"statistics": merge(statistics["statistics"], pool(finite))}
     sources = {
-        "statistics": (timestep.observation, timestep.alive),
-        "state_statistics": (timestep.global_state, timestep.alive.any(-1)),
+        "statistics": (seen.observation, seen.alive),
+        "state_statistics": (seen.global_state, seen.alive.any(-1)),
     }
-    return {name: absorb(moments, *sources[name], split) for name, moments in statistics.items()}
+    return {name: update_moments(moments, *sources[name]) for name, moments in statistics.items()}
+
+
+def scale_rewards(
+    discounted: Float[Array, "env agent"], moments: Moments, after: TimeStep, gamma: float, any_unit: bool = True
+) -> tuple[Float[Array, "env agent"], Moments, Float[Array, "time env agent"]]:
+    """Divides rewards by the running deviation of the discounted return (Engstrom et al. 2020).
+
+    Args:
+        discounted: Each environment's discounted return so far, at first zero.
+        moments: Of those returns, at first `empty_moments` of a scalar.
+        after: Time steps with axes `time env`, for their `reward` and `done`.
+        gamma: The discount factor.
+        any_unit: As for `standardise`.
+
+    Returns:
+        The next `discounted` and `moments`, and the scaled rewards.
+
+    Example:
+        >>> after = shoal.TimeStep(None, jnp.array([[[10.0], [30.0]]]), terminated=jnp.ones((1, 2), bool))
+        >>> ops.scale_rewards(jnp.zeros((2, 1)), ops.empty_moments(jnp.zeros(())), after, 0.9)[2].ravel().tolist()
+        [1.0, 3.0]
+    """
+
+    def discount(earlier: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        reward, done = step
+        running = gamma * earlier + reward
+        return jnp.where(done[:, None], 0, running), running
+
+    discounted, running = jax.lax.scan(discount, discounted, (after.reward, after.done))
+    moments = update_moments(moments, running, jnp.ones(running.shape, bool))
+    varies = moments.variance > negligible(moments.mean, moments.variance, any_unit)
+    return discounted, moments, after.reward / jnp.where(varies, jnp.sqrt(moments.variance), 1)
+
+
+def masked_mean(values: Array, real: Bool[Array, "..."]) -> Float[Array, ""]:
+    """The mean of some entries, such as those of living agents.
+
+    Args:
+        values: Any array.
+        real: Of the same shape, true for the entries that count.
+
+    Returns:
+        Their mean, or 0 if there are none.
+
+    Example:
+        >>> float(ops.masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
+        2.0
+    """
+    return jnp.where(real, values, 0).sum() / jnp.maximum(real.sum(), 1)

@@ -1,52 +1,103 @@
-"""Gradient steps: Adam with an optional clip on the gradient's norm, and runs of updates."""
+"""Gradient steps."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from shoal.contracts.types import Mean, Metrics, Tree, counted
-from shoal.ops import trees
-from shoal.ops.parallel import across_seeds
+from shoal.contracts.stored import stored_as
+from shoal.contracts.types import Tree
+from shoal.support import imports
+from shoal.support.errors import UsageError, describe, unknown
 
 
-class Learner(NamedTuple):
-    """Parameters with their own optimiser state. No clipping or momentum is shared between two learners."""
+@stored_as("params", "optimiser", "steps")
+class TrainState(NamedTuple):
+    """Parameters with their own optimiser state. No clipping or momentum is shared between two of them.
+
+    Args:
+        params: Any pytree of arrays.
+        optimiser: What the optimiser remembers.
+        steps: How many gradient steps have been taken.
+
+    Example:
+        >>> state = ops.Optimiser(learning_rate=0.1).init({"w": jnp.zeros(2)})
+        >>> isinstance(state, ops.TrainState), int(state.steps)
+        (True, 0)
+    """
 
     params: Tree
-    adam: optax.ScaleByAdamState
-
-    @classmethod
-    def of(cls, params: Tree) -> "Learner":
-        return cls(params, optax.scale_by_adam().init(params))
-
-    def step(
-        self, gradient: Tree, rate: Any, max_norm: float | None = None, epsilon: float = 1e-8, separate: bool = False
-    ) -> "Learner":
-        """If `separate`, each leaf's first axis runs over independent agents, which are clipped apart."""
-        if max_norm is not None:
-            clip = optax.clip_by_global_norm(max_norm).update
-            gradient, _ = (jax.vmap(clip) if separate else clip)(gradient, optax.EmptyState())
-        direction, adam = optax.scale_by_adam(eps=epsilon).update(gradient, self.adam)
-        return Learner(optax.tree.add_scale(self.params, -rate, direction), adam)
+    optimiser: optax.OptState
+    steps: Int[Array, ""]
 
 
-def repeat(
-    update: Callable[[Array, Tree], tuple[Tree, Metrics]], count: Array, state: Tree
-) -> tuple[Tree, dict[str, Mean]]:
-    """Applies `update(index, state)` a traced number of times, which may be zero, and averages its metrics."""
+@dataclass(frozen=True)
+class Optimiser:
+    """An optax optimiser, after an optional clip on the gradient's norm. It holds no state, so make one where needed.
 
-    @jax.jit  # So that finding the metrics' names does not trace it a second time.
-    def once(index: Array, state: Tree) -> tuple[Tree, dict[str, Mean]]:
-        state, metrics = update(index, state)
-        return state, counted(metrics)
+    Args:
+        learning_rate: The size of a step. Like the other numbers, it may be a traced value.
+        method: `adam` (Kingma and Ba 2015), `adamw` (Loshchilov and Hutter 2019), `radam` (Liu et al. 2020) or `sgd`;
+            or a function from the learning rate to an optax transformation, itself or as `file.py:name`.
+        max_grad_norm: The gradient is scaled down to this norm, if it is larger.
+        epsilon: Added to the denominator of the Adam family.
+        weight_decay: For `adamw`.
+        separate: Each leaf's first axis runs over independent agents, which must not affect each other.
 
-    def advance(index: Array, loop: tuple[Tree, dict[str, Mean]]) -> tuple[Tree, dict[str, Mean]]:
-        state, metrics = once(index, loop[0])
-        return state, jax.tree.map(jnp.add, loop[1], metrics)
+    Example:
+        >>> sgd = ops.Optimiser(0.5, "sgd", max_grad_norm=1.0)
+        >>> sgd.step(sgd.init(jnp.zeros(1)), jnp.array([8.0])).params.tolist()
+        [-0.5]
+    """
 
-    nothing = trees.zeros(once.eval_shape(jnp.int32(0), state)[1])
-    return jax.lax.fori_loop(jnp.int32(0), across_seeds(jnp.int32(count)), advance, (state, nothing))
+    learning_rate: Any
+    method: str | Callable[[Any], optax.GradientTransformation] = "adam"
+    max_grad_norm: float | None = None
+    epsilon: float = 1e-8
+    weight_decay: float = 1e-4
+    separate: bool = False
+
+    def init(self, params: Tree) -> TrainState:
+        """The state before any step."""
+        return TrainState(params, self.transformation().init(params), jnp.int32(0))
+
+    def step(self, state: TrainState, gradient: Tree) -> TrainState:
+        """The state after one step down `gradient`."""
+        if self.max_grad_norm is not None:
+            clip = optax.clip_by_global_norm(self.max_grad_norm).update
+            gradient, _ = (jax.vmap(clip) if self.separate else clip)(gradient, optax.EmptyState())
+        updates, optimiser = self.transformation().update(gradient, state.optimiser, state.params)
+        return TrainState(optax.apply_updates(state.params, updates), optimiser, state.steps + 1)
+
+    def transformation(self) -> optax.GradientTransformation:
+        """The optax transformation, without the clip."""
+        rate, epsilon = self.learning_rate, self.epsilon
+        built_in = {
+            "adam": lambda: optax.adam(rate, eps=epsilon),
+            "adamw": lambda: optax.adamw(rate, eps=epsilon, weight_decay=self.weight_decay),
+            "radam": lambda: optax.radam(rate, eps=epsilon),
+            "sgd": lambda: optax.sgd(rate),
+        }
+        if callable(self.method):
+            return self._own(self.method)
+        if imports.is_reference(self.method):
+            return self._own(imports.load(self.method))
+        if self.method not in built_in:
+            raise unknown("optimiser", self.method, built_in, f"Use {', '.join(built_in)} or file.py:name.")
+        return built_in[self.method]()
+
+    def _own(self, function: Callable[[Any], Any]) -> optax.GradientTransformation:
+        try:
+            made = function(self.learning_rate)
+            init, update = made.init, made.update
+        except Exception as error:
+            raise UsageError(
+                f"The optimiser {self.method} must be a function from the learning rate to an optax transformation, "
+                f"but it failed with {describe(error)}"
+            ) from error
+        # The built-in ones treat each number alone, but this one may take norms.
+        return optax.GradientTransformation(jax.vmap(init), jax.vmap(update)) if self.separate else made

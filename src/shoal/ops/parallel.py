@@ -1,5 +1,8 @@
 """Every exchange between devices. Outside a split computation each function is the identity."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -9,15 +12,36 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from shoal.contracts.types import Tree
+from shoal.ops import trees
 
 AXIS = "device"
+_REPLICATED = ContextVar("replicated", default=False)
 
 
 def _split() -> bool:
-    return AXIS in jax.sharding.get_abstract_mesh().manual_axes
+    return AXIS in jax.sharding.get_abstract_mesh().manual_axes and not _REPLICATED.get()
+
+
+@contextlib.contextmanager
+def replicated() -> Iterator[None]:
+    """In here every device does the whole of the same work, as if it were alone."""
+    outside = _REPLICATED.set(True)
+    try:
+        yield
+    finally:
+        _REPLICATED.reset(outside)
 
 
 def device_count() -> int:
+    """Over how many devices the experience is split.
+
+    Returns:
+        1, except in the `tell` of a `data_parallel` algorithm.
+
+    Example:
+        >>> ops.device_count()
+        1
+    """
     return jax.lax.axis_size(AXIS) if _split() else 1
 
 
@@ -25,8 +49,19 @@ def device_index() -> Any:
     return jax.lax.axis_index(AXIS) if _split() else 0
 
 
-def total(tree: Tree) -> Tree:
-    """The sum over devices, as one exchange however many leaves there are."""
+def sum_over_devices(tree: Tree) -> Tree:
+    """Adds up what each device has worked out from its part of the experience, in one exchange.
+
+    Args:
+        tree: Any pytree of arrays, such as a gradient.
+
+    Returns:
+        The sum, on every device. Except in the `tell` of a `data_parallel` algorithm, that is `tree` itself.
+
+    Example:
+        >>> ops.sum_over_devices({"loss": 2.0})
+        {'loss': 2.0}
+    """
     if not _split():
         return tree
     flat, unravel = ravel_pytree(tree)
@@ -60,3 +95,17 @@ def across_seeds(value: Array) -> Array:
 @across_seeds.def_vmap
 def _across_seeds_rule(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
     return across_seeds(value.max(0) if batched[0] else value), False
+
+
+@custom_vmap
+def where_due(due: Array, new: Tree, old: Tree) -> Tree:
+    """In a loop whose length went through `across_seeds`: `old`, for seeds that needed fewer turns. Else it is free."""
+    return new
+
+
+@where_due.def_vmap
+def _where_due_rule(size: int, batched: list[Any], *arguments: Tree) -> tuple[Tree, Tree]:
+    if not batched[0]:
+        return arguments[1], batched[1]
+    due, new, old = jax.tree.map(lambda x, has: x if has else trees.repeat(x, size), list(arguments), list(batched))
+    return trees.select(due, new, old), jax.tree.map(lambda _: True, new)

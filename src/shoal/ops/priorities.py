@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Tree
 from shoal.ops.frames import Frames
 from shoal.ops.replay import Ring
 
 
+@stored_as("ring", "frames")
 class SequenceReplay(NamedTuple):
     """Each addition is one block of steps from every environment. A sequence is `span` successive blocks of one.
 

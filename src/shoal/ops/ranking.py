@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from shoal.contracts.types import Latest, Mean, Metrics
+
 Fitness = Float[Array, " member"]
 
 
@@ -27,14 +29,66 @@ def selection_weights(fitness: Fitness, ladder: Float[Array, " rank"]) -> Fitnes
 
 
 def elite_weights(fitness: Fitness, elites: int) -> Fitness:
-    """w_k proportional to ln(mu + 0.5) - ln k for the best mu (Chrabaszcz et al. 2018)."""
+    """w_k proportional to ln(mu + 0.5) - ln k for the best mu (Chrabaszcz et al. 2018).
+
+    Args:
+        fitness: Of each member. One that is not finite gets no weight, and ties share theirs.
+        elites: mu.
+
+    Returns:
+        Each member's weight. They sum to one, unless no fitness is finite.
+
+    Example:
+        >>> ops.elite_weights(jnp.array([3.0, jnp.nan, 3.0, 1.0]), elites=2).tolist()
+        [0.5, 0.0, 0.5, 0.0]
+    """
     return selection_weights(fitness, jnp.maximum(0, jnp.log(elites + 0.5) - jnp.log(jnp.arange(1, len(fitness) + 1))))
 
 
 def elite_weights_with(members: Fitness, guests: Fitness, elites: int) -> Fitness:
-    """Weights for members and then guests, when every finite guest is an elite and the best members fill the rest."""
+    """`elite_weights`, when some guests are elites whatever their fitness (Zheng et al. 2025).
+
+    Args:
+        members: Their fitness. The best fill the places that the guests leave.
+        guests: Theirs. One that is not finite takes no place.
+        elites: How many places there are.
+
+    Returns:
+        The weight of each member, and then of each guest.
+
+    Example:
+        >>> ops.elite_weights_with(jnp.array([3.0, 5.0]), jnp.array([-9.0]), elites=1).tolist()
+        [0.0, 0.0, 1.0]
+    """
     order = jnp.argsort(cost(members))
     chosen = jnp.argsort(order) < elites - jnp.isfinite(guests).sum()
     weights = elite_weights(jnp.concatenate([jnp.where(chosen, members, jnp.nan), guests]), elites)
     # A tie may straddle the last place.
     return weights.at[: len(members)].set(by_rank(members, weights[order]))
+
+
+def fitness_metrics(fitness: Fitness) -> Metrics:
+    """What to log of a generation's raw returns, leaving out those that are not finite.
+
+    Args:
+        fitness: Of each member.
+
+    Returns:
+        `fitness_min`, `fitness_mean`, `fitness_max` and `fitness_std`, and `fitness` for a histogram.
+
+    Example:
+        >>> float(ops.fitness_metrics(jnp.array([1.0, jnp.inf, 4.0]))["fitness_max"].total)
+        4.0
+    """
+    finite = jnp.isfinite(fitness)
+    summary = {
+        "min": jnp.min(fitness, where=finite, initial=jnp.inf),
+        "mean": jnp.mean(fitness, where=finite),
+        "max": jnp.max(fitness, where=finite, initial=-jnp.inf),
+        "std": jnp.std(fitness, where=finite),
+    }
+    metrics = {
+        f"fitness_{name}": Mean(jnp.nan_to_num(jnp.where(finite.any(), value, 0)), finite.any())
+        for name, value in summary.items()
+    }
+    return metrics | {"fitness": Latest(fitness)}

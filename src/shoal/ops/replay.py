@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Tree
 from shoal.ops import trees
 
 
+@stored_as("rows", "head", "size", "additions")
 class Ring(NamedTuple):
     """Rows of any pytree. Once it is full, new rows replace the oldest. Inside a compiled loop it changes in place."""
 

@@ -1,19 +1,61 @@
 """Targets for value learning. Index t is the step from observation t to the one after it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from shoal.contracts.types import Tree
+from shoal.contracts.types import Metrics, TimeStep, Tree
 from shoal.ops import trees
+from shoal.ops.distributions import masked
 from shoal.ops.parallel import across_seeds
 
 _SLOPE = 1e-3
 
 
-def advantages(
+def td_target(after: TimeStep, next_value: Float[Array, "*batch agent"], gamma: float) -> Float[Array, "*batch agent"]:
+    """r + gamma (1 - terminated) V(s'). A truncation keeps its future (Pardo et al. 2018).
+
+    Args:
+        after: The time steps that followed, for their `reward` and `terminated`.
+        next_value: The value of each.
+        gamma: The discount factor.
+
+    Returns:
+        The target for each step and agent.
+
+    Example:
+        >>> after = shoal.TimeStep(None, reward=jnp.ones((2, 1)), terminated=jnp.array([False, True]))
+        >>> ops.td_target(after, jnp.full((2, 1), 10.0), gamma=0.5).tolist()
+        [[6.0], [1.0]]
+    """
+    return after.reward + gamma * jnp.where(after.terminated[..., None], 0, next_value)
+
+
+def critic_regression(values: Float[Array, "critic *batch"], target: Float[Array, "*batch"]) -> tuple[Array, Metrics]:
+    """The sum over critics of mean (Q - y)^2. No gradient flows into the target.
+
+    Args:
+        values: Each critic's estimates.
+        target: What they should have been.
+
+    Returns:
+        The loss, and the metrics `critic_N_loss` and `critic_N_value`.
+
+    Example:
+        >>> loss, metrics = ops.critic_regression(jnp.array([[1.0], [5.0]]), jnp.array([2.0]))
+        >>> float(loss), float(metrics["critic_2_loss"])
+        (10.0, 9.0)
+    """
+    losses = [jnp.mean((value - jax.lax.stop_gradient(target)) ** 2) for value in values]
+    metrics = {f"critic_{number}_loss": loss for number, loss in enumerate(losses, 1)}
+    metrics |= {f"critic_{number}_value": value.mean() for number, value in enumerate(values, 1)}
+    return sum(losses, jnp.zeros(())), metrics
+
+
+def gae(
     reward: Float[Array, "time env agent"],
     value: Float[Array, "time env agent"],
     next_value: Float[Array, "time env agent"],
@@ -25,6 +67,23 @@ def advantages(
     """Generalised advantage estimation (Schulman et al. 2016).
 
     delta_t = r_t + gamma (1 - terminated_t) V'_t - V_t, and A_t = delta_t + gamma lambda (1 - done_t) A_{t+1}.
+
+    Args:
+        reward: Of each step.
+        value: Of the observation before each step.
+        next_value: Of the observation after it, as `next_values` gives.
+        terminated: Where nothing more could have been earned.
+        done: Where an episode ended in either way.
+        gamma: The discount factor.
+        lambda_: The decay of the trace.
+
+    Returns:
+        The advantage of each step and agent.
+
+    Example:
+        >>> reward, never = jnp.array([0.0, 1.0]).reshape(2, 1, 1), jnp.zeros((2, 1), bool)
+        >>> ops.gae(reward, 0 * reward, 0 * reward, never, never, gamma=0.5, lambda_=1.0).ravel().tolist()
+        [0.5, 1.0]
     """
     delta = reward + gamma * jnp.where(terminated[..., None], 0, next_value) - value
 
@@ -36,27 +95,45 @@ def advantages(
     return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, done), reverse=True)[1]
 
 
-def successors(
+class _Filling(NamedTuple):
+    values: Tree
+    pending: Bool[Array, "time env"]
+
+
+def next_values(
     values: Tree, truncated: Bool[Array, "time env"], evaluate: Callable[[tuple[Array, Array]], Tree]
 ) -> Tree:
     """For each step, the value of the observation that followed it in the same episode.
 
-    That is the next row of `values`, except after a truncation and after the last row. `evaluate((time, env))`
-    supplies those, for one time in each environment at a call, so the cost grows only with the truncations.
+    That is the next row of `values`, except after a truncation and after the last row. Only those are evaluated, so
+    the cost grows with the truncations and not with the steps.
+
+    Args:
+        values: Of the observation before each step, with axes `time env`.
+        truncated: Where an episode was cut short.
+        evaluate: From indices `(time, env)`, one for each environment, to the values of those steps' `after`.
+
+    Returns:
+        Values like `values`. Those after a termination mean nothing.
+
+    Example:
+        >>> values, truncated = jnp.array([[1], [2], [3]]), jnp.array([[True], [False], [False]])
+        >>> ops.next_values(values, truncated, lambda index: 10 * values[index]).ravel().tolist()
+        [10, 3, 30]
     """
     env = jnp.arange(truncated.shape[1])
 
-    def fill(loop: tuple[Tree, Array]) -> tuple[Tree, Array]:
-        filled, pending = loop
-        index = (pending.argmax(0), env)
-        found = trees.select(pending[index], evaluate(index), trees.take(filled, index))
-        return jax.tree.map(lambda rows, row: rows.at[index].set(row), filled, found), pending.at[index].set(False)
+    def fill(loop: _Filling) -> _Filling:
+        index = (loop.pending.argmax(0), env)
+        found = trees.select(loop.pending[index], evaluate(index), trees.take(loop.values, index))
+        filled = jax.tree.map(lambda rows, row: rows.at[index].set(row), loop.values, found)
+        return _Filling(filled, loop.pending.at[index].set(False))
 
-    shifted = jax.tree.map(lambda rows: jnp.roll(rows, -1, 0), values)
-    return jax.lax.while_loop(lambda loop: across_seeds(loop[1].any()), fill, (shifted, truncated.at[-1].set(True)))[0]
+    start = _Filling(jax.tree.map(lambda rows: jnp.roll(rows, -1, 0), values), truncated.at[-1].set(True))
+    return jax.lax.while_loop(lambda loop: across_seeds(loop.pending.any()), fill, start).values
 
 
-def n_step(
+def n_step_returns(
     reward: Float[Array, "time env agent"],
     next_value: Float[Array, "time env agent"],
     terminated: Bool[Array, "time env"],
@@ -64,7 +141,24 @@ def n_step(
     gamma: float,
     n: int,
 ) -> Float[Array, "time env agent"]:
-    """r_t + ... + gamma^(n-1) r_{t+n-1} + gamma^n V'_{t+n-1}, or fewer steps where the episode or the rows end."""
+    """r_t + ... + gamma^(n-1) r_{t+n-1} + gamma^n V'_{t+n-1}, or fewer steps where the episode or the rows end.
+
+    Args:
+        reward: Of each step.
+        next_value: Of the observation after each step.
+        terminated: Where nothing more could have been earned.
+        truncated: Where an episode was cut short.
+        gamma: The discount factor.
+        n: Rewards in a return before it bootstraps (Sutton and Barto 2018, chapter 7).
+
+    Returns:
+        The return of each step and agent.
+
+    Example:
+        >>> ones, never = jnp.ones((3, 1, 1)), jnp.zeros((3, 1), bool)
+        >>> ops.n_step_returns(ones, 8 * ones, never, never, gamma=0.5, n=2).ravel().tolist()
+        [3.5, 3.5, 5.0]
+    """
     stops = truncated.at[-1].set(True)[..., None]
     future = next_value
     for _ in range(n):
@@ -73,13 +167,70 @@ def n_step(
     return total
 
 
-def compress(x: Array) -> Array:
-    """h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x (Pohlen et al. 2018)."""
+def chosen_values(q_values: Float[Array, "... choice"], action: Int[Array, "..."]) -> Float[Array, "..."]:
+    """Q(s, a) from Q(s, .).
+
+    Args:
+        q_values: With the choices last.
+        action: An index into them.
+
+    Returns:
+        The value of each action.
+
+    Example:
+        >>> ops.chosen_values(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, 0])).tolist()
+        [2.0, 3.0]
+    """
+    return jnp.where(action[..., None] == jnp.arange(q_values.shape[-1]), q_values, 0).sum(-1)
+
+
+def double_q(online: Float[Array, "... choice"], target: Array, mask: Bool[Array, "... choice"]) -> Float[Array, "..."]:
+    """The target network's value of the legal action that the online network prefers (van Hasselt et al. 2016).
+
+    Args:
+        online: The online network's Q-values.
+        target: The target network's.
+        mask: Which actions are legal.
+
+    Returns:
+        One value in place of the last axis.
+
+    Example:
+        >>> float(ops.double_q(jnp.array([1.0, 9.0, 2.0]), jnp.array([30.0, 9.0, 20.0]), jnp.array([1, 0, 1])))
+        20.0
+    """
+    return chosen_values(target, masked(online, mask).argmax(-1))
+
+
+def signed_hyperbolic(x: Array) -> Array:
+    """The value rescaling h(x) = sign(x) (sqrt(|x| + 1) - 1) + 0.001 x (Pohlen et al. 2018).
+
+    Args:
+        x: Values in the reward's units.
+
+    Returns:
+        The rescaled values.
+
+    Example:
+        >>> round(float(ops.signed_hyperbolic(jnp.float32(8))), 3)
+        2.008
+    """
     return x / (jnp.sqrt(jnp.abs(x) + 1) + 1) + _SLOPE * x
 
 
-def expand(y: Array) -> Array:
-    """The inverse of h, arranged so that float32 loses nothing to cancellation."""
+def signed_parabolic(y: Array) -> Array:
+    """The inverse of `signed_hyperbolic`, arranged so that float32 loses nothing to cancellation.
+
+    Args:
+        y: Rescaled values.
+
+    Returns:
+        The values in the reward's units.
+
+    Example:
+        >>> round(float(ops.signed_parabolic(jnp.float32(2.008))), 3)
+        8.0
+    """
     linear = 1 + 2 * _SLOPE
     root = 2 * jnp.abs(y) / (linear + jnp.sqrt(linear**2 + 4 * _SLOPE * jnp.abs(y)))
     return jnp.sign(y) * root * (root + 2)

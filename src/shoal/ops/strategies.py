@@ -1,5 +1,7 @@
 """Search distributions over a flat vector of parameters. Only the canonical one is shoal's; the rest are evosax's."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -7,54 +9,83 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from shoal.contracts.stored import stored_as
 from shoal.ops import ranking
 from shoal.ops.ranking import Fitness
+from shoal.support.errors import UsageError
 
 Vector = Float[Array, " parameter"]
 Population = Float[Array, "member parameter"]
+Sigma = float | Callable[[Array], Array]
+_MOST_CMA_PARAMETERS = 4096
 
 
 class Strategy(Protocol):
-    """It maximises. Its state has a `mean`, a `std` and a `generation_counter`."""
+    """A search distribution, which maximises. Its state has a `mean`, a `std` and a `generation_counter`.
 
-    def init(self, key: Array, mean: Vector) -> Any: ...
+    A fitness that is not finite ranks last, and tied members share their weights.
 
-    def ask(self, key: Array, state: Any) -> tuple[Population, Any]: ...
+    Example:
+        >>> strategy: ops.Strategy = ops.CanonicalES(population=64, elites=8, sigma=0.5)
+        >>> members, state = strategy.ask(key, strategy.init(key, jnp.zeros(1)))
+        >>> bool(strategy.tell(key, state, members, fitness=members[:, 0]).mean > 0.5)
+        True
+    """
 
-    def tell(self, key: Array, state: Any, population: Population, fitness: Fitness) -> Any: ...
+    def init(self, key: Array, mean: Vector) -> Any:
+        """The state of a search around `mean`."""
+
+    def ask(self, key: Array, state: Any) -> tuple[Population, Any]:
+        """A generation's members, and the state."""
+
+    def tell(self, key: Array, state: Any, population: Population, fitness: Fitness) -> Any:
+        """The state once it has learnt from the members' fitness."""
 
 
-def scheduled_sigma(settings: Any, generation: Array) -> Array:
-    if settings.sigma_final is None:
-        return jnp.float32(settings.sigma)
-    remaining = settings.sigma_decay ** jnp.float32(generation)
-    return settings.sigma_final + remaining * (settings.sigma - settings.sigma_final)
+def _sigma_at(sigma: Sigma, generation: Array) -> Array:
+    return sigma(generation) if callable(sigma) else jnp.float32(sigma)
 
 
+@stored_as("mean", "std", "generation_counter")
 class CanonicalState(NamedTuple):
     mean: Vector
     std: Array
     generation_counter: Array
 
 
-class Canonical:
-    """x_i = m + sigma e_i, then m += sum_k w_k (x_(k) - m) over the best mu (Chrabaszcz et al. 2018)."""
+@dataclass(frozen=True)
+class CanonicalES(Strategy):
+    """x_i = m + sigma e_i, then m += sum_k w_k (x_(k) - m) over the best mu (Chrabaszcz et al. 2018).
 
-    def __init__(self, settings: Any) -> None:
-        self._settings = settings
+    Args:
+        population: Members in each generation.
+        elites: mu.
+        sigma: The members' deviation, or a function from the generation to it.
+        mirrored: Sample in pairs, m + e and m - e.
+
+    Example:
+        >>> strategy = ops.CanonicalES(population=2, elites=1, sigma=0.1)
+        >>> state = strategy.init(key, jnp.zeros(1))
+        >>> strategy.tell(key, state, jnp.array([[1.0], [2.0]]), fitness=jnp.array([0.0, 5.0])).mean.tolist()
+        [2.0]
+    """
+
+    population: int
+    elites: int
+    sigma: Sigma
+    mirrored: bool = False
 
     def init(self, key: Array, mean: Vector) -> CanonicalState:
-        return CanonicalState(mean, jnp.float32(self._settings.sigma), jnp.int32(0))
+        return CanonicalState(mean, _sigma_at(self.sigma, jnp.int32(0)), jnp.int32(0))
 
     def ask(self, key: Array, state: CanonicalState) -> tuple[Population, CanonicalState]:
-        settings = self._settings
-        noise = jax.random.normal(key, (settings.population // (1 + settings.mirrored), len(state.mean)))
-        noise = jnp.concatenate([noise, -noise]) if settings.mirrored else noise
-        sigma = scheduled_sigma(settings, state.generation_counter)
+        noise = jax.random.normal(key, (self.population // (1 + self.mirrored), len(state.mean)))
+        noise = jnp.concatenate([noise, -noise]) if self.mirrored else noise
+        sigma = _sigma_at(self.sigma, state.generation_counter)
         return state.mean + sigma * noise, state._replace(std=sigma)
 
     def tell(self, key: Array, state: CanonicalState, population: Population, fitness: Fitness) -> CanonicalState:
-        return self.move(state, population, ranking.elite_weights(fitness, self._settings.elites))
+        return self.move(state, population, ranking.elite_weights(fitness, self.elites))
 
     def move(self, state: CanonicalState, individuals: Population, weights: Fitness) -> CanonicalState:
         """The update for any individuals, so outside ones can be injected beside those that were asked for."""
@@ -62,103 +93,128 @@ class Canonical:
         return state._replace(mean=state.mean + step, generation_counter=state.generation_counter + weights.any())
 
 
-class _Evosax:
+class _Evosax(Strategy):
     """Fitness is shaped here, where ties and failures are handled, and evosax takes the result as it is."""
 
-    def __init__(self, settings: Any, size: int) -> None:
+    _adapts_sigma = False
+
+    def __init__(self, name: str, population: int, size: int, sigma: Sigma, *arguments: Any) -> None:
         from evosax import algorithms  # Slow to import, and canonical ES does without it.
 
-        self._settings, self._size = settings, size
-        self._strategy = self.build(algorithms, settings.population, jnp.zeros(size))
+        self._sigma = sigma
+        self._strategy = getattr(algorithms, name)(population, jnp.zeros(size), *arguments)
         self._strategy.fitness_shaping_fn = lambda population, shaped, state, params: shaped
         self._params = self._strategy.default_params
 
-    def build(self, algorithms: Any, population: int, solution: Vector) -> Any:
-        raise NotImplementedError
-
-    def sigma(self, state: Any) -> Array:
-        return scheduled_sigma(self._settings, state.generation_counter)
-
-    def shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
+    def _shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
         """What evosax is told, and with which parameters. Unless they are weights, it minimises these numbers."""
         raise NotImplementedError
 
     def init(self, key: Array, mean: Vector) -> Any:
-        return self._strategy.init(key, mean, self._params).replace(std=jnp.float32(self._settings.sigma))
+        return self._strategy.init(key, mean, self._params).replace(std=_sigma_at(self._sigma, jnp.int32(0)))
 
     def ask(self, key: Array, state: Any) -> tuple[Population, Any]:
-        return self._strategy.ask(key, state.replace(std=self.sigma(state)), self._params)
+        if not self._adapts_sigma:
+            state = state.replace(std=_sigma_at(self._sigma, state.generation_counter))
+        return self._strategy.ask(key, state, self._params)
 
     def tell(self, key: Array, state: Any, population: Population, fitness: Fitness) -> Any:
-        shaped, params = self.shape(fitness)
-        return self._strategy.tell(key, population, shaped, state, params)[0].replace(**self.kept(state))
-
-    def kept(self, state: Any) -> dict[str, Any]:
-        """What evosax's own schedule must not overwrite."""
-        return {"std": state.std}
-
-
-def _adam(settings: Any) -> optax.GradientTransformation:
-    """The decay is decoupled. As part of the gradient, Adam would rescale it and erase the network on a plateau."""
-    return optax.adamw(settings.lr, weight_decay=settings.weight_decay)
+        shaped, params = self._shape(fitness)
+        told, _ = self._strategy.tell(key, population, shaped, state, params)
+        return told if self._adapts_sigma else told.replace(std=state.std)  # evosax has a schedule of its own.
 
 
 class OpenES(_Evosax):
-    """Salimans et al. 2017, with centred ranks."""
+    """The gradient estimate of Salimans et al. 2017, with centred ranks.
 
-    def build(self, algorithms: Any, population: int, solution: Vector) -> Any:
-        return algorithms.Open_ES(population, solution, self._settings.mirrored, _adam(self._settings))
+    Args:
+        population: Members in each generation, an even number.
+        size: Parameters in a member.
+        sigma: The members' deviation, or a function from the generation to it.
+        optimiser: An optax transformation that follows the estimate.
+        mirrored: Sample in pairs, m + e and m - e.
 
-    def shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
+    Example:
+        >>> strategy = ops.OpenES(population=8, size=1, sigma=0.1, optimiser=optax.adam(0.5))
+        >>> members, state = strategy.ask(key, strategy.init(key, jnp.zeros(1)))
+        >>> round(float(strategy.tell(key, state, members, fitness=members[:, 0]).mean[0]), 2)
+        0.5
+    """
+
+    def __init__(
+        self, population: int, size: int, sigma: Sigma, optimiser: optax.GradientTransformation, mirrored: bool = True
+    ) -> None:
+        super().__init__("Open_ES", population, size, sigma, mirrored, optimiser)
+
+    def _shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
         # Whole and half numbers sum exactly, so a full tie gives exact zeros. Adam would blow up any residue.
         ranks = ranking.by_rank(fitness, jnp.arange(len(fitness)) - (len(fitness) - 1) / 2)
         return ranks / (len(fitness) - 1), self._params
 
 
 class ARS(_Evosax):
-    """Augmented random search (Mania et al. 2018), which uses the returns of the best `elites` directions."""
+    """Augmented random search (Mania et al. 2018), which uses the returns of the best directions.
 
-    def build(self, algorithms: Any, population: int, solution: Vector) -> Any:
-        strategy = algorithms.ARS(population, solution, _adam(self._settings))
-        strategy.elite_ratio = (2 * self._settings.elites + 0.5) / population  # It rounds the number of pairs down.
-        return strategy
+    Args:
+        population: Members in each generation, two for each direction.
+        size: Parameters in a member.
+        elites: How many directions the update uses.
+        sigma: The members' deviation, or a function from the generation to it.
+        optimiser: An optax transformation that follows the estimate.
 
-    def shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
+    Example:
+        >>> strategy = ops.ARS(population=8, size=1, elites=2, sigma=0.1, optimiser=optax.adam(0.5))
+        >>> members, state = strategy.ask(key, strategy.init(key, jnp.zeros(1)))
+        >>> round(float(strategy.tell(key, state, members, fitness=members[:, 0]).mean[0]), 2)
+        0.5
+    """
+
+    def __init__(
+        self, population: int, size: int, elites: int, sigma: Sigma, optimiser: optax.GradientTransformation
+    ) -> None:
+        super().__init__("ARS", population, size, sigma, optimiser)
+        self._strategy.elite_ratio = (2 * elites + 0.5) / population  # It rounds the number of pairs down.
+
+    def _shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
         finite = jnp.isfinite(fitness)
         below_all = jnp.min(fitness, where=finite, initial=jnp.inf) - jnp.std(fitness, where=finite) - 1e-3
         return -jnp.where(finite, fitness, below_all), self._params
 
 
-class CMA(_Evosax):
-    """CMA-ES (Hansen 2016), or with a diagonal covariance sep-CMA-ES (Ros and Hansen 2008). It adapts its own sigma."""
+class CMAES(_Evosax):
+    """Covariance matrix adaptation (Hansen 2016).
 
-    def build(self, algorithms: Any, population: int, solution: Vector) -> Any:
-        kind = algorithms.CMA_ES if self._settings.strategy == "cma_es" else algorithms.Sep_CMA_ES
-        return kind(population, solution)
+    Args:
+        population: Members in each generation, at least 4.
+        size: Parameters in a member: at most 4,096, unless the covariance is diagonal.
+        sigma: The deviation that it starts from. It adapts its own.
+        diagonal: Keep only the diagonal of the covariance: sep-CMA-ES (Ros and Hansen 2008).
 
-    def sigma(self, state: Any) -> Array:
-        return state.std
+    Example:
+        >>> strategy = ops.CMAES(population=16, size=2, sigma=1.0, diagonal=True)
+        >>> members, state = strategy.ask(key, strategy.init(key, jnp.zeros(2)))
+        >>> bool(strategy.tell(key, state, members, fitness=members[:, 0]).mean[0] > 0)
+        True
+    """
 
-    def shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
+    _adapts_sigma = True
+
+    def __init__(self, population: int, size: int, sigma: float, diagonal: bool = False) -> None:
+        if size > _MOST_CMA_PARAMETERS and not diagonal:
+            raise UsageError(
+                f"This network has {size:,} parameters, and cma_es can decompose the covariance of at most "
+                f"{_MOST_CMA_PARAMETERS:,}. Use sep_cma_es, or a smaller net.hidden."
+            )
+        super().__init__("Sep_CMA_ES" if diagonal else "CMA_ES", population, size, sigma)
+        self._size, self._diagonal = size, diagonal
+
+    def _shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
         """Ties spread the weights, so the effective number of parents follows them. Otherwise sigma would collapse."""
         params = self._params
         positive = ranking.selection_weights(fitness, jnp.maximum(params.weights, 0))
         weights = jnp.where(positive > 0, positive, ranking.by_rank(fitness, jnp.minimum(params.weights, 0)))
         # A diagonal can learn (n + 2) / 3 times as fast as a full covariance, which evosax does not allow for.
-        faster = (
-            1
-            if self._settings.strategy == "cma_es"
-            else jnp.minimum((self._size + 2) / 3, 1 / (params.c_1 + params.c_mu))
-        )
+        faster = jnp.minimum((self._size + 2) / 3, 1 / (params.c_1 + params.c_mu)) if self._diagonal else 1
         return weights, params.replace(
             weights=weights, mu_eff=1 / (positive**2).sum(), c_1=faster * params.c_1, c_mu=faster * params.c_mu
         )
-
-    def kept(self, state: Any) -> dict[str, Any]:
-        return {}
-
-
-def make(settings: Any, size: int) -> Strategy:
-    if settings.strategy == "canonical":
-        return Canonical(settings)
-    return {"openes": OpenES, "ars": ARS, "cma_es": CMA, "sep_cma_es": CMA}[settings.strategy](settings, size)

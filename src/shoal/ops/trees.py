@@ -1,17 +1,156 @@
-"""Indexing and selection, applied to every leaf of a pytree."""
+"""Indexing and selection, applied to every leaf of a pytree.
+
+Example:
+    >>> ops.trees.take({"a": jnp.arange(3), "b": jnp.ones((3, 2))}, 1)["b"].shape
+    (2,)
+"""
 
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
 
 from shoal.contracts.types import Tree
 
+__all__ = ["flatten", "merge_axes", "repeat", "select", "stack", "take", "unflatten", "zeros"]
+
 
 def take(tree: Tree, index: Any) -> Tree:
+    """Indexes every leaf.
+
+    Args:
+        tree: Any pytree of arrays.
+        index: Whatever can stand in square brackets. `None` adds a leading axis.
+
+    Returns:
+        A tree of `leaf[index]`.
+
+    Example:
+        >>> ops.trees.take(steps, 0).first.shape
+        (2,)
+    """
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def select(flags: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    """Chooses between two trees, entry by entry.
+
+    Args:
+        flags: Booleans, with the leading axes of every leaf or with none.
+        chosen: Where they are true.
+        otherwise: Where they are false.
+
+    Returns:
+        A tree like both.
+
+    Example:
+        >>> ops.trees.select(jnp.array([True, False]), jnp.ones((2, 2)), jnp.zeros((2, 2))).tolist()
+        [[1.0, 1.0], [0.0, 0.0]]
+    """
+    return jax.tree.map(lambda a, b: jnp.where(align(flags, a), a, b), chosen, otherwise)
+
+
+def merge_axes(tree: Tree, count: int) -> Tree:
+    """Joins leading axes into one.
+
+    Args:
+        tree: Any pytree of arrays.
+        count: How many axes.
+
+    Returns:
+        The reshaped tree.
+
+    Example:
+        >>> ops.trees.merge_axes(steps, 2).first.shape
+        (8,)
+    """
+    return jax.tree.map(lambda leaf: leaf.reshape(math.prod(leaf.shape[:count]), *leaf.shape[count:]), tree)
+
+
+def repeat(tree: Tree, count: int) -> Tree:
+    """Adds a leading axis of copies.
+
+    Args:
+        tree: Any pytree of arrays.
+        count: How many copies.
+
+    Returns:
+        The tree with that axis.
+
+    Example:
+        >>> ops.trees.repeat({"a": jnp.zeros(2)}, 3)["a"].shape
+        (3, 2)
+    """
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), tree)
+
+
+def stack(trees: list[Tree]) -> Tree:
+    """Joins trees along a new leading axis.
+
+    Args:
+        trees: Of one structure and shape.
+
+    Returns:
+        One tree.
+
+    Example:
+        >>> ops.trees.stack([{"a": 1}, {"a": 2}])["a"].tolist()
+        [1, 2]
+    """
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+def zeros(shapes: Tree, leading: tuple[int, ...] = ()) -> Tree:
+    """Arrays of zeros.
+
+    Args:
+        shapes: A pytree whose leaves have a `shape` and a `dtype`, such as `spec.observation`.
+        leading: Axes to put before those.
+
+    Returns:
+        A tree of arrays.
+
+    Example:
+        >>> ops.trees.zeros(spec.observation, (5,)).shape
+        (5, 3)
+    """
+    return jax.tree.map(lambda leaf: jnp.zeros(leading + tuple(leaf.shape), leaf.dtype), shapes)
+
+
+def flatten(tree: Tree) -> Float[Array, " parameter"]:
+    """All the numbers of a tree as one vector.
+
+    Args:
+        tree: Any pytree of arrays.
+
+    Returns:
+        The vector.
+
+    Example:
+        >>> ops.trees.flatten({"a": jnp.ones((1, 2)), "b": jnp.zeros(1)}).tolist()
+        [1.0, 1.0, 0.0]
+    """
+    return ravel_pytree(tree)[0]
+
+
+def unflatten(vector: Float[Array, " parameter"], shapes: Tree) -> Tree:
+    """The inverse of `flatten`.
+
+    Args:
+        vector: The numbers.
+        shapes: A tree like the one that they came from, or its shapes.
+
+    Returns:
+        The tree.
+
+    Example:
+        >>> ops.trees.unflatten(jnp.arange(3.0), {"a": jnp.ones((1, 2)), "b": jnp.zeros(1)})["b"].tolist()
+        [2.0]
+    """
+    return ravel_pytree(zeros(shapes))[1](vector)
 
 
 def align(flags: Array, like: Array) -> Array:
@@ -19,26 +158,8 @@ def align(flags: Array, like: Array) -> Array:
     return jnp.reshape(flags, jnp.shape(flags) + (1,) * (jnp.ndim(like) - jnp.ndim(flags)))
 
 
-def select(flags: Array, chosen: Tree, otherwise: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(align(flags, a), a, b), chosen, otherwise)
-
-
-def merge_axes(tree: Tree, count: int) -> Tree:
-    """Joins the first `count` axes into one."""
-    return jax.tree.map(lambda leaf: leaf.reshape(math.prod(leaf.shape[:count]), *leaf.shape[count:]), tree)
-
-
 def split_axis(tree: Tree, shape: tuple[int, ...]) -> Tree:
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), tree)
-
-
-def repeat(tree: Tree, count: int) -> Tree:
-    """Adds a leading axis of `count` copies."""
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *jnp.shape(leaf))), tree)
-
-
-def zeros(shapes: Tree, leading: tuple[int, ...] = ()) -> Tree:
-    return jax.tree.map(lambda leaf: jnp.zeros(leading + tuple(leaf.shape), leaf.dtype), shapes)
 
 
 def cast_like(tree: Tree, shapes: Tree) -> Tree:

@@ -7,7 +7,9 @@ import pydantic
 from pydantic.fields import FieldInfo
 
 from shoal.settings import syntax
-from shoal.settings.sections import AlgoSettings, Config, Section
+from shoal.settings.algo import AlgoSettings
+from shoal.settings.fields import Section
+from shoal.settings.sections import Config
 from shoal.support.errors import UsageError, unknown
 
 
@@ -35,6 +37,15 @@ def validate(flat: dict[str, Any], algo: type[AlgoSettings]) -> Config:
             raise unknown("setting", key, known, remedy)
     nested = syntax.nest({key: value for key, value in flat.items() if key in known or key.startswith("env.")})
     return checked(Config, nested | {"algo": checked(algo, nested.get("algo", {}), "algo.")}, "")
+
+
+def updated(section: Any, changes: dict[str, Any], prefix: str = "") -> Any:
+    """A `Config`, or a section of one, with other values for some dotted keys."""
+    values = dict(section)
+    for name, change in syntax.nest(changes).items():
+        inner = isinstance(values.get(name), Section)
+        values[name] = updated(values[name], change, f"{name}.") if inner else change
+    return checked(type(section), values, prefix)
 
 
 def checked(section: Any, values: dict[str, Any], prefix: str) -> Any:

@@ -1,56 +1,19 @@
 """Every setting outside `algo.*`, declared once with its type, default, range and meaning."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
+from pydantic import ConfigDict, Field, SerializeAsAny
 
+from shoal.settings.algo import AlgoSettings
+from shoal.settings.fields import Code, Count, NamesCode, Positive, Section, StepCount, Whole
 
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-_NUMBER = BeforeValidator(_not_a_flag)
-TRACED = "traced"
 MOST_EPISODES = 10**7
 CONVENTIONS = 2
 """The present value of the setting `conventions`."""
 
-Count = Annotated[int, Field(ge=1, lt=2**31), _NUMBER]
-Whole = Annotated[int, Field(ge=0, lt=2**31), _NUMBER]
-StepCount = Annotated[int, Field(ge=1, lt=2**53), _NUMBER]
-Horizon = Annotated[int, Field(ge=0, lt=2**53), _NUMBER, TRACED]
-"""A number of steps that compiled code compares with the clock. Like every float setting, it is a traced value."""
-Positive = Annotated[float, Field(gt=0), _NUMBER]
-NonNegative = Annotated[float, Field(ge=0), _NUMBER]
-Fraction = Annotated[float, Field(ge=0, le=1), _NUMBER]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        coerce_numbers_to_str=True,
-        defer_build=True,
-    )
-
-
-class AlgoSettings(Section):
-    """The `algo.*` settings that every algorithm has. An algorithm subclasses this to add its own."""
-
-    share_parameters: bool = True
-    """One set of parameters for the whole team, rather than one for each agent."""
-    agent_id: bool = True
-    """Give each agent of a team its one-hot index as an input."""
-    normalise_observations: bool = False
-    """Standardise observations by running statistics, which are saved with the policy."""
-
 
 class NetSettings(Section):
-    encoder: str = "mlp"
+    encoder: Annotated[str, NamesCode(("mlp", "cnn"))] = "mlp"
     """`mlp` flattens the observation, `cnn` convolves its images, and `file.py:Name` is your own Flax module."""
     channels: tuple[Count, ...] = (16, 32)
     """Channels of each 3 x 3 convolution of the `cnn` encoder."""
@@ -58,8 +21,8 @@ class NetSettings(Section):
     """For `cnn`, the axis of an image's height: 0 if channels come last, 1 if first. Default: judged by its shape."""
     hidden: tuple[Count, ...] = (64, 64)
     """Widths of the layers after the encoder and before the core."""
-    core: Literal["none", "gru", "lstm"] = "none"
-    """The recurrent core."""
+    core: Annotated[str, NamesCode(("none", "gru", "lstm"))] = "none"
+    """The recurrent core. `file.py:Name` is your own Flax `RNNCellBase`, built with `features=net.core_size`."""
     core_size: Count = 64
     """Width of the core."""
     post: tuple[Count, ...] = ()
@@ -122,10 +85,20 @@ class InitSettings(Section):
 
 
 class Config(Section):
-    algorithm: str
+    """All the settings of a run, validated. A dotted key is a path of attributes, and docs/settings.md lists them.
+
+    Example:
+        >>> config = shoal.make_algorithm("ppo", "gymnax/CartPole-v1", {"net.hidden": [8]}).config
+        >>> isinstance(config, shoal.settings.Config), config.net.hidden, config.algo.gamma
+        (True, (8,), 0.99)
+    """
+
+    algorithm: Code
     """A name from `shoal list`, or your own as `file.py:name`."""
     environment: str
     """`suite/name`, or your own factory as `file.py:name` or `module:name`."""
+    preset: str | None = None
+    """For your own algorithm: start from this built-in's settings and tuned values."""
     label: str | None = None
     """A name for this condition in reports."""
     tuned: bool = True

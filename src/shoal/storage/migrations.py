@@ -3,15 +3,25 @@
 import re
 from typing import Any
 
+from shoal.support import imports
+
 
 def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     """The settings that came after this format, at the values that keep the behaviour of a run with `stored`."""
     implied: dict[str, Any] = {}
     if version < 2:
         implied |= {"conventions": 1, "eval.info": [], "non_finite": "stop"}
+        implied |= {"preset": None} | _optimiser(stored)
         implied |= {"matmul_precision": "default", "deterministic_kernels": False}
         implied |= {f"{net}.image_axis": 0 for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"}
     return implied
+
+
+def _optimiser(stored: dict[str, Any]) -> dict[str, Any]:
+    """A user's own algorithm may have a learning rate without this setting."""
+    if "algo.lr" not in stored or imports.is_reference(str(stored.get("algorithm"))):
+        return {}
+    return {"algo.optimiser": "adamw" if "algo.strategy" in stored else "adam"}
 
 
 def checkpoint_notes(stored: dict[str, Any]) -> dict[str, Any]:

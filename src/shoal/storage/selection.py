@@ -20,11 +20,21 @@ def improves(evaluation: dict[str, Any], best: dict[str, Any] | None) -> bool:
     return best is None or _rank(evaluation["score"]) >= _rank(best["score"])
 
 
+def _group(name: str) -> str:
+    """Policies called `NAME:N` make up the group `NAME`."""
+    return name.partition(":")[0]
+
+
+def choices(names: list[str]) -> list[str]:
+    """Every policy, and every group of them."""
+    return sorted({*names, *map(_group, names)})
+
+
 def choose_policy(wanted: str | None, names: list[str], scores: dict[str, float | None]) -> str:
     """The policy called `wanted`, or the best of the group `wanted:N`, or with `None` the best of all."""
-    candidates = [name for name in names if wanted in (None, name, name.partition(":")[0])]
+    candidates = [name for name in names if wanted in (None, name, _group(name))]
     if not candidates:
-        raise unknown("policy", wanted, sorted({*names, *(name.partition(":")[0] for name in names)}))
+        raise unknown("policy", wanted, choices(names))
     return max(sorted(candidates), key=lambda name: _rank(scores.get(name)))
 
 

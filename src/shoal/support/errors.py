@@ -6,11 +6,28 @@ from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """The user's mistake. The message names the cause and the remedy."""
+    """The user's mistake. The message names the cause and the remedy, and a command exits with status 2.
+
+    Example:
+        >>> try:
+        ...     shoal.train("pop", "gymnax/CartPole-v1")
+        ... except shoal.UsageError as error:
+        ...     print(str(error)[:24])
+        Unknown algorithm 'pop'.
+    """
 
 
 class TrainingError(RuntimeError):
-    """Work that started well could not go on: a non-finite loss, a failing environment, a full disk."""
+    """Work that started well could not go on: a non-finite loss, a failing environment, a full disk.
+
+    The last checkpoint stays, and a command exits with status 1.
+
+    Example:
+        >>> try:
+        ...     result = shoal.resume(run)
+        ... except shoal.TrainingError:
+        ...     policy = shoal.load(run, "best")
+    """
 
 
 class Diverged(TrainingError):

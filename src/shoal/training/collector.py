@@ -15,6 +15,7 @@ from shoal.contracts.types import (
     Control,
     EnvSpec,
     Episodes,
+    InfoRequest,
     Moments,
     Policy,
     TimeStep,
@@ -44,11 +45,12 @@ class Collector(Protocol):
 
     def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes: ...
 
-    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
+    def play(
+        self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
+    ) -> Iterator[Transition]:
         """Consecutive stretches of one episode in each slot. Rows are valid in `wanted` slots, until their end.
 
-        With a true `watch`, Python environments report their info, their timings, and what an observer sees. If it
-        is a `LastInfo`, they report only those keys.
+        A JAX environment always gives its info, and a Python one gives what `request` asks for.
         """
 
     def restart(self) -> None:
@@ -83,13 +85,22 @@ def act(
     )
 
 
+def blank_timestep(spec: EnvSpec) -> TimeStep:
+    """For calls whose shapes are all that matters."""
+    agents, no = spec.num_agents, jnp.zeros((), bool)
+    observation, global_state = trees.zeros(spec.observation, (agents,)), trees.zeros(spec.global_state)
+    return TimeStep(
+        observation, jnp.zeros(agents), no, no, jnp.ones(agents, bool), jnp.asarray(spec.full_mask), global_state
+    )
+
+
 def finite(tree: Tree, batch: tuple[int, ...], xp: Any = jnp) -> Bool[Array, "*batch"]:
     """For each entry of the leading axes, whether every float in it is finite."""
-    sound = xp.ones(batch, bool)
+    flags = xp.ones(batch, bool)
     for leaf in jax.tree.leaves(tree):
         if jnp.issubdtype(leaf.dtype, jnp.floating):
-            sound &= xp.isfinite(leaf).reshape(*batch, -1).all(-1)
-    return sound
+            flags &= xp.isfinite(leaf).reshape(*batch, -1).all(-1)
+    return flags
 
 
 def from_environment(step: Transition) -> Tree:
@@ -97,12 +108,12 @@ def from_environment(step: Transition) -> Tree:
     return [(timestep.observation, timestep.global_state, timestep.reward) for timestep in (step.before, step.after)]
 
 
-def sound(step: Transition, xp: Any = jnp) -> Bool[Array, " env"]:
+def is_finite(step: Transition, xp: Any = jnp) -> Bool[Array, " env"]:
     return finite((from_environment(step), step.action), step.first.shape, xp)
 
 
 def without_non_finite(step: Transition, xp: Any = jnp) -> Transition:
-    """Where the environment gave NaN or inf, the episode is cut at its last sound observation, and `dropped` is set."""
+    """Where the environment gave NaN or inf, the episode is cut at the observation before, and `dropped` is set."""
     dropped = ~finite(from_environment(step), step.first.shape, xp)
 
     def where_dropped(instead: Any, leaf: Any) -> Any:
@@ -148,17 +159,19 @@ class Totals(NamedTuple):
 
     @classmethod
     def start(cls, spec: EnvSpec, count: int, moments: bool) -> "Totals":
-        empty = trees.repeat(normalisation.empty(spec.observation), count) if moments else None
+        empty = trees.repeat(normalisation.empty_moments(spec.observation), count) if moments else None
         stuck = None if isinstance(spec.action, Box) else jnp.zeros(count, bool)
         return cls(jnp.ones(count, bool), jnp.zeros(count), jnp.zeros(count, jnp.int32), empty, stuck)
 
     def add(self, step: Transition) -> "Totals":
-        healthy = sound(step)
+        healthy = is_finite(step)
         rewards = jnp.where(healthy, self.rewards + step.after.reward.sum(-1), jnp.nan)
         moments = self.moments
         if moments is not None:
             real = step.before.alive & self.running[:, None]
-            moments = jax.vmap(normalisation.absorb)(moments, step.before.observation, real)
+            moments = jax.vmap(normalisation.merge)(
+                moments, jax.vmap(normalisation.measure)(step.before.observation, real)
+            )
         return Totals(
             self.running & healthy & ~step.after.done,
             jnp.where(self.running, rewards, self.rewards),

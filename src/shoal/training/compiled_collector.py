@@ -11,7 +11,18 @@ import numpy as np
 from jaxtyping import Array
 
 from shoal.contracts.stored import stored_as
-from shoal.contracts.types import Behaviour, Carry, Episodes, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
+from shoal.contracts.types import (
+    Behaviour,
+    Carry,
+    Episodes,
+    InfoRequest,
+    PerEnv,
+    Policy,
+    TimeStep,
+    Transition,
+    Tree,
+    WholeEpisodes,
+)
 from shoal.ops import parallel, trees
 from shoal.training import collector, keys
 from shoal.training.collector import Totals
@@ -49,6 +60,36 @@ class _Stream(NamedTuple):
     key: Array
 
 
+class _Playing(NamedTuple):
+    episode: _Episode
+    carry: Carry
+
+
+class _Generation(NamedTuple):
+    playing: _Playing
+    totals: Totals
+    kept: Transition | None
+
+
+def without_suite_state(environments: PerEnv) -> PerEnv:
+    """What `CompiledCollector.init` gave, less the part whose form is the environment's own."""
+    stream = environments.value
+    return PerEnv(stream._replace(episode=stream.episode._replace(state=None), spare=stream.spare._replace(state=None)))
+
+
+def restarted(environments: PerEnv, shapes: PerEnv) -> PerEnv:
+    """The inverse, in which every episode has ended. Each environment goes on to its next start."""
+    stream = environments.value
+    blank = stream.episode._replace(
+        state=jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes.value.episode.state)
+    )
+    return PerEnv(
+        stream._replace(
+            episode=blank, spare=blank, ended=np.ones_like(stream.ended), has_spare=np.zeros_like(stream.ended)
+        )
+    )
+
+
 class CompiledCollector:
     compiled = True
     width = 32
@@ -58,7 +99,7 @@ class CompiledCollector:
         self.spec = env.spec
         self._env, self._policy, self._drops = env, policy, drops
         self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
-        self._begin = Program(lambda key: (self._reset(key, info=True), self._fresh_carry(self.width)))
+        self._begin = Program(lambda key: _Playing(self._reset(key, info=True), self._fresh_carry(self.width)))
         self._stretch = Program(self._play_stretch)
 
     def init(self, key: Array, count: int) -> PerEnv:
@@ -75,7 +116,7 @@ class CompiledCollector:
 
         def step(stream: _Stream, _: None) -> tuple[_Stream, Transition]:
             stream = self._renew(stream)
-            (episode, carry), transition = self._step((stream.episode, stream.carry), behaviour)
+            (episode, carry), transition = self._step(_Playing(stream.episode, stream.carry), behaviour)
             transition = collector.without_non_finite(transition) if self._drops else transition
             return stream._replace(episode=episode, carry=carry, ended=transition.after.done), transition
 
@@ -88,32 +129,34 @@ class CompiledCollector:
         by_member = trees.split_axis(
             (control, keys.each(key, collector.starts(behaviour, rollout))), (rollout.members, rollout.each)
         )
-        weights, by_member = parallel.local((behaviour.weights, by_member))
-        members = len(by_member[1])
-        control, key = trees.merge_axes(by_member, 2)
+        weights, (control, key) = parallel.local((behaviour.weights, by_member))
+        members = len(key)
+        control, key = trees.merge_axes((control, key), 2)
 
-        def step(playing: tuple[_Episode, Carry]) -> tuple[tuple[_Episode, Carry], Transition]:
+        def step(playing: _Playing) -> tuple[_Playing, Transition]:
             return self._step(playing, Behaviour(weights, control), members)
 
-        def advance(loop: Any) -> Any:
-            playing, totals, kept = loop
-            time = playing[0].time[0]
+        def advance(generation: _Generation) -> _Generation:
+            playing, totals, kept = generation
+            time = playing.episode.time[0]
             playing, transition = step(playing)
             if kept is not None:
                 kept = jax.tree.map(
                     lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, time, 0), kept, transition
                 )
-            return playing, totals.add(transition), kept
+            return _Generation(playing, totals.add(transition), kept)
 
-        playing = (self._reset(key), self._fresh_carry(len(key)))
+        playing = _Playing(self._reset(key), self._fresh_carry(len(key)))
         kept = trees.zeros(jax.eval_shape(step, playing)[1], (self.spec.time_limit,)) if rollout.transitions else None
-        start = (playing, Totals.start(self.spec, len(key), rollout.moments), kept)
-        _, totals, kept = jax.lax.while_loop(lambda loop: loop[1].running.any(), advance, start)
+        start = _Generation(playing, Totals.start(self.spec, len(key), rollout.moments), kept)
+        _, totals, kept = jax.lax.while_loop(lambda generation: generation.totals.running.any(), advance, start)
         totals = trees.take(parallel.gathered(totals), slice(count))
         kept = trees.take(parallel.gathered(kept, axis=1), (slice(None), slice(count)))
         return totals.outcome(self.spec, kept)
 
-    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
+    def play(
+        self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
+    ) -> Iterator[Transition]:
         return self._play(behaviour, seeds, itertools.repeat(np.full(self._noise_shape, -1, np.float32)))
 
     def play_at_random(self, behaviour: Behaviour) -> Iterator[Transition]:
@@ -134,9 +177,9 @@ class CompiledCollector:
     def close(self) -> None:
         """Nothing is held."""
 
-    def _play_stretch(self, playing: tuple[_Episode, Carry], behaviour: Behaviour, uniform: Array) -> Any:
+    def _play_stretch(self, playing: _Playing, behaviour: Behaviour, uniform: Array) -> Any:
         limit = self.spec.time_limit
-        step_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(playing[0].timestep))
+        step_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(playing.episode.timestep))
         longest = max(1, min(_LONGEST_STRETCH, _MOST_STRETCH_BYTES // step_bytes))
         length = math.ceil(limit / math.ceil(limit / longest))  # So that little is played past the limit.
         return jax.lax.scan(lambda playing, row: self._step(playing, behaviour, uniform=row), playing, uniform[:length])
@@ -163,8 +206,8 @@ class CompiledCollector:
         )
 
     def _step(
-        self, playing: tuple[_Episode, Carry], behaviour: Behaviour, members: int | None = None, uniform: Any = None
-    ) -> tuple[tuple[_Episode, Carry], Transition]:
+        self, playing: _Playing, behaviour: Behaviour, members: int | None = None, uniform: Any = None
+    ) -> tuple[_Playing, Transition]:
         """Numbers in `uniform`, unless they are negative, pick random actions in place of the policy's."""
         (state, before, key, time), carry = playing
         next_carry, action, extras = collector.act(self._policy, behaviour, carry, before, key, time, members)
@@ -175,6 +218,6 @@ class CompiledCollector:
         state, after = jax.vmap(self._env.step)(state, action, jax.vmap(keys.for_step)(key, time))
         if before.info is None:
             after = after._replace(info=None)
-        return (_Episode(state, after, key, time + 1), next_carry), Transition(
+        return _Playing(_Episode(state, after, key, time + 1), next_carry), Transition(
             before, time == 0, carry, action, extras, after
         )

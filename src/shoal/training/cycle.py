@@ -1,66 +1,65 @@
 """The one training cycle: ask, collect, tell. It is compiled whole where the environment allows, and else in parts."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import (
-    Behaviour,
-    Clock,
-    Episodes,
-    Mean,
-    Metrics,
-    PerEnv,
-    Steps,
-    Transition,
-    Tree,
-    Weights,
-    counted,
-)
+from shoal.contracts.stored import stored_as
+from shoal.contracts.types import Behaviour, Clock, Episodes, PerEnv, Steps, Transition, Tree, Weights
 from shoal.ops import parallel, trees
-from shoal.training.collector import Collector, finite, from_environment, stuck
+from shoal.training.coefficients import Coefficients, with_coefficients
+from shoal.training.collector import Collector
 from shoal.training.compiling import Program, quick_to_run
+from shoal.training.contract import Checked
 from shoal.training.keys import Purpose
+from shoal.training.reports import Report, report_episodes, report_steps
 
 MOST_ITERATIONS = 2048
 """In one chunk. It bounds the memory that reports take."""
-_WORD = 2**24
+_LOW_STEPS = 2**24
+WideStep = Any
+"""A count of steps as `divmod(count, 2**24)`, since JAX's integers have 32 bits."""
 
 
+@stored_as("algorithm", "environments", "iteration", "step", episode_totals="so_far", base_keys="roots")
 class State(NamedTuple):
-    """Everything on the device that a resumed run needs."""
+    """Everything on the device that a run needs. Seeds that share a program differ only in this."""
 
     algorithm: Tree
     environments: Tree
-    so_far: PerEnv | None
+    episode_totals: PerEnv | None
     """The return and length of each continuing episode."""
-    roots: Array
+    base_keys: Array
     iteration: Array
-    step: Int[Array, "2"]
-    """In base 2^24, high digit first, since JAX's integers have 32 bits."""
+    step: WideStep
+    coefficients: Coefficients
 
 
-class Report(NamedTuple):
-    """What one iteration tells the host."""
-
-    steps: Array
-    episodes: Array
-    faulty: Array
-    """The first environment that returned a non-finite number, or -1."""
-    stuck: Array
-    """The first environment that left an agent no legal action, or -1."""
-    dropped: Array
-    """Episodes that met a non-finite number, if the run goes on without them."""
-    metrics: Metrics
+class _Chunk(NamedTuple):
+    state: State
+    iterations: Array
+    reports: Report
 
 
-def digits(step: int) -> np.ndarray:
-    return np.array(divmod(step, _WORD), np.int32)
+def wide(step: int) -> WideStep:
+    return np.array(divmod(step, _LOW_STEPS), np.int32)
+
+
+def _is_before(step: WideStep, other: WideStep) -> Any:
+    (high, low), (other_high, other_low) = step, other
+    return (high < other_high) | ((high == other_high) & (low < other_low))
+
+
+def _plus(step: WideStep, count: Array) -> WideStep:
+    high, low = step
+    carried, low = jnp.divmod(low + count, _LOW_STEPS)
+    return jnp.stack([high + carried, low])
 
 
 class Cycle:
@@ -72,20 +71,20 @@ class Cycle:
 
         self._ask, self._tell = staged(self.ask), staged(self.tell)
 
-    def init(self, roots: Array, borrowed: Weights, coefficients: dict[str, Array]) -> State:
-        algorithm = self._algorithm.with_coefficients(coefficients)
-        weights = algorithm.init_weights(roots[Purpose.WEIGHTS]) | borrowed
-        environments, so_far = None, None
+    def init(self, base_keys: Array, borrowed: Weights, coefficients: Coefficients) -> State:
+        algorithm = Checked(with_coefficients(self._algorithm, coefficients))
+        weights = algorithm.init_weights(base_keys[Purpose.WEIGHTS]) | borrowed
+        environments, totals = None, None
         if isinstance(self._algorithm.rollout, Steps):
             count = self._algorithm.config.num_envs
-            environments = self._collector.init(roots[Purpose.ENVIRONMENTS], count)
-            so_far = PerEnv(jnp.zeros((count, 2)))
-        learner = algorithm.init(weights, roots[Purpose.ALGORITHM])
-        state = State(learner, environments, so_far, roots, jnp.uint32(0), jnp.zeros(2, jnp.int32))
+            environments = self._collector.init(base_keys[Purpose.ENVIRONMENTS], count)
+            totals = PerEnv(jnp.zeros((count, 2)))
+        learner = algorithm.init(weights, base_keys[Purpose.ALGORITHM])
+        state = State(learner, environments, totals, base_keys, jnp.uint32(0), wide(0), coefficients)
         return trees.cast_like(state, jax.tree.map(jnp.asarray, state))
 
-    def __call__(self, state: State, coefficients: dict[str, Array]) -> tuple[State, Report]:
-        state, behaviour, key = self._ask(state, coefficients)
+    def __call__(self, state: State) -> tuple[State, Report]:
+        state, behaviour, key = self._ask(state)
         rollout = self._algorithm.rollout
         experience: Transition | Episodes
         if isinstance(rollout, Steps):
@@ -93,85 +92,61 @@ class Cycle:
             state = state._replace(environments=environments)
         else:
             experience = self._collector.episodes(behaviour, key, rollout)
-        return self._tell(state, coefficients, behaviour, experience)
+        return self._tell(state, behaviour, experience)
 
-    def chunk(self, state: State, coefficients: dict[str, Array], until: Array, most: Array) -> tuple[State, Any]:
+    def chunk(self, state: State, until: WideStep, most: Array) -> tuple[State, tuple[Array, Report]]:
         """Iterates until the step count reaches `until`, or `most` times. Gives the count and the reports."""
         iterate = jax.jit(self.__call__)  # So that finding the report's shape does not trace it a second time.
 
-        def unfinished(loop: Any) -> Array:
-            (high, low), count = loop[0].step, loop[1]
-            return (count < most) & parallel.across_seeds((high < until[0]) | ((high == until[0]) & (low < until[1])))
+        def unfinished(chunk: _Chunk) -> Array:
+            return (chunk.iterations < most) & parallel.across_seeds(_is_before(chunk.state.step, until))
 
-        def advance(loop: Any) -> Any:
-            state, count, reports = loop
-            state, report = iterate(state, coefficients)
-            return state, count + 1, jax.tree.map(lambda rows, row: rows.at[count].set(row), reports, report)
+        def advance(chunk: _Chunk) -> _Chunk:
+            state, report = iterate(chunk.state)
+            reports = jax.tree.map(lambda rows, row: rows.at[chunk.iterations].set(row), chunk.reports, report)
+            return _Chunk(state, chunk.iterations + 1, reports)
 
-        reports = trees.zeros(iterate.eval_shape(state, coefficients)[1], (MOST_ITERATIONS,))
-        state, count, reports = jax.lax.while_loop(unfinished, advance, (state, jnp.int32(0), reports))
-        return state, (count, reports)
+        _, report = iterate.eval_shape(state)
+        end = jax.lax.while_loop(
+            unfinished, advance, _Chunk(state, jnp.int32(0), trees.zeros(report, (MOST_ITERATIONS,)))
+        )
+        return end.state, (end.iterations, end.reports)
 
-    def ask(self, state: State, coefficients: dict[str, Array]) -> tuple[State, Behaviour, Array]:
-        algorithm = self._algorithm.with_coefficients(coefficients)
-        learner, behaviour = algorithm.ask(state.algorithm, _clock(state, Purpose.ASK))
-        return state._replace(algorithm=learner), behaviour, _clock(state, Purpose.ENVIRONMENTS).key
+    def ask(self, state: State) -> tuple[State, Behaviour, Array]:
+        state, behaviour = self._learn(Checked.ask, state, _clock(state, Purpose.ASK))
+        return state, behaviour, _clock(state, Purpose.ENVIRONMENTS).key
 
-    def tell(
-        self, state: State, coefficients: dict[str, Array], behaviour: Behaviour, experience: Any
-    ) -> tuple[State, Report]:
-        algorithm, so_far = self._algorithm.with_coefficients(coefficients), None
-        if state.so_far is None:
-            report = _report_episodes(experience)
+    def tell(self, state: State, behaviour: Behaviour, experience: Any) -> tuple[State, Report]:
+        if state.episode_totals is None:
+            totals, report = None, report_episodes(experience)
         else:
-            so_far, report = _report_steps(state.so_far, experience)
-            experience = experience if algorithm.data_parallel else parallel.gathered(experience, axis=1)
-        learner, metrics = algorithm.tell(state.algorithm, behaviour, experience, _clock(state, Purpose.TELL))
-        carried, low = jnp.divmod(state.step[1] + report.steps, _WORD)
-        step = jnp.stack([state.step[0] + carried, low])
-        following = state._replace(algorithm=learner, so_far=so_far, iteration=state.iteration + 1, step=step)
-        return trees.cast_like(following, state), report._replace(metrics=report.metrics | counted(metrics))
+            totals, report = report_steps(state.episode_totals, experience)
+            experience = experience if self._algorithm.data_parallel else parallel.gathered(experience, axis=1)
+        told, metrics = self._learn(Checked.tell, state, behaviour, experience, _clock(state, Purpose.TELL))
+        told = told._replace(episode_totals=totals, iteration=state.iteration + 1, step=_plus(state.step, report.steps))
+        return trees.cast_like(told, state), report._replace(metrics=report.metrics | metrics)
+
+    def _learn(self, method: Callable[..., tuple[Tree, Any]], state: State, *arguments: Any) -> tuple[State, Any]:
+        """Unless the algorithm splits its own work, every device does all of it, and so they cannot come to differ."""
+        algorithm, splits = (
+            Checked(with_coefficients(self._algorithm, state.coefficients)),
+            self._algorithm.data_parallel,
+        )
+        learner = state.algorithm if splits else _map_per_env(parallel.gathered, state.algorithm)
+        with contextlib.nullcontext() if splits else parallel.replicated():
+            learner, result = method(algorithm, learner, *arguments)
+        return state._replace(algorithm=learner if splits else _map_per_env(parallel.local, learner)), result
+
+
+def _map_per_env(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    return jax.tree.map(
+        lambda node: function(node) if isinstance(node, PerEnv) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, PerEnv),
+    )
 
 
 def _clock(state: State, purpose: Purpose) -> Clock:
-    step = state.step[0] * float(_WORD) + state.step[1]
-    return Clock(jax.random.fold_in(state.roots[purpose], state.iteration), state.iteration, step)
-
-
-def _report_steps(so_far: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
-    def accumulate(so_far: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        first, reward = step
-        so_far = jnp.where(first[:, None], 0, so_far) + jnp.stack([reward, jnp.ones_like(reward)], -1)
-        return so_far, so_far
-
-    last, running = jax.lax.scan(accumulate, so_far.value, (rollout.first, rollout.after.reward.mean(-1)))
-    done = rollout.after.done
-    # An environment is to blame only if it went wrong before the policy did.
-    policy_sound = jnp.cumprod(finite(rollout.action, done.shape), 0).astype(bool)
-    faulty = (~finite(from_environment(rollout), done.shape) & policy_sound) | (
-        ~finite(rollout.before.observation, done.shape) & rollout.first
-    )
-    dropped = rollout.extras.get("dropped", jnp.zeros_like(done))
-    flags = jnp.stack([done & ~dropped, faulty, stuck(rollout.before).any(-1), dropped], -1)
-    columns = jnp.concatenate([jnp.where(flags[..., :1], running, 0), flags], -1, jnp.float32).sum(0)
-    returns, lengths, ended, faulty, blocked, dropped = parallel.gathered(columns).T
-    metrics = {"return": Mean(returns.sum(), ended.sum()), "length": Mean(lengths.sum(), ended.sum())}
-    steps = jnp.int32(len(done) * len(ended))
-    report = Report(steps, jnp.int32(ended.sum()), _first(faulty), _first(blocked), jnp.int32(dropped.sum()), metrics)
-    return PerEnv(last), report
-
-
-def _first(counts: Array | None) -> Array:
-    return jnp.int32(-1) if counts is None else jnp.where(counts.any(), (counts > 0).argmax(), -1)
-
-
-def _report_episodes(episodes: Episodes) -> Report:
-    sound = episodes.sound
-    metrics = {
-        "return": Mean(jnp.where(sound, episodes.returns, 0).sum(), sound.sum()),
-        "length": Mean(jnp.where(sound, episodes.lengths, 0).sum(), sound.sum()),
-        "non_finite_episodes": Mean((~sound).sum(), len(sound)),
-    }
-    return Report(
-        episodes.lengths.sum(), jnp.int32(len(sound)), _first(None), _first(episodes.stuck), (~sound).sum(), metrics
-    )
+    high, low = state.step
+    key = jax.random.fold_in(state.base_keys[purpose], state.iteration)
+    return Clock(key, state.iteration, high * float(_LOW_STEPS) + low)

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.contracts.types import Behaviour, Control, LastInfo, TimeStep, Transition, Tree, Weights, WholeEpisodes
+from shoal.contracts.types import (
+    Behaviour,
+    Control,
+    FullInfo,
+    LastInfo,
+    TimeStep,
+    Transition,
+    Tree,
+    Weights,
+    WholeEpisodes,
+)
 from shoal.ops import trees
 from shoal.settings.sections import Config
 from shoal.support.errors import Diverged, TrainingError
@@ -44,7 +54,7 @@ class Evaluator:
         """A non-finite number from the environment is an error if `strict`, and else gives that episode a NaN return.
 
         If it `drops`, means leave such episodes out. `info` names keys to score beside the environment's own metrics,
-        unless steps are watched. `poll` is called often, and may raise to abandon the work.
+        unless steps are kept. `poll` is called often, and may raise to abandon the work.
         """
         self._collector, self._strict, self._poll = collector, strict and not drops, poll
         self._drops, self._checks_masks, self._info, self._audit = drops, checks_masks, info, audit
@@ -84,9 +94,9 @@ class Evaluator:
         return means | ({"dropped_episodes": int((~kept).sum())} if self._drops else {})
 
     def play(
-        self, weights: Weights, seeds: np.ndarray, watch: Any = None, together: int | None = None
+        self, weights: Weights, seeds: np.ndarray, keep: FullInfo | None = None, together: int | None = None
     ) -> Iterator[Played]:
-        """One episode for each seed, in order, at most `together` at a time. With a true `watch`, their steps too.
+        """One episode for each seed, in order, at most `together` at a time. With `keep`, their steps too.
 
         Episode i always runs in the same slot of a batch of the same width, so that no rounding depends on the others.
         """
@@ -95,23 +105,23 @@ class Evaluator:
             batch, first = seeds[start : start + width], 0
             while first < len(batch):
                 slots = np.arange(first, min(first + (together or width), len(batch)))
-                first += yield from self._play_batch(behaviour, np.resize(batch, width), slots, watch)
+                first += yield from self._play_batch(behaviour, np.resize(batch, width), slots, keep)
             if self._audit:
                 self._audit.conclude()
 
     def _play_batch(
-        self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, watch: Any
+        self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, keep: FullInfo | None
     ) -> Generator[Played, None, int]:
         """Returns how many of `slots` it finished. It gives up the last ones if their steps take too much memory."""
         running = np.isin(np.arange(len(seeds)), slots)
-        info = () if watch else self._info
+        info = () if keep else self._info
         scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *self._collector.spec.metrics, *info)}
         kept, finished = {slot: _Column() for slot in slots}, 0
         waiting, seconds, resumed = list(slots), 0.0, Program.working_clock()
-        for stretch in self._collector.play(behaviour, seeds, running.copy(), LastInfo(info) if info else watch):
+        for stretch in self._collector.play(behaviour, seeds, running.copy(), LastInfo(info) if info else keep):
             self._poll()
             running = self._add(scores, stretch, running)
-            if watch:
+            if keep:
                 stretch = jax.tree.map(np.asarray, stretch)
                 for slot in waiting:
                     kept[slot].extend(stretch, slot, int(scores["length"][slot]))
@@ -126,7 +136,7 @@ class Evaluator:
                     int(seeds[slot]),
                     own,
                     seconds * own["length"] / scores["length"].sum(),
-                    kept.pop(slot).joined() if watch else None,
+                    kept.pop(slot).joined() if keep else None,
                 )
             if not waiting:
                 break

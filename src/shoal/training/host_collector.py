@@ -9,7 +9,18 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from shoal.contracts.types import Behaviour, Carry, EnvSpec, Episodes, Policy, TimeStep, Transition, Tree, WholeEpisodes
+from shoal.contracts.types import (
+    Behaviour,
+    Carry,
+    EnvSpec,
+    Episodes,
+    InfoRequest,
+    Policy,
+    TimeStep,
+    Transition,
+    Tree,
+    WholeEpisodes,
+)
 from shoal.ops import trees
 from shoal.training import collector, keys
 from shoal.training.collector import Totals
@@ -17,7 +28,7 @@ from shoal.training.compiling import Program
 
 
 class Pool(Protocol):
-    def run(self, calls: Sequence[tuple[str, int, str, Any]], watch: Any = None) -> list[TimeStep]:
+    def run(self, calls: Sequence[tuple[str, int, str, Any]], request: InfoRequest = None) -> list[TimeStep]:
         """Carries out each `(group, slot, method, argument)`."""
 
     def close(self) -> None: ...
@@ -57,12 +68,12 @@ class _Batch:
         carry = trees.select(first, self._fresh, carry)
         return carry, *collector.act(policy, behaviour, carry, timestep, key, times, members)
 
-    def reset(self, slots: np.ndarray, seeds: Sequence[int | None], watch: Any = None) -> None:
-        self._run("reset", slots, seeds, watch)
+    def reset(self, slots: np.ndarray, seeds: Sequence[int | None], request: InfoRequest = None) -> None:
+        self._run("reset", slots, seeds, request)
         self._first[slots] = True
 
     def step(
-        self, behaviour: Behaviour, key: np.ndarray, time: int, slots: np.ndarray, watch: Any = None
+        self, behaviour: Behaviour, key: np.ndarray, time: int, slots: np.ndarray, request: InfoRequest = None
     ) -> Transition:
         assert self._batch is not None
         before, first, started = self._batch, self._first, perf_counter()
@@ -71,13 +82,13 @@ class _Batch:
             behaviour, self._carry, first, before._replace(info=None), key, times
         )
         action = np.asarray(action)
-        if watch:
+        if request:
             extras["seconds"] = np.full(len(first), (perf_counter() - started) / len(slots))
         self._first = np.zeros_like(first)
-        return Transition(before, first, carry, action, extras, self._run("step", slots, action, watch))
+        return Transition(before, first, carry, action, extras, self._run("step", slots, action, request))
 
-    def _run(self, method: str, slots: np.ndarray, arguments: Any, watch: Any) -> TimeStep:
-        results = self._pool.run([(self._group, slot, method, arguments[slot]) for slot in slots.tolist()], watch)
+    def _run(self, method: str, slots: np.ndarray, arguments: Any, request: InfoRequest) -> TimeStep:
+        results = self._pool.run([(self._group, slot, method, arguments[slot]) for slot in slots.tolist()], request)
         for slot, timestep in zip(slots, results, strict=True):
             self._rows[slot] = timestep
         usable = [row if row and (row.info is None) == (results[0].info is None) else results[0] for row in self._rows]
@@ -136,18 +147,20 @@ class HostCollector:
 
         return totals.outcome(self.spec, jax.tree.map(padded, _stack(kept)) if kept else None)
 
-    def play(self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, watch: Any) -> Iterator[Transition]:
-        for transition in self._play(self._evaluating, behaviour, keys.from_seeds(seeds), wanted, watch):
+    def play(
+        self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
+    ) -> Iterator[Transition]:
+        for transition in self._play(self._evaluating, behaviour, keys.from_seeds(seeds), wanted, request):
             yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], transition)
 
     def _play(
-        self, batch: _Batch, behaviour: Behaviour, key: np.ndarray, running: np.ndarray, watch: Any
+        self, batch: _Batch, behaviour: Behaviour, key: np.ndarray, running: np.ndarray, request: InfoRequest
     ) -> Iterator[Transition]:
-        batch.reset(np.flatnonzero(running), _seeds(key), watch)
+        batch.reset(np.flatnonzero(running), _seeds(key), request)
         for time in range(self.spec.time_limit):
-            transition = batch.step(behaviour, key, time, np.flatnonzero(running), watch)
+            transition = batch.step(behaviour, key, time, np.flatnonzero(running), request)
             yield transition
-            running = running & ~transition.after.done & collector.sound(transition, np)
+            running = running & ~transition.after.done & collector.is_finite(transition, np)
             if not running.any():
                 return
 

@@ -17,7 +17,7 @@ class Purpose(enum.IntEnum):
     ABSOLUTE = 6
 
 
-def roots(seed: int) -> np.ndarray:
+def base_keys(seed: int) -> np.ndarray:
     """One key for each purpose, indexed by it."""
     return np.stack([np.random.SeedSequence([seed, purpose]).generate_state(2) for purpose in Purpose])
 

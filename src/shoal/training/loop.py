@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from shoal.contracts.types import Weights
+from shoal.support.console import say
 from shoal.support.errors import Diverged, Interrupted
-from shoal.training import cluster
+from shoal.training import cluster, divergence, scoring
 from shoal.training.compiling import Program
 from shoal.training.cycle import MOST_ITERATIONS
 from shoal.training.display import Display
 from shoal.training.evaluation import Evaluator
-from shoal.training.journal import Journal, Progress
+from shoal.training.journal import Journal
+from shoal.training.progress import Progress
+from shoal.training.reports import Report
 from shoal.training.signals import StopRequest
 from shoal.training.trainer import Trainer
 
@@ -78,7 +81,7 @@ class Loop:
             except Interrupted:
                 self._save()
                 raise
-        self._each(lambda index, journal: journal.finish(self._evaluator))
+        self._each(lambda index, journal: self._finish(journal))
         return self._failures
 
     def _generations_left(self) -> int:
@@ -97,25 +100,36 @@ class Loop:
         reports = self._trainer.advance(step, until, most)
         seconds = Program.working_clock() - started
         self._unsaved = True
-        self._each(lambda index, journal: journal.absorb(reports[index], seconds))
+        self._each(lambda index, journal: self._count(journal.progress, reports[index], seconds))
         display.advanced(self._progress.step, (self._progress.step - step) / seconds)
         return int(np.clip(len(reports[0].steps) * _CHUNK_SECONDS / seconds, 1, MOST_ITERATIONS))
+
+    def _count(self, progress: Progress, reports: Report, seconds: float) -> None:
+        if self._config.conventions > 1:
+            divergence.check_masks(reports, progress.step)
+        divergence.check_reports(reports, progress.step)
+        if self._config.non_finite == "drop" and reports.dropped.any() and not progress.dropped:
+            say("Warning: an episode met NaN or inf, and was dropped. train/dropped_episodes counts them.")
+        progress.add(reports, seconds)
 
     def _evaluate(self, display: Display, between_intervals: bool = False) -> None:
         policies, states, lines = self._policies(), functools.cache(self._trainer.states), []
         # All are scored before any is logged, so that a stop in between leaves the seeds at the same point.
-        outcomes: dict[int, Any] = {}
-        self._each(lambda index, journal: outcomes.update({index: journal.evaluate(policies[index], self._evaluator)}))
+        outcomes: dict[int, scoring.Outcome] = {}
+
+        def score(index: int, journal: Journal) -> None:
+            outcomes[index] = scoring.evaluate(policies[index], self._evaluator, journal.config, journal.progress.step)
 
         def log(index: int, journal: Journal) -> None:
             save = (lambda: journal.save(states()[index], policies[index])) if between_intervals else None
             lines.append(journal.log(policies[index], outcomes[index], save))
 
+        self._each(score)
         self._each(log)
         self._unsaved = not between_intervals
         if lines:
-            score = np.array([line["eval/return"] for line in lines], float).mean()
-            display.evaluated(lines[0]["step"], float(score), lines[0]["steps_per_second"])
+            mean = np.array([line["eval/return"] for line in lines], float).mean()
+            display.evaluated(lines[0]["step"], float(mean), lines[0]["steps_per_second"])
 
     def _save(self) -> None:
         if self._unsaved:
@@ -123,9 +137,12 @@ class Loop:
             self._each(lambda index, journal: journal.save(states[index], policies[index]))
             self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
 
+    def _finish(self, journal: Journal) -> None:
+        journal.finish(scoring.summarise(journal.progress, journal.best_policies, self._evaluator, journal.config))
+
     def _policies(self) -> list[dict[str, Weights]]:
         policies = self._trainer.policies()
-        self._each(lambda index, journal: journal.check_weights(policies[index]))
+        self._each(lambda index, journal: divergence.check_weights(policies[index], journal.progress.step))
         return policies
 
     def _each(self, action: Callable[[int, Journal], Any]) -> None:

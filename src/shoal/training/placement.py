@@ -10,8 +10,16 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shoal.contracts.stored import stored_paths
 from shoal.contracts.types import PerEnv, Tree
 from shoal.ops import parallel, trees
+
+_SAMPLE_SIZE = 256
+
+
+def _sample(array: jax.Array) -> np.ndarray:
+    numbers = np.asarray(array).ravel()
+    return np.resize(numbers[:: max(1, len(numbers) // _SAMPLE_SIZE)].astype(np.float32), _SAMPLE_SIZE)
 
 
 @dataclass(frozen=True)
@@ -40,10 +48,10 @@ class Placement:
         """Maps `function` over the seeds of its first argument. The `shared` arguments after it are common to all."""
         return jax.vmap(function, (0,) + (None,) * shared) if self.seeds > 1 else function
 
-    def spread(self, function: Callable[..., tuple[Tree, Tree]]) -> Callable[..., tuple[Tree, Tree]]:
+    def everywhere(self, function: Callable[..., tuple[Tree, Tree]]) -> Callable[..., tuple[Tree, Tree]]:
         """Runs `function(state, *shared) -> (state, report)`, written for one seed, on every seed and device."""
 
-        def everywhere(state: Tree, *shared: Any) -> tuple[Tree, Tree]:
+        def placed(state: Tree, *shared: Any) -> tuple[Tree, Tree]:
             mapped = self.each_seed(function, len(shared))
             if self._mesh.size == 1:
                 return mapped(state, *shared)
@@ -57,7 +65,7 @@ class Placement:
                 check_vma=False,
             )(state, *shared)
 
-        return everywhere
+        return placed
 
     def put(self, states: Sequence[Tree]) -> Tree:
         """One state for each seed, placed on the devices."""
@@ -71,6 +79,25 @@ class Placement:
             )
 
         return jax.tree.map(place, state, self._specs(state))
+
+    def differing(self, state: Tree) -> str | None:
+        """The name of an array that should be the same on every device, and by a sample of its numbers is not."""
+        if self.seeds > 1 or self.devices == 1:
+            return None
+        shared = jax.tree.map(
+            lambda node: None if isinstance(node, PerEnv) else node,
+            state,
+            is_leaf=lambda node: isinstance(node, PerEnv),
+        )
+        samples = [
+            np.stack([_sample(shard.data) for shard in leaf.addressable_shards]) for leaf in jax.tree.leaves(shared)
+        ]
+        if samples and jax.process_count() > 1:
+            samples = list(multihost_utils.process_allgather(np.stack(samples, 1), tiled=True).swapaxes(0, 1))
+        for name, rows in zip(stored_paths(shared), samples, strict=True):
+            if not np.allclose(rows, rows[0], rtol=1e-4, atol=1e-9, equal_nan=True):  # A GPU may round differently.
+                return name
+        return None
 
     def fetch(self, tree: Tree) -> list[Tree]:
         """Each seed's part of `tree`, as NumPy arrays, on every process."""

@@ -44,7 +44,7 @@ def _in_step(saved: list[list[int]]) -> list[list[int]]:
 def _newest_good(journal: Journal, steps: list[int], trainer: Trainer) -> State:
     for step in reversed(steps):
         try:
-            return journal.restore(step, trainer.shapes(), trainer.weights)
+            return journal.restore(step, trainer.shapes(), trainer.weights, trainer.coefficients)
         except Damaged as error:
             if step not in journal.damaged:
                 say(f"{error} Looking for an earlier one.")

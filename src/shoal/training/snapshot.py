@@ -1,4 +1,7 @@
-"""The training state as it is stored: whole, but with only the filled rows of any replay buffer."""
+"""The training state as it is stored: with only the filled rows of any replay buffer, and without the coefficients.
+
+Those are in the run's settings, and a resumed run takes them from there.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +14,9 @@ from shoal.ops import trees
 from shoal.ops.replay import Ring
 from shoal.storage import checkpoints
 from shoal.support.console import say
+from shoal.support.errors import UsageError
+from shoal.training import compiled_collector
+from shoal.training.coefficients import Coefficients
 from shoal.training.cycle import State
 
 
@@ -30,14 +36,32 @@ def _map_rings(function: Callable[..., Ring], state: State, *others: State) -> S
 
 def saved(state: State, replay: bool) -> State:
     def trimmed(ring: Ring) -> Ring:
-        counters = ring[1:] if replay else map(np.zeros_like, ring[1:])
-        return Ring(trees.take(ring.rows, slice(int(ring.size) if replay else 0)), *counters)
+        if not replay:
+            ring = jax.tree.map(np.zeros_like, ring._replace(rows=None))._replace(rows=ring.rows)
+        return ring._replace(rows=trees.take(ring.rows, slice(int(ring.size))))
 
-    return _map_rings(trimmed, state)
+    return _map_rings(trimmed, state._replace(coefficients={}))
 
 
-def restore(checkpoint: checkpoints.Checkpoint, shapes: State) -> State:
+def restore(checkpoint: checkpoints.Checkpoint, shapes: State, coefficients: Coefficients) -> State:
     arrays, origin = checkpoint.arrays("state"), f"the checkpoint at step {checkpoint.step:,}"
+    state = _with_replay(shapes._replace(environments=None, coefficients={}), arrays, origin)
+    return state._replace(environments=_environments(shapes.environments, arrays, origin), coefficients=coefficients)
+
+
+def _environments(shapes: Tree, arrays: dict[str, np.ndarray], origin: str) -> Tree:
+    def read(shapes: Tree) -> Tree:
+        return checkpoints.fill({"environments": shapes}, arrays, origin)["environments"]
+
+    try:
+        return read(shapes)
+    except UsageError:
+        others = read(compiled_collector.without_suite_state(shapes))
+        say(f"The environment's own state has changed its form since {origin}, so its episodes start again.")
+        return compiled_collector.restarted(others, shapes)
+
+
+def _with_replay(shapes: State, arrays: dict[str, np.ndarray], origin: str) -> State:
     counters = checkpoints.fill(_map_rings(lambda ring: ring._replace(rows=None), shapes), arrays, origin)
     if not all(ring.additions for ring in rings(counters)):
         say("The checkpoint holds no replay, so the buffer is refilled before learning goes on.")

@@ -1,0 +1,106 @@
+"""From a request and its environment to an algorithm that is ready to train, and the devices that it will use."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.api import requests, suitability
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.types import Steps
+from shoal.envs import registry
+from shoal.envs.python_env import PythonEnv
+from shoal.envs.registry import Source
+from shoal.settings import completing, schema
+from shoal.support.errors import UsageError
+from shoal.training import contract
+
+
+@dataclass(frozen=True)
+class Plan:
+    algorithm: Algorithm
+    vectorised: bool
+    """Whether several seeds advance in one computation, each whole on a device. Otherwise they take turns."""
+    settings: dict[str, Any]
+    """Every one that applies, as a definite value: what the run folder stores."""
+
+
+def make_algorithm(algorithm: str | type, env: Source, settings: Mapping[str, Any] | None = None) -> Any:
+    """An algorithm as `train` would make it for one device, to call and test by itself.
+
+    Args:
+        algorithm: A name from `shoal list`, `file.py:name`, or a subclass of `Algorithm`.
+        env: An id or a factory.
+        settings: With dotted or nested keys.
+
+    Returns:
+        The algorithm, whose methods are pure functions.
+
+    Example:
+        >>> algorithm = shoal.make_algorithm("ppo", "gymnax/CartPole-v1", {"net.hidden": [8]})
+        >>> algorithm.init_weights(key)["actor"]["head"]["kernel"].shape
+        (8, 2)
+    """
+    request = requests.request(requests.gather(algorithm, env, settings, None, trust=False))
+    with contextlib.closing(registry.make(env, request.env_settings, request.config.conventions)) as made:
+        return plan(request, made, available=1).algorithm
+
+
+def plan(request: requests.Request, env: Any, available: int, earlier: int | None = None, processes: int = 1) -> Plan:
+    """`available` devices can be used, a resumed run had `earlier`, and `processes` train together."""
+    config, spec = request.config, env.spec
+    suitability.check_actions(request, spec)
+    suitability.check_greedy(request)
+    suitability.check_info(config, env)
+    if config.episodes and "steps" not in request.given:
+        config = schema.updated(config, {"steps": config.episodes * spec.time_limit})
+    # Its rollout decides the devices, and its own methods may derive settings, so a draft comes first.
+    draft = contract.build(request.kind, config, spec)
+    unused = _unused(draft, env)
+    completing.refuse_unused(request.given, unused)
+    vectorised = config.num_seeds > 1 and isinstance(draft.rollout, Steps) and not isinstance(env, PythonEnv)
+    devices = _devices(draft, env, vectorised, available, earlier, processes)
+    found = {
+        "devices": 1 if vectorised else devices,
+        "env.time_limit": spec.time_limit,
+        "env.team_reward": env.team_reward,
+    }
+    config = schema.updated(config, draft.derived() | found | completing.open_values(config, spec.metrics))
+    algorithm = contract.build(request.kind, config, spec)
+    algorithm.check()
+    stored = schema.flat(config) | {"devices": devices}
+    return Plan(
+        algorithm, vectorised, {key: stored[key] for key in stored if not completing.reason_unused(key, unused)}
+    )
+
+
+def _unused(algorithm: Algorithm, env: Any) -> dict[str, str]:
+    config = algorithm.config
+    unused = completing.unused_keys(config, env.spec.num_agents) | suitability.unused_by(env) | algorithm.unused()
+    if not algorithm.replays:
+        unused["checkpoint.replay"] = f"{config.algorithm} has no replay"
+    if isinstance(algorithm.rollout, Steps):
+        unused["episodes"] = f"{config.algorithm} does not play whole episodes"
+    return unused
+
+
+def _devices(
+    algorithm: Algorithm, env: Any, vectorised: bool, available: int, earlier: int | None, processes: int
+) -> int:
+    """Unless told otherwise, as many as the run used `earlier`, or as many of those `available` as pay."""
+    config = algorithm.config
+    if isinstance(env, PythonEnv):
+        if processes > 1:
+            raise UsageError("Several processes can train only on a JAX environment. For a Python one, use `workers`.")
+        if (config.devices or 1) > 1:
+            raise UsageError("A Python environment trains on one device. Use `workers` to step it in parallel.")
+        return 1
+    if vectorised:
+        split, useful = "num_seeds", max(n for n in range(1, available + 1) if config.num_seeds % n == 0)
+    else:
+        split, useful = "num_envs", algorithm.useful_devices(available)
+    usual = earlier if earlier and earlier <= available else useful
+    devices = available if processes > 1 else config.devices or usual
+    if isinstance(algorithm.rollout, Steps) and getattr(config, split) % devices:
+        raise UsageError(f"{split}={getattr(config, split)} does not divide over devices={devices}. Change either.")
+    return devices

@@ -1,0 +1,43 @@
+"""Whether what was asked for suits the algorithm and the environment."""
+
+from typing import Any
+
+from shoal.api.requests import Request, algorithm_class
+from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
+from shoal.contracts.types import EnvSpec
+from shoal.envs.python_env import PythonEnv
+from shoal.settings import catalogue
+from shoal.settings.sections import Config
+from shoal.support.errors import UsageError, unknown
+
+_SCORE_NAMES = ("step", "policy", "episodes", "return", "returns", "length", "lengths", "dropped_episodes")
+
+
+def check_info(config: Config, env: Any) -> None:
+    """A Python environment's keys show only when it is played."""
+    for key in config.eval.info:
+        if key in _SCORE_NAMES:
+            raise UsageError(f"eval.info cannot log '{key}', since shoal uses that name. Rename the key.")
+        if not isinstance(env, PythonEnv) and key not in env.shapes[1].info:
+            raise unknown("eval.info key", key, env.shapes[1].info)
+
+
+def check_greedy(request: Request) -> None:
+    if request.kind.deterministic and not request.config.eval.greedy:
+        raise UsageError(
+            f"eval.greedy=false has no effect, because the policy of {request.config.algorithm} is deterministic."
+        )
+
+
+def check_actions(request: Request, spec: EnvSpec) -> None:
+    if not isinstance(spec.action, request.kind.actions):
+        suited = [name for name in catalogue.presets() if isinstance(spec.action, algorithm_class(name).actions)]
+        kind = {Box: "continuous", Discrete: "discrete", MultiDiscrete: "multi-discrete"}[type(spec.action)]
+        raise UsageError(
+            f"{request.config.algorithm} cannot learn the {kind} actions of {request.config.environment}. "
+            f"These algorithms can: {', '.join(suited)}."
+        )
+
+
+def unused_by(env: Any) -> dict[str, str]:
+    return {} if isinstance(env, PythonEnv) else {"workers": "this is a JAX environment"}

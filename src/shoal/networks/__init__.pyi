@@ -1,0 +1,10 @@
+from .architecture import Architecture as Architecture
+from .critics import QCritic as QCritic
+from .critics import VCritic as VCritic
+from .network import Head as Head
+from .network import Network as Network
+from .network import Output as Output
+from .policies import DeterministicPolicy as DeterministicPolicy
+from .policies import NetworkPolicy as NetworkPolicy
+from .policies import QPolicy as QPolicy
+from .policies import StochasticPolicy as StochasticPolicy

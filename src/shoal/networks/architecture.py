@@ -1,0 +1,57 @@
+"""What a network is made of, as plain values."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shoal.settings.sections import Config
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The shape encoder -> hidden -> core -> post -> heads, and how a team and its observations meet it.
+
+    Args:
+        encoder: `mlp`, `cnn`, or your own Flax module, itself or as `file.py:Name`.
+        channels: Of each convolution of the `cnn` encoder.
+        image_axis: The axis of an image's height. By default it is judged by the shape.
+        hidden: Widths of the layers before the core.
+        core: `none`, `gru`, `lstm`, or your own Flax `RNNCellBase`, itself or as `file.py:Name`.
+        core_size: Width of the core.
+        post: Widths of the layers after a core.
+        activation: The name of a function in `flax.linen`.
+        layer_norm: Normalise each hidden layer before its nonlinearity.
+        share_parameters: One set of parameters for the whole team.
+        agent_id: With shared parameters, give each agent of a team its one-hot index.
+        normalise_observations: Keep running statistics among the weights, and standardise by them.
+        any_unit: As for `ops.standardise`.
+
+    Example:
+        >>> policy = networks.DeterministicPolicy(networks.Architecture(hidden=(5,)), spec)
+        >>> policy.init(key)["actor"]["hidden_0"]["kernel"].shape
+        (3, 5)
+    """
+
+    encoder: str | type = "mlp"
+    channels: tuple[int, ...] = (16, 32)
+    image_axis: int | None = None
+    hidden: tuple[int, ...] = (64, 64)
+    core: str | type = "none"
+    core_size: int = 64
+    post: tuple[int, ...] = ()
+    activation: str = "relu"
+    layer_norm: bool = False
+    share_parameters: bool = True
+    agent_id: bool = True
+    normalise_observations: bool = False
+    any_unit: bool = True
+
+    @classmethod
+    def of(cls, config: Config, section: Literal["net", "critic"] = "net") -> "Architecture":
+        """What a run's settings ask for, for the actor (`net`) or for the `critic`."""
+        return cls(
+            **dict(getattr(config, section)),
+            share_parameters=config.algo.share_parameters,
+            agent_id=config.algo.agent_id,
+            normalise_observations=config.algo.normalise_observations,
+            any_unit=config.conventions > 1,
+        )

@@ -1,0 +1,76 @@
+"""The `algo.*` settings that algorithms share, and what any algorithm's settings can say about a run."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+from shoal.settings.fields import NamesCode, NonNegative, Section
+
+if TYPE_CHECKING:
+    from shoal.contracts.types import EnvSpec
+    from shoal.settings.sections import Config
+
+OptimiserName = Annotated[str, NamesCode(("adam", "adamw", "radam", "sgd"))]
+"""A `method` of `ops.Optimiser`."""
+
+
+class AlgoSettings(Section):
+    """The `algo.*` settings that every algorithm has. Subclass it, and each new field is a setting.
+
+    It is a pydantic model, and the text under a field is that setting's help. The methods say what the values mean for
+    a run, so that the algorithm has only to learn. Call `super()` in those that you override.
+
+    Example:
+        >>> class MySettings(shoal.settings.AlgoSettings):
+        ...     batch_size: shoal.settings.Count = 32
+        ...
+        ...     def check_run(self, config, spec):
+        ...         if self.batch_size > config.num_envs:
+        ...             raise shoal.UsageError("algo.batch_size is above num_envs. Lower it.")
+        >>> MySettings(batch_size=8).batch_size
+        8
+    """
+
+    share_parameters: bool = True
+    """One set of parameters for the whole team, rather than one for each agent."""
+    agent_id: bool = True
+    """Give each agent of a team its one-hot index as an input."""
+    normalise_observations: bool = False
+    """Standardise observations by running statistics, which are saved with the policy."""
+
+    def check_run(self, config: "Config", spec: "EnvSpec") -> None:
+        """Raises `UsageError` for settings that cannot be trained with."""
+
+    def notices(self, config: "Config") -> Iterator[str]:
+        """What to tell the user when training starts."""
+        yield from ()
+
+    def unused_keys(self, config: "Config") -> dict[str, str]:
+        """Settings, or groups of them, that have no effect here, each with the reason. Giving one is an error."""
+        return {}
+
+    def derived_values(self, config: "Config") -> dict[str, Any]:
+        """Definite values for settings whose defaults depend on others. They are stored when the run is created."""
+        return {}
+
+    def useful_devices(self, config: "Config", spec: "EnvSpec", available: int) -> int:
+        """Over how many devices it pays to split the work, if the user does not say."""
+        return 1
+
+
+class GradientSettings(AlgoSettings):
+    """`AlgoSettings` with a choice of optimiser, for `ops.Optimiser`.
+
+    Example:
+        >>> settings = shoal.settings.GradientSettings(optimiser="adamw", weight_decay=0.1)
+        >>> optimiser = ops.Optimiser(1e-3, settings.optimiser, weight_decay=settings.weight_decay)
+    """
+
+    optimiser: OptimiserName = "adam"
+    """Or `file.py:name`: a function from the learning rate to an optax transformation."""
+    weight_decay: NonNegative = 1e-4
+    """Decoupled weight decay, for `adamw`."""
+
+    def unused_keys(self, config: "Config") -> dict[str, str]:
+        takes = {"adam": ["adam_epsilon"], "radam": ["adam_epsilon"], "adamw": ["adam_epsilon", "weight_decay"]}
+        ignored = [name for name in takes["adamw"] if name not in takes.get(self.optimiser, ())]
+        return super().unused_keys(config) | {f"algo.{name}": f"algo.optimiser is {self.optimiser}" for name in ignored}

@@ -1,0 +1,46 @@
+"""What settings mean for one environment: which have no effect, and definite values for those left open."""
+
+from typing import Any
+
+from shoal.settings.sections import Config
+from shoal.support.errors import UsageError, unknown
+
+
+def unused_keys(config: Config, agents: int) -> dict[str, str]:
+    """Whatever the algorithm."""
+    reasons = {} if config.init.run else {"init.checkpoint": "init.run is not set"}
+    if agents == 1:
+        reasons |= dict.fromkeys(["algo.share_parameters", "algo.agent_id"], "there is only one agent")
+    elif not config.algo.share_parameters:
+        reasons["algo.agent_id"] = "each agent has its own parameters"
+    for name, net in (("net", config.net), ("critic", config.critic)):
+        if net.core == "none":
+            reasons |= dict.fromkeys([f"{name}.core_size", f"{name}.post"], f"{name}.core is none")
+        if net.encoder != "cnn":
+            reasons |= dict.fromkeys([f"{name}.channels", f"{name}.image_axis"], f"{name}.encoder is not cnn")
+    return reasons
+
+
+def reason_unused(key: str, unused: dict[str, str]) -> str | None:
+    return unused.get(key) or unused.get(key.partition(".")[0])
+
+
+def refuse_unused(given: dict[str, Any], unused: dict[str, str]) -> None:
+    for key in given:
+        if reason := reason_unused(key, unused):
+            raise UsageError(f"{key} has no effect here, because {reason}. Remove it.")
+
+
+def open_values(config: Config, env_metrics: tuple[str, ...]) -> dict[str, Any]:
+    """The intervals, the metric and the last evaluation's size."""
+    metrics = ["return", "length", *env_metrics, *config.eval.info]
+    if config.eval.metric not in (None, *metrics):
+        remedy = f"Choose from {', '.join(metrics)}, or for a key of the info add eval.info=[{config.eval.metric}]."
+        raise unknown("eval.metric", config.eval.metric, metrics, remedy)
+    every, absolute = config.eval.every or max(1, config.steps // 10), config.eval.absolute_episodes
+    return {
+        "eval.every": every,
+        "eval.metric": config.eval.metric or ("win_rate" if "win_rate" in metrics else "return"),
+        "eval.absolute_episodes": 10 * config.eval.episodes if absolute is None else absolute,
+        "checkpoint.every": config.checkpoint.every or every,
+    }

@@ -1,0 +1,55 @@
+"""From the sources of settings to one validated `Config`."""
+
+from typing import Any, NamedTuple
+
+from shoal.settings import catalogue, schema
+from shoal.settings.algo import AlgoSettings
+from shoal.settings.fields import NamesCode
+from shoal.settings.sections import Config
+from shoal.support import imports
+from shoal.support.errors import UsageError
+
+
+class Merged(NamedTuple):
+    config: Config
+    tuned: dict[str, Any]
+    """The tuned values that took effect."""
+
+
+def references(settings: dict[str, Any]) -> dict[str, str]:
+    """The settings that name code. Any of `algo.*` may, since their declarations can themselves be untrusted code."""
+    declared = {
+        key for key, field in schema.fields(AlgoSettings) if any(isinstance(each, NamesCode) for each in field.metadata)
+    }
+    return {
+        key: value
+        for key, value in settings.items()
+        if (key in declared or key.startswith("algo.")) and isinstance(value, str) and imports.is_reference(value)
+    }
+
+
+def merge(
+    given: dict[str, Any], algo: type[AlgoSettings], defaults: dict[str, Any], name: str | None, tune: bool
+) -> Merged:
+    """Later sources win: `defaults`, the preset called `name`, its tuned values, and then what the user gave."""
+    preset = defaults | (catalogue.presets()[name].settings if name else {})
+
+    def validated(tuned: dict[str, Any]) -> Config:
+        if given.get("preset"):
+            _refuse_foreign(preset | tuned, algo, given)
+        values = preset | tuned | given
+        inherited = {f"critic.{key.removeprefix('net.')}": values[key] for key in values if key.startswith("net.")}
+        return schema.validate(inherited | values, algo)
+
+    config = validated({})
+    tuned = catalogue.tuned(name or given["algorithm"], given["environment"]) if tune and config.tuned else {}
+    return Merged(validated(tuned) if tuned else config, {key: tuned[key] for key in tuned if key not in given})
+
+
+def _refuse_foreign(values: dict[str, Any], algo: type[AlgoSettings], given: dict[str, Any]) -> None:
+    for key in values:
+        if key.startswith("algo.") and key.removeprefix("algo.") not in algo.model_fields:
+            raise UsageError(
+                f"preset={given['preset']} sets {key}, which {given['algorithm']} does not have. "
+                "Choose the preset of the algorithm that yours is made from, or leave it out."
+            )
