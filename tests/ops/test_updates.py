@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import assert_close
+
+import shoal
+from shoal import ops
+
+
+def plain_steps(method, gradients, rate=0.1, epsilon=0.2, decay=0.3):
+    """Kingma and Ba 2015; Loshchilov and Hutter 2019; Liu et al. 2020, with the threshold of their code."""
+    weights, first, second = np.ones(2), 0, 0
+    for t, gradient in enumerate(gradients, 1):
+        gradient = gradient * min(1, 2 / np.linalg.norm(gradient))
+        first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+        mean = first / (1 - 0.9**t)
+        adam = mean / (np.sqrt(second / (1 - 0.999**t)) + epsilon)
+        rho = 1999 - 2 * t * 0.999**t / (1 - 0.999**t)
+        radam = adam * np.sqrt((rho - 4) * (rho - 2) * 1999 / (1995 * 1997 * rho)) if rho >= 5 else mean
+        weights = (
+            weights - rate * {"sgd": gradient, "adam": adam, "adamw": adam + decay * weights, "radam": radam}[method]
+        )
+    return weights
+
+
+@pytest.mark.parametrize("method", ["adam", "adamw", "radam", "sgd"])
+def test_an_optimiser_follows_its_equations_on_the_clipped_gradient(method):
+    gradients = np.random.default_rng(0).normal(0, 2, (8, 2))
+    optimiser = ops.Optimiser(0.1, method, max_grad_norm=2.0, epsilon=0.2, weight_decay=0.3)
+    state, step = optimiser.init(jnp.ones(2)), jax.jit(optimiser.step)
+    for gradient in gradients:
+        state = step(state, jnp.float32(gradient))
+    assert state.steps == 8
+    assert_close(state.params, plain_steps(method, gradients), 1e-4)
+
+
+def normalised(rate):
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(rate))
+
+
+def test_separate_agents_share_no_norm_even_in_a_users_optimiser():
+    optimiser = ops.Optimiser(1.0, normalised, separate=True)
+    state = optimiser.step(optimiser.init(jnp.zeros((2, 2))), jnp.array([[300.0, 400.0], [0.1, 0.0]]))
+    assert_close(state.params, np.array([[-0.6, -0.8], [-0.1, 0.0]]))
+
+
+@pytest.mark.parametrize(
+    ("method", "message"), [("adamm", "Did you mean 'adam"), ("math:sqrt", "optax transformation")]
+)
+def test_a_bad_optimiser_is_named(method, message):
+    with pytest.raises(shoal.UsageError, match=message):
+        ops.Optimiser(0.1, method).init(jnp.zeros(1))
+
+
+def test_each_of_several_seeds_takes_its_own_number_of_updates():
+    def count_up(count):
+        return ops.repeat_updates(lambda index, total: (total + 1, {"index": index}), count, jnp.float32(0))
+
+    totals, metrics = jax.vmap(count_up)(jnp.array([0, 2, 5]))
+    assert totals.tolist() == metrics["index"].count.tolist() == [0, 2, 5]
+    assert metrics["index"].total.tolist() == [0, 1, 10]
