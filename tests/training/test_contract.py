@@ -1,0 +1,107 @@
+"""A user's class that breaks the contract is told which method, and what was expected. Nothing is written."""
+
+import breaches
+import flax.linen as nn
+import jax.numpy as jnp
+import pytest
+from breaches import Sound, changed, telling, with_attributes
+from support import toy, words
+
+import shoal
+
+SMALL = "net.hidden=[3] num_envs=4 steps=1 eval.episodes=1 eval.absolute_episodes=0"
+BREACHES = {
+    r"Unfinished lacks `tell\(self, state, behaviour, experience, clock\)`": breaches.Unfinished,
+    r"Settings must be a subclass": changed(Settings=dict),
+    r"__init__ must call super": changed(__init__=lambda self, config, spec: None),
+    r"__init__ must set self.policy": with_attributes(policy=None),
+    r"__init__ must set self.rollout": with_attributes(rollout=8),
+    r"init_weights must return a dictionary .* not an array": changed(init_weights=lambda self, key: key),
+    r"init must return only arrays .* 'name' is a str": changed(init=lambda self, weights, key: {"name": "a"}),
+    r"ask must return \(state, shoal.Behaviour\), not \(dict, dict\)": changed(
+        ask=lambda self, state, clock: (state, state)
+    ),
+    r"ask must return weights with a leading axis of 7": with_attributes(rollout=shoal.WholeEpisodes(7)),
+    r"ask must return the epsilon as a scalar, or for each of 4": changed(
+        ask=lambda self, state, clock: (state, shoal.Behaviour(state["weights"], shoal.Control(epsilon=jnp.ones(3))))
+    ),
+    r"weights from Mine.ask, StochasticPolicy.act .* 'actor'": changed(
+        ask=lambda self, state, clock: (state, shoal.Behaviour(state))
+    ),
+    r"OneAction.act .* shape \(\), not \(1,\)": with_attributes(policy=breaches.OneAction()),
+    r"tell must return \(state, dictionary of metrics\), not a dict": telling(lambda self, state, steps: state),
+    r"tell must return a state .* 'seen' has shape \(2, 4\), not \(\)": telling(
+        lambda self, state, steps: (state | {"seen": steps.first}, {})
+    ),
+    r"tell must return a state .* 'count' is new": telling(
+        lambda self, state, steps: (state.update(count=1) or state, {})
+    ),
+    r"tell must return the metric 'reward' as a scalar": telling(
+        lambda self, state, steps: (state, {"reward": steps.after.reward})
+    ),
+    r"Branches.tell failed \(.*breaches.py, line \d+\) with a use of a traced value": breaches.Branches,
+    r"policies must return weights by name": changed(policies=lambda self, state: [state["weights"]]),
+    r"policies must give 'actor' shaped like `init_weights`, .* is missing": changed(
+        policies=lambda self, state: state["weights"]
+    ),
+    r"`intrinsic_reward` must give .* \(32, 4, 1\), not \(32, 4\)": breaches.NoAgentAxis,
+    r"`policy_loss` must give a number for each step and agent": breaches.WideLoss,
+    r"BadProduct.tell failed in `auxiliary_loss` \(.*breaches.py, line": breaches.BadProduct,
+}
+
+
+@pytest.mark.parametrize(("message", "kind"), BREACHES.items(), ids=range(len(BREACHES)))
+def test_a_breach_is_named(message, kind, tmp_path):
+    settings = words(f"{SMALL} devices=1")
+    if "leading axis" in message:
+        del settings["num_envs"]
+    with pytest.raises(shoal.UsageError, match=message):
+        shoal.train(kind, toy("Counter"), settings, out=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("core", "message"),
+    [
+        (nn.Dense, "initialize_carry"),
+        (breaches.Growing, r"starts as float32\[2, 64\], and then is float32\[2, 67\]"),
+        (breaches.Noisy, "noise"),
+    ],
+)
+def test_a_core_that_is_no_cell_is_named(core, message, tmp_path):
+    with pytest.raises(
+        shoal.UsageError, match=f"The core {core.__name__} must be a Flax RNNCellBase.* failed .*{message}"
+    ):
+        shoal.train("rec_ppo", toy("Counter"), words(f"{SMALL} devices=1") | {"net.core": core}, out=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_state_that_differs_between_devices_is_named(tmp_path):
+    with pytest.raises(shoal.UsageError, match=r"Mine.tell leaves 'seen' different on each device"):
+        shoal.train(changed(data_parallel=True), toy("Counter"), words(f"{SMALL} devices=2"), out=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+    assert shoal.train(Sound, toy("Counter"), words(f"{SMALL} devices=2"), out=tmp_path / "run").summary
+
+
+def test_a_fraction_that_an_integer_would_lose_is_warned_of(tmp_path, capsys):
+    kind = changed(init=lambda self, weights, key: {"weights": weights, "seen": 0})
+    shoal.train(kind, toy("Counter"), words(f"{SMALL} devices=1"), out=tmp_path / "run")
+    assert "Mine.init makes 'seen' an integer" in capsys.readouterr().err
+
+
+def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices():
+    class Mixin:
+        def tell(self, *arguments):
+            return super().tell(*arguments)
+
+    class Mixed(Mixin, shoal.PPO):
+        pass
+
+    class Later(breaches.NoAgentAxis):
+        pass
+
+    class Vouched(breaches.NoAgentAxis):
+        data_parallel = True
+
+    kinds = (breaches.WideLoss, Vouched, breaches.NoAgentAxis, Mixed, Later)
+    assert [kind.data_parallel for kind in kinds] == [True, True, False, False, False]
