@@ -1,6 +1,6 @@
 """PPO with another loss and one new setting: a penalty on divergence, in place of the clip.
 
-shoal train examples/penalty_ppo.py:PenaltyPPO gymnax/CartPole-v1 steps=2e5 algo.penalty=2
+shoal train examples/penalty_ppo.py:PenaltyPPO gymnax/CartPole-v1 preset=ppo steps=2e5 algo.penalty=2
 """
 
 import jax.numpy as jnp
