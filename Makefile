@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo install test lint kills census docs reference bench scores
+.PHONY: demo install test test-slow lint kills census docs reference bench scores
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
 
 install: .venv/.all ## Install shoal with every extra
 
-test: lint ## Lint, check types, and run the tests
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+test: lint ## Lint, check types, and run the quick tests
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.all ## Run the other tests
+	$(PYTEST) -m slow
 
 lint: .venv/.all
 	$(BIN)/ruff check .

@@ -7,6 +7,8 @@ from support import TESTS, assert_close_weights, toy, train
 
 import shoal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "own"), [("reinforce.py:Reinforce", "algo.lr=0.03"), ("penalty_ppo.py:PenaltyPPO", "algo.penalty=2")]

@@ -15,6 +15,7 @@ from support import TESTS, lines, stored
 import shoal
 
 RUNS = sorted(path.parent for path in TESTS.glob("fixtures/v*/*/run.json"))
+QUICK = ("rec_ppo", "sac", "es")
 RECORDINGS = sorted(TESTS.glob("fixtures/v*/*.h5"))
 
 
@@ -36,7 +37,11 @@ def numbers(run):
     return found
 
 
-@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+@pytest.mark.parametrize(
+    "run",
+    [pytest.param(run, marks=[] if run.name in QUICK else pytest.mark.slow) for run in RUNS],
+    ids=lambda run: f"{run.parent.name}-{run.name}",
+)
 def test_a_stored_run_scores_as_it_did_and_resumes_to_its_pinned_numbers(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     for seed in seeds(copy):

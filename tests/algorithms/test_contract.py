@@ -11,6 +11,8 @@ from support import assert_close_weights, assert_same_run, lines, train
 
 import shoal
 
+pytestmark = pytest.mark.slow
+
 BUDGET = "steps=300 eval.every=200"
 
 

@@ -9,6 +9,8 @@ import shoal
 from shoal.api import checking
 from shoal.cli import main
 
+pytestmark = pytest.mark.slow
+
 SMALL = "net.hidden=[4] num_envs=4 algo.rollout_length=8 algo.minibatches=1 algo.epochs=1 eval.episodes=4 steps=32"
 
 

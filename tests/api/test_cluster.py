@@ -13,6 +13,8 @@ import shoal
 from shoal.storage.run import checkpoint_steps
 from shoal.training.cluster import Cluster
 
+pytestmark = pytest.mark.slow
+
 
 def start_pair(name, settings, out):
     # JAX's CPU collectives use the address of the host's name, and offer no choice.

@@ -17,6 +17,8 @@ import shoal
 from shoal.cli import main
 from shoal.storage.run import checkpoint_steps
 
+pytestmark = pytest.mark.slow
+
 ALGORITHM, ENV, SETTINGS = FAMILIES["ppo"]
 BUDGET = "steps=192 eval.every=64 checkpoint.keep=3"
 KILLS = int(os.environ.get("SHOAL_KILLS", 1))

@@ -166,6 +166,7 @@ def test_a_damaged_checkpoint_is_set_aside(run):
     assert (run / "checkpoints/96.1.damaged/state").is_dir() and checkpoint_steps(run) == [64, 96, 128]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [toy("Counter"), "gymnasium/CartPole-v1"])
 def test_only_the_seed_without_checkpoints_starts_again(env, tmp_path):
     train("ppo", env, f"{SMALL} steps=64 num_seeds=3 checkpoint.keep=1", tmp_path)
@@ -197,6 +198,7 @@ def test_a_run_under_a_path_with_brackets_resumes(finished, tmp_path):
     assert_same_run(shoal.resume(out, {"steps": 96}).path, finished)
 
 
+@pytest.mark.slow
 def test_a_moved_project_resumes_and_evaluates(finished, tmp_path):
     (tmp_path / "here").mkdir()
     (tmp_path / "here/task.py").write_text(TASK)

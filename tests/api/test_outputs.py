@@ -18,6 +18,8 @@ import shoal
 from shoal.cli import main
 from shoal.storage.recording import Recording, RecordingWriter, Variable
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

@@ -9,6 +9,8 @@ from support import QUIET, lines, toy, train
 
 import shoal
 
+pytestmark = pytest.mark.slow
+
 SMALL = "net.hidden=[4] num_envs=4 algo.rollout_length=4 algo.minibatches=1 algo.epochs=1 eval.episodes=2 steps=16"
 PROGRAM = f"""
 import gymnasium, shoal

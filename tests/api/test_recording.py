@@ -19,6 +19,8 @@ from shoal.storage import ragged
 from shoal.storage.recording import RecordingWriter, Variable
 from shoal.training import evaluation
 
+pytestmark = pytest.mark.slow
+
 WATCHED = TESTS / "watched.py"
 
 

@@ -83,6 +83,7 @@ def test_its_settings_file_repeats_the_run(seven, tmp_path):
     assert_same_run(seven.path, shoal.train(config=seven.path / "config.yaml", out=tmp_path).path)
 
 
+@pytest.mark.slow
 def test_an_extended_run_equals_a_longer_one_however_often_it_is_evaluated(copy, tmp_path):
     shoal.resume(copy, {"steps": 500})
     assert_same_run(copy, run("steps=500", tmp_path / "long").path)
@@ -103,6 +104,7 @@ def test_resuming_a_finished_run_changes_nothing(copy, capsys):
     assert contents(copy) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_stopped_run_resumes_bit_for_bit(stop, status, long_run, tmp_path):
     process = start("train", "rec_mappo", toy("Match"), *f"{QUIET} {SMALL} {LONG}".split(), "--out", tmp_path)
@@ -173,6 +175,7 @@ def test_another_runs_weights_are_the_start(seven, tmp_path):
     assert not (tmp_path / "wider").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("env.nan_at=30", "Environment 0 returned a non-finite"), ("env.reward=1e30", "loss became non-finite")],

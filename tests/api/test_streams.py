@@ -10,6 +10,8 @@ from support import QUIET, lines, start, toy, train, wait_until
 
 from shoal.storage.run import checkpoint_steps
 
+pytestmark = pytest.mark.slow
+
 SMALL = f"{QUIET} net.hidden=[4] num_envs=4 algo.rollout_length=4 algo.minibatches=1 algo.epochs=1 eval.episodes=2"
 UNSAVED = f"{SMALL} steps=1e9 eval.every=320 checkpoint.every=1e9"
 NOISY = """

@@ -12,6 +12,8 @@ from playing import ending, play
 
 import shoal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("task", "ends_by_time"), [("CartPole-v1", False), ("Pendulum-v1", True), ("Catch-bsuite", False)]

@@ -79,6 +79,7 @@ def test_dm_env(timeout):
     assert (ours.terminated, ours.truncated) == (not timeout, timeout)
 
 
+@pytest.mark.slow
 def test_workers_change_nothing_and_every_environment_is_closed(tmp_path):
     notes = tmp_path / "notes"
     for workers in (0, 2):
@@ -126,6 +127,7 @@ def test_a_fault_ends_the_run_with_its_cause(fault, workers, message, tmp_path, 
     assert not psutil.Process().children()
 
 
+@pytest.mark.slow
 def test_workers_end_when_their_parent_is_killed(tmp_path):
     process = start(
         "train",
@@ -160,6 +162,7 @@ def test_check_says_what_is_wrong(arguments, status, message, capsys):
     assert message in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_render_uses_the_suites_renderer_or_says_there_is_none(tmp_path, capsys):
     for name, env in (("drawn", "gymnasium/CartPole-v1"), ("plain", toy("Counter"))):
         train("ppo", env, f"{SMALL} steps=1", tmp_path / name)
@@ -169,6 +172,7 @@ def test_render_uses_the_suites_renderer_or_says_there_is_none(tmp_path, capsys)
     assert "no renderer" in capsys.readouterr().err and not (tmp_path / "b.gif").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "example", "mark"),
     [("rec_ippo", "corridor.py:Corridor", 0.9), ("ppo", "thermostat.py:Thermostat", -45)],

@@ -6,9 +6,9 @@ import pytest
 from support import Rig, toy, train
 
 from shoal.contracts.spaces import ArraySpec
+from shoal.networks import Architecture
 from shoal.networks.images import height_axis
 from shoal.ops import normalisation
-from shoal.settings.sections import NetSettings
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from shoal.settings.sections import NetSettings
     ],
 )
 def test_the_image_axes_are_found(shapes, axis):
-    assert [height_axis(NetSettings(), shape) for shape in shapes] == [axis] * len(shapes)
+    assert [height_axis(Architecture(), shape) for shape in shapes] == [axis] * len(shapes)
 
 
 @pytest.mark.parametrize(("setting", "channels"), [("", 2), ("net.image_axis=0", 6)])
@@ -39,6 +39,7 @@ def test_standardising_does_not_depend_on_the_unit(unit):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "reward"), [(1e-7, 1), (1, 1e-7)])
 def test_ppo_learns_in_odd_units(unit, reward, tmp_path):
     settings = f"env.unit={unit} env.reward={reward} steps=6000 num_envs=4 eval.every=6000 eval.greedy=true"

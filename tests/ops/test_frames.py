@@ -9,6 +9,8 @@ from support import Rig, assert_same_run, stored, toy, train
 import shoal
 from shoal.ops import trees
 
+pytestmark = pytest.mark.slow
+
 NET = "net.hidden=[4] eval.episodes=2 algo.batch_size=4"
 OFF_POLICY = f"{NET} env.continuous=true algo.updates=2"
 FAMILIES = {
@@ -37,7 +39,7 @@ def test_whatever_can_be_sampled_is_a_real_step_however_short_the_episodes(name,
     rig.iterate(2)
     take = jax.jit(lambda replay, key: replay.take(replay.sample(key, (500,))))
     if name == "r2d2":
-        take = jax.jit(lambda replay, key: rig.algorithm.sequences(replay, jnp.arange(30), key))
+        take = jax.jit(lambda replay, key: rig.algorithm.buffer.take(replay, jnp.arange(30)))
     for _ in range(40):
         rig.iterate()
         batch = take(rig.learner.replay, rig.clock.key)

@@ -10,7 +10,7 @@ import pytest
 from support import QUIET, start, toy, train
 
 import shoal
-from shoal.api import resolve
+from shoal.api import requests
 from shoal.training import cache, compiling, memory
 
 
@@ -63,6 +63,7 @@ def test_the_cache_loses_what_was_used_longest_ago(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a-cache", "c-cache", "notes"]
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_entry_is_replaced(tmp_path):
     run = train("ppo", toy("Counter"), "net.hidden=[2] num_envs=4 steps=1", tmp_path / "run").path
 
@@ -82,7 +83,7 @@ def test_the_precision_and_the_deterministic_kernels_reach_the_compiler():
     def lowered():
         return jax.jit(lambda x: x @ x).lower(jnp.ones((2, 2)))
 
-    with compiling.numerics(resolve.request({"matmul_precision": "float32", "deterministic_kernels": True}).config):
+    with compiling.numerics(requests.request({"matmul_precision": "float32", "deterministic_kernels": True}).config):
         assert "HIGHEST" in lowered().as_text()
         assert compiling.gpu_options()["xla_gpu_deterministic_ops"]
         compiled = lowered().compile(compiling.gpu_options())  # XLA refuses an option that it does not know.
