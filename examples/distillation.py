@@ -18,9 +18,9 @@ from shoal.settings import NonNegative, Positive
 
 
 class RNDSettings(PPOSettings):
-    curiosity: NonNegative = 0.05
+    curiosity: NonNegative = 0.01
     """Weight of the predictor's error, in units of its mean over the rollout."""
-    predictor_lr: Positive = 1e-3
+    predictor_lr: Positive = 0.01
     """Adam's learning rate for the predictor."""
 
 
