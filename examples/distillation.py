@@ -1,8 +1,10 @@
-"""PPO that is curious: random network distillation (Burda et al. 2019), with one value for both kinds of reward.
+"""PPO that is curious: random network distillation (Burda et al. 2019), simplified.
 
 A predictor learns to copy a fixed random network. It does worst on what the agent has seen least, and that is rewarded.
+Unlike the paper, both rewards share one critic and end with the episode, and the error is scaled by its mean over
+each rollout. So the bonus also pays for staying alive, until its weight has fallen to zero.
 
-shoal train examples/distillation.py:RND gymnax/DeepSea-bsuite preset=ppo env.size=16
+shoal train examples/distillation.py:RND gymnax/DeepSea-bsuite preset=ppo env.size=16 steps=5e5
 """
 
 from typing import NamedTuple
@@ -14,12 +16,14 @@ import shoal
 from shoal import ops
 from shoal.algorithms import PPOSettings
 from shoal.networks import Architecture, Head, Network
-from shoal.settings import NonNegative, Positive
+from shoal.settings import Horizon, NonNegative, Positive
 
 
 class RNDSettings(PPOSettings):
     curiosity: NonNegative = 0.01
     """Weight of the predictor's error, in units of its mean over the rollout."""
+    curious_steps: Horizon = 400_000
+    """The weight falls to zero over this many steps, so that the policy can settle."""
     predictor_lr: Positive = 0.01
     """Adam's learning rate for the predictor."""
 
@@ -55,5 +59,6 @@ class RND(shoal.PPO):
 
         (mean_error, errors), gradient = ops.value_and_grad(loss, has_aux=True)(state.predictor.params)
         predictor = ops.Optimiser(self.settings.predictor_lr).step(state.predictor, gradient)
-        reward = self.settings.curiosity * alive * errors / (mean_error + 1e-8)
+        weight = self.settings.curiosity * jnp.maximum(0, 1 - clock.step / jnp.maximum(self.settings.curious_steps, 1))
+        reward = weight * alive * errors / (mean_error + 1e-8)
         return Distillation(state.target, predictor, statistics), reward, {"predictor_loss": mean_error}
