@@ -115,3 +115,27 @@ class Duel(pettingzoo.ParallelEnv):
         won, self.agents = 1 if actions["even"] == actions["odd"] else -1, []
         over, going = (dict.fromkeys(actions, flag) for flag in (True, False))
         return dict.fromkeys(actions, 0), {"even": won, "odd": -won}, over, going, {"even": {"x": 1}, "odd": {"x": 4}}
+
+
+class Trap(gymnasium.Env):
+    """Every step costs 1, and shows the time. Action 1 breaks the simulator."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 9, (1,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, "f"), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([np.nan if action else self.time]), -1.0, self.time == 3, False, {}
+
+
+class JaxTrap:
+    spec = shoal.EnvSpec(1, shoal.Discrete(2), 9)
+
+    def reset(self, key):
+        return 0, shoal.TimeStep(jnp.zeros((1, 1)))
+
+    def step(self, time, action, key):
+        return time + 1, shoal.TimeStep(jnp.where(action[:, None] == 1, jnp.nan, time + 1), -1.0, time == 2)

@@ -185,6 +185,31 @@ def test_episodes_that_meet_nan_can_be_dropped_and_counted(algorithm, env, share
     assert np.mean([earned for earned in returns if earned is not None]) == line["eval/return"]
 
 
+class Watching(shoal.PPO):
+    def intrinsic_reward(self, state, rollout, clock):
+        before, after, carry = rollout.before, rollout.after, rollout.carry["hidden"]
+        fresh = ~carry.any((2, 3))
+        real = (after.observation == before.observation + 1).all() & (after.reward == -1).all() & ~rollout.action.any()
+        marked = (rollout.first[1:] == after.done[:-1]).all() & (fresh | ~rollout.first).all()
+        return state, 0.0, {"real": 1.0 * real, "marked": 1.0 * marked, "cut": after.truncated.mean()}
+
+
+@pytest.mark.parametrize(("env", "settings"), [("JaxTrap", "num_seeds=2"), ("Trap", "")])
+def test_the_learner_sees_only_real_steps_of_a_dropped_episode(env, settings, tmp_path):
+    own = "net.core=gru net.core_size=3 net.hidden=[] net.post=[4] algo.lr=1e-9"
+    run = train(
+        Watching, f"suspects:{env}", f"{SMALL} {own} non_finite=drop steps=640 eval.every=640 {settings}", tmp_path
+    )
+    for line in run.metrics:
+        assert (line["train/real"], line["train/length"]) == (1, 3) and line["train/cut"] > 0.2
+        assert line["train/marked"] == 1
+
+
+def test_an_environment_that_always_fails_ends_the_run_even_so(tmp_path):
+    with pytest.raises(shoal.TrainingError, match="So did 100 episodes before it"):
+        train("ppo", toy("Counter"), f"{SMALL} env.nan_at=1 non_finite=drop", tmp_path)
+
+
 def test_a_run_that_nan_ended_resumes_by_dropping(tmp_path):
     with pytest.raises(shoal.TrainingError):
         train(

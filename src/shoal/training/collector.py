@@ -26,6 +26,11 @@ from shoal.contracts.types import (
 from shoal.ops import normalisation, trees
 from shoal.training import keys
 
+DROPPED = "dropped"
+"""With `non_finite=drop`, a step that meets NaN or inf is discarded, and the first of a new episode takes its place.
+This extra counts the discards. Anything invented in their place could teach the agent to cause them."""
+MOST_DROPS = 100
+"""In a row. The step after that is kept as it is, which ends the run."""
 STUCK_REMEDY = "End the episode there, mark the agent as not alive, or allow an action that does nothing."
 
 
@@ -112,17 +117,16 @@ def is_finite(step: Transition, xp: Any = jnp) -> Bool[Array, " env"]:
     return finite((from_environment(step), step.action), step.first.shape, xp)
 
 
-def without_non_finite(step: Transition, xp: Any = jnp) -> Transition:
-    """Where the environment gave NaN or inf, the episode is cut at the observation before, and `dropped` is set."""
-    dropped = ~finite(from_environment(step), step.first.shape, xp)
+def gave_non_finite(step: Transition, xp: Any = jnp) -> Bool[Array, " env"]:
+    return ~finite(from_environment(step), step.first.shape, xp)
 
-    def where_dropped(instead: Any, leaf: Any) -> Any:
-        return xp.where(dropped.reshape(-1, *[1] * (leaf.ndim - 1)), instead, leaf)
 
-    # A start may be non-finite too, and then so is all that the policy made of it.
-    step = jax.tree.map(lambda leaf: where_dropped(xp.where(xp.isfinite(leaf), leaf, xp.zeros_like(leaf)), leaf), step)
-    cut = step.before._replace(reward=xp.zeros_like(step.after.reward), terminated=False, truncated=True)
-    return step._replace(after=jax.tree.map(where_dropped, cut, step.after), extras=step.extras | {"dropped": dropped})
+def cut_where_dropped(rollout: Transition) -> Transition:
+    """For the learner, a dropped episode is truncated at its last step that was kept."""
+    if DROPPED not in rollout.extras:
+        return rollout
+    cut = jnp.roll(rollout.extras[DROPPED] > 0, -1, 0).at[-1].set(False) & ~rollout.after.terminated
+    return rollout._replace(after=rollout.after._replace(truncated=rollout.after.truncated | cut))
 
 
 def stuck(timestep: TimeStep) -> Bool[Array, "... agent"]:

@@ -65,6 +65,13 @@ class _Playing(NamedTuple):
     carry: Carry
 
 
+class _Attempt(NamedTuple):
+    stream: _Stream
+    transition: Transition
+    pending: Array
+    dropped: Array
+
+
 class _Generation(NamedTuple):
     playing: _Playing
     totals: Totals
@@ -95,7 +102,7 @@ class CompiledCollector:
     width = 32
 
     def __init__(self, env: Any, policy: Policy, drops: bool = False) -> None:
-        """If it `drops`, `steps` cuts an episode that meets a non-finite number."""
+        """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
         self.spec = env.spec
         self._env, self._policy, self._drops = env, policy, drops
         self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
@@ -114,14 +121,27 @@ class CompiledCollector:
         control = jax.tree.map(lambda value: parallel.local(value) if jnp.ndim(value) else value, behaviour.control)
         behaviour = behaviour._replace(control=control)
 
-        def step(stream: _Stream, _: None) -> tuple[_Stream, Transition]:
-            stream = self._renew(stream)
-            (episode, carry), transition = self._step(_Playing(stream.episode, stream.carry), behaviour)
-            transition = collector.without_non_finite(transition) if self._drops else transition
-            return stream._replace(episode=episode, carry=carry, ended=transition.after.done), transition
-
-        stream, transitions = jax.lax.scan(step, state.value, length=length)
+        step = self._finite_step if self._drops else self._stream_step
+        stream, transitions = jax.lax.scan(lambda stream, _: step(stream, behaviour), state.value, length=length)
         return PerEnv(stream), transitions
+
+    def _stream_step(self, stream: _Stream, behaviour: Behaviour) -> tuple[_Stream, Transition]:
+        stream = self._renew(stream)
+        (episode, carry), transition = self._step(_Playing(stream.episode, stream.carry), behaviour)
+        return stream._replace(episode=episode, carry=carry, ended=transition.after.done), transition
+
+    def _finite_step(self, stream: _Stream, behaviour: Behaviour) -> tuple[_Stream, Transition]:
+        step = jax.jit(lambda stream: self._stream_step(stream, behaviour))
+
+        def attempt(last: _Attempt) -> _Attempt:
+            stream, transition = trees.select(last.pending, step(last.stream), (last.stream, last.transition))
+            pending = last.pending & collector.gave_non_finite(transition) & (last.dropped < collector.MOST_DROPS)
+            return _Attempt(stream._replace(ended=stream.ended | pending), transition, pending, last.dropped + pending)
+
+        _, transition = trees.zeros(step.eval_shape(stream))
+        start = _Attempt(stream, transition, jnp.ones_like(stream.ended), jnp.zeros_like(stream.started))
+        end = jax.lax.while_loop(lambda last: parallel.across_seeds(last.pending.any()), attempt, start)
+        return end.stream, end.transition._replace(extras=end.transition.extras | {collector.DROPPED: end.dropped})
 
     def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes:
         count = rollout.members * rollout.each

@@ -14,7 +14,7 @@ from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Behaviour, Clock, Episodes, PerEnv, Steps, Transition, Tree, Weights
 from shoal.ops import parallel, trees
 from shoal.training.coefficients import Coefficients, with_coefficients
-from shoal.training.collector import Collector
+from shoal.training.collector import Collector, cut_where_dropped
 from shoal.training.compiling import Program, quick_to_run
 from shoal.training.contract import Checked
 from shoal.training.keys import Purpose
@@ -121,6 +121,7 @@ class Cycle:
             totals, report = None, report_episodes(experience)
         else:
             totals, report = report_steps(state.episode_totals, experience)
+            experience = cut_where_dropped(experience)
             experience = experience if self._algorithm.data_parallel else parallel.gathered(experience, axis=1)
         told, metrics = self._learn(Checked.tell, state, behaviour, experience, _clock(state, Purpose.TELL))
         told = told._replace(episode_totals=totals, iteration=state.iteration + 1, step=_plus(state.step, report.steps))

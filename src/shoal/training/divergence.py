@@ -5,7 +5,7 @@ import numpy as np
 
 from shoal.contracts.types import Latest, Weights
 from shoal.support.errors import Diverged, TrainingError
-from shoal.training.collector import STUCK_REMEDY
+from shoal.training.collector import MOST_DROPS, STUCK_REMEDY
 from shoal.training.reports import Report
 
 
@@ -17,7 +17,7 @@ def check_masks(reports: Report, step: int) -> None:
         )
 
 
-def check_reports(reports: Report, step: int) -> None:
+def check_reports(reports: Report, step: int, drops: bool) -> None:
     """Raises for the earliest thing that went wrong after `step`. In one iteration, the environment comes first."""
     faults = {"": reports.faulty >= 0}
     for name, metric in sorted(reports.metrics.items(), key=lambda item: "loss" not in item[0]):
@@ -30,9 +30,14 @@ def check_reports(reports: Report, step: int) -> None:
     name = min(rows, key=rows.__getitem__)
     step += int(reports.steps[: rows[name] + 1].sum(dtype=np.int64))
     if not name:
+        remedy = (
+            f"So did {MOST_DROPS} episodes before it, at their first steps."
+            if drops
+            else "To go on without such episodes, set non_finite=drop."
+        )
         raise Diverged(
             f"Environment {reports.faulty[rows[name]]} returned a non-finite observation or reward (NaN "
-            f"or inf) by step {step:,}. To go on without such episodes, set non_finite=drop."
+            f"or inf) by step {step:,}. {remedy}"
         )
     raise Diverged(f"train/{name} became non-finite by step {step:,}. Try a lower learning rate or smaller rewards.")
 

@@ -87,6 +87,21 @@ class _Batch:
         self._first = np.zeros_like(first)
         return Transition(before, first, carry, action, extras, self._run("step", slots, action, request))
 
+    def replace_non_finite(
+        self, step: Transition, behaviour: Behaviour, key: np.ndarray, time: int, length: int
+    ) -> Transition:
+        """`step`, just taken at `time` of `length`, with a new episode's first in place of any that met NaN or inf."""
+        dropped = np.zeros(len(step.first), np.int32)
+        for attempt in range(1, collector.MOST_DROPS + 1):
+            pending, carry = collector.gave_non_finite(step, np), self._carry
+            if not pending.any():
+                break
+            self.reset(np.flatnonzero(pending), [None] * len(pending))
+            again = self.step(behaviour, key, time + attempt * length, np.flatnonzero(pending))
+            step, self._carry = jax.tree.map(np.asarray, trees.select(pending, (again, self._carry), (step, carry)))
+            dropped += pending
+        return step._replace(extras=step.extras | {collector.DROPPED: dropped})
+
     def _run(self, method: str, slots: np.ndarray, arguments: Any, request: InfoRequest) -> TimeStep:
         results = self._pool.run([(self._group, slot, method, arguments[slot]) for slot in slots.tolist()], request)
         for slot, timestep in zip(slots, results, strict=True):
@@ -103,7 +118,7 @@ class HostCollector:
     width = 16
 
     def __init__(self, pool: Pool, spec: EnvSpec, policy: Policy, drops: bool = False) -> None:
-        """If it `drops`, `steps` cuts an episode that meets a non-finite number."""
+        """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
         self.spec, self._pool, self._policy, self._drops = spec, pool, policy, drops
         self._evaluating = _Batch(pool, "Evaluation environment", policy, self.width)
         self._training: _Batch | None = None
@@ -127,7 +142,7 @@ class HostCollector:
             if self._ended is not None and self._ended.any():
                 batch.reset(slots[self._ended], [None] * self._count)
             step = batch.step(behaviour, each, time, slots)
-            transitions.append(collector.without_non_finite(step, np) if self._drops else step)
+            transitions.append(batch.replace_non_finite(step, behaviour, each, time, length) if self._drops else step)
             self._ended = transitions[-1].after.done
         return None, _stack(transitions)
 

@@ -107,8 +107,9 @@ class Loop:
     def _count(self, progress: Progress, reports: Report, seconds: float) -> None:
         if self._config.conventions > 1:
             divergence.check_masks(reports, progress.step)
-        divergence.check_reports(reports, progress.step)
-        if self._config.non_finite == "drop" and reports.dropped.any() and not progress.dropped:
+        drops = self._config.non_finite == "drop"
+        divergence.check_reports(reports, progress.step, drops)
+        if drops and reports.dropped.any() and not progress.dropped:
             say("Warning: an episode met NaN or inf, and was dropped. train/dropped_episodes counts them.")
         progress.add(reports, seconds)
 

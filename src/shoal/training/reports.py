@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from shoal.contracts.types import Episodes, Mean, Metrics, PerEnv, Transition
 from shoal.ops import parallel
-from shoal.training.collector import finite, from_environment, stuck
+from shoal.training.collector import DROPPED, finite, from_environment, stuck
 
 
 class Report(NamedTuple):
@@ -36,9 +36,9 @@ def report_steps(totals: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
     faulty = (~finite(from_environment(rollout), done.shape) & policy_finite) | (
         ~finite(rollout.before.observation, done.shape) & rollout.first
     )
-    dropped = rollout.extras.get("dropped", jnp.zeros_like(done))
-    flags = jnp.stack([done & ~dropped, faulty, stuck(rollout.before).any(-1), dropped], -1)
-    columns = jnp.concatenate([jnp.where(flags[..., :1], running, 0), flags], -1, jnp.float32).sum(0)
+    dropped = rollout.extras.get(DROPPED, jnp.zeros_like(done))
+    counts = jnp.stack([done, faulty, stuck(rollout.before).any(-1), dropped], -1)
+    columns = jnp.concatenate([jnp.where(done[..., None], running, 0), counts], -1, jnp.float32).sum(0)
     returns, lengths, ended, faulty, blocked, dropped = parallel.gathered(columns).T
     metrics = {"return": Mean(returns.sum(), ended.sum()), "length": Mean(lengths.sum(), ended.sum())}
     steps = jnp.int32(len(done) * len(ended))
