@@ -81,7 +81,7 @@ class Rig:
     def _ask_and_collect(self, state):
         state, behaviour, key = self.cycle.ask(state)
         if state.environments is None:
-            return behaviour, self.collector.episodes(behaviour, key, self.algorithm.rollout)
+            return behaviour, self.collector.episodes(behaviour, key, self.algorithm.rollout).episodes
         return behaviour, self.collector.steps(state.environments, behaviour, key, self.algorithm.rollout.length)[1]
 
 

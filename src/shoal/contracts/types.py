@@ -281,7 +281,6 @@ class Episodes(NamedTuple):
         lengths: In steps.
         moments: Of each episode's observations, if they were asked for.
         transitions: Padded to the time limit, if they were asked for.
-        stuck: Where an agent was left no legal action.
 
     Example:
         >>> shoal.Episodes(jnp.array([3.0, jnp.nan]), jnp.array([3, 1]), None, None).finite.tolist()
@@ -292,7 +291,6 @@ class Episodes(NamedTuple):
     lengths: Int[Array, " env"]
     moments: Moments | None
     transitions: Transition | None
-    stuck: Bool[Array, " env"] | None = None
 
     @property
     def finite(self) -> Bool[Array, " env"]:

@@ -34,6 +34,12 @@ MOST_DROPS = 100
 STUCK_REMEDY = "End the episode there, mark the agent as not alive, or allow an action that does nothing."
 
 
+class PlayedEpisodes(NamedTuple):
+    episodes: Episodes
+    stuck: Bool[Array, " env"] | None
+    """Where an agent was left no legal action."""
+
+
 class Collector(Protocol):
     """Runs a policy in a batch of environments, for training, evaluation and recording alike."""
 
@@ -48,7 +54,7 @@ class Collector(Protocol):
 
     def steps(self, state: Tree, behaviour: Behaviour, key: Array, length: int) -> tuple[Tree, Transition]: ...
 
-    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes: ...
+    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> PlayedEpisodes: ...
 
     def play(
         self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
@@ -184,5 +190,7 @@ class Totals(NamedTuple):
             None if self.stuck is None else self.stuck | (self.running & stuck(step.before).any(-1)),
         )
 
-    def outcome(self, spec: EnvSpec, transitions: Transition | None) -> Episodes:
-        return Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions, self.stuck)
+    def outcome(self, spec: EnvSpec, transitions: Transition | None) -> PlayedEpisodes:
+        return PlayedEpisodes(
+            Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions), self.stuck
+        )

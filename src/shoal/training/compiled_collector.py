@@ -14,7 +14,6 @@ from shoal.contracts.stored import stored_as
 from shoal.contracts.types import (
     Behaviour,
     Carry,
-    Episodes,
     InfoRequest,
     PerEnv,
     Policy,
@@ -25,7 +24,7 @@ from shoal.contracts.types import (
 )
 from shoal.ops import parallel, trees
 from shoal.training import collector, keys
-from shoal.training.collector import Totals
+from shoal.training.collector import PlayedEpisodes, Totals
 from shoal.training.compiling import Program
 
 _LONGEST_STRETCH = 32
@@ -143,7 +142,7 @@ class CompiledCollector:
         end = jax.lax.while_loop(lambda last: parallel.across_seeds(last.pending.any()), attempt, start)
         return end.stream, end.transition._replace(extras=end.transition.extras | {collector.DROPPED: end.dropped})
 
-    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes:
+    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> PlayedEpisodes:
         count = rollout.members * rollout.each
         control = jax.tree.map(lambda value: jnp.broadcast_to(value, count), behaviour.control)
         by_member = trees.split_axis(

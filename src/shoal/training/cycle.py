@@ -11,10 +11,10 @@ from jaxtyping import Array
 
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.stored import stored_as
-from shoal.contracts.types import Behaviour, Clock, Episodes, PerEnv, Steps, Transition, Tree, Weights
+from shoal.contracts.types import Behaviour, Clock, PerEnv, Steps, Transition, Tree, Weights
 from shoal.ops import parallel, trees
 from shoal.training.coefficients import Coefficients, with_coefficients
-from shoal.training.collector import Collector, cut_where_dropped
+from shoal.training.collector import Collector, PlayedEpisodes, cut_where_dropped
 from shoal.training.compiling import Program, quick_to_run
 from shoal.training.contract import Checked
 from shoal.training.keys import Purpose
@@ -86,7 +86,7 @@ class Cycle:
     def __call__(self, state: State) -> tuple[State, Report]:
         state, behaviour, key = self._ask(state)
         rollout = self._algorithm.rollout
-        experience: Transition | Episodes
+        experience: Transition | PlayedEpisodes
         if isinstance(rollout, Steps):
             environments, experience = self._collector.steps(state.environments, behaviour, key, rollout.length)
             state = state._replace(environments=environments)
@@ -118,7 +118,7 @@ class Cycle:
 
     def tell(self, state: State, behaviour: Behaviour, experience: Any) -> tuple[State, Report]:
         if state.episode_totals is None:
-            totals, report = None, report_episodes(experience)
+            totals, report, experience = None, report_episodes(*experience), experience.episodes
         else:
             totals, report = report_steps(state.episode_totals, experience)
             experience = cut_where_dropped(experience)

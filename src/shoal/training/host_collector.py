@@ -13,7 +13,6 @@ from shoal.contracts.types import (
     Behaviour,
     Carry,
     EnvSpec,
-    Episodes,
     InfoRequest,
     Policy,
     TimeStep,
@@ -23,7 +22,7 @@ from shoal.contracts.types import (
 )
 from shoal.ops import trees
 from shoal.training import collector, keys
-from shoal.training.collector import Totals
+from shoal.training.collector import PlayedEpisodes, Totals
 from shoal.training.compiling import Program
 
 
@@ -146,7 +145,7 @@ class HostCollector:
             self._ended = transitions[-1].after.done
         return None, _stack(transitions)
 
-    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> Episodes:
+    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> PlayedEpisodes:
         count = rollout.members * rollout.each
         self._training = batch = self._training or _Batch(
             self._pool, "Environment", self._policy, count, rollout.members

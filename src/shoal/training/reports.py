@@ -50,7 +50,7 @@ def _first(counts: Array | None) -> Array:
     return jnp.int32(-1) if counts is None else jnp.where(counts.any(), (counts > 0).argmax(), -1)
 
 
-def report_episodes(episodes: Episodes) -> Report:
+def report_episodes(episodes: Episodes, blocked: Array | None) -> Report:
     counted = episodes.finite
     metrics = {
         "return": Mean(jnp.where(counted, episodes.returns, 0).sum(), counted.sum()),
@@ -58,5 +58,5 @@ def report_episodes(episodes: Episodes) -> Report:
         "non_finite_episodes": Mean((~counted).sum(), len(counted)),
     }
     return Report(
-        episodes.lengths.sum(), jnp.int32(len(counted)), _first(None), _first(episodes.stuck), (~counted).sum(), metrics
+        episodes.lengths.sum(), jnp.int32(len(counted)), _first(None), _first(blocked), (~counted).sum(), metrics
     )
