@@ -61,3 +61,12 @@ def test_each_of_several_seeds_takes_its_own_number_of_updates():
     totals, metrics = jax.vmap(count_up)(jnp.array([0, 2, 5]))
     assert totals.tolist() == metrics["index"].count.tolist() == [0, 2, 5]
     assert metrics["index"].total.tolist() == [0, 1, 10]
+
+
+def test_so_does_each_of_several_learners_within_a_seed():
+    def learners(count):
+        return jax.vmap(lambda start: ops.repeat_updates(lambda _, total: (total + 1, {}), count, start)[0])(
+            jnp.array([0, 10])
+        )
+
+    assert jax.vmap(learners)(jnp.array([1, 3])).tolist() == [[1, 11], [3, 13]]

@@ -104,8 +104,8 @@ def where_due(due: Array, new: Tree, old: Tree) -> Tree:
 
 
 @where_due.def_vmap
-def _where_due_rule(size: int, batched: list[Any], *arguments: Tree) -> tuple[Tree, Tree]:
-    if not batched[0]:
-        return arguments[1], batched[1]
-    due, new, old = jax.tree.map(lambda x, has: x if has else trees.repeat(x, size), list(arguments), list(batched))
-    return trees.select(due, new, old), jax.tree.map(lambda _: True, new)
+def _where_due_rule(size: int, batched: list[Any], due: Array, new: Tree, old: Tree) -> tuple[Tree, Tree]:
+    (due_differs, *have_axis), sides = batched, [new, old]
+    new, old = jax.tree.map(lambda leaf, has: leaf if has else trees.repeat(leaf, size), sides, have_axis)
+    # If it is the same for all of these, it may still differ along an outer `vmap`.
+    return (trees.select if due_differs else where_due)(due, new, old), jax.tree.map(lambda _: True, new)
