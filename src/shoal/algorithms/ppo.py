@@ -83,15 +83,14 @@ class PPOSettings(GradientSettings):
     scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
 
-    def sequence_length(self, config: Config) -> int:
-        """Steps in each of the pieces that minibatches are made of."""
-        return (self.chunk_length or self.rollout_length) if _recurrent(config) else 1
+    def applies_to(self, algorithm: type) -> bool:
+        return any(base.__module__ == __name__ for base in algorithm.__mro__)  # Others may borrow just the fields.
 
     def _sequences(self, config: Config) -> int:
-        return config.num_envs * self.rollout_length // self.sequence_length(config)
+        return config.num_envs * self.rollout_length // _sequence_length(self, config)
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
-        length, sequences, devices = self.sequence_length(config), self._sequences(config), config.devices or 1
+        length, sequences, devices = _sequence_length(self, config), self._sequences(config), config.devices or 1
         if self.rollout_length % length:
             raise UsageError(f"algo.chunk_length={length} must divide algo.rollout_length={self.rollout_length}.")
         if sequences % (self.minibatches * devices):
@@ -118,13 +117,18 @@ class PPOSettings(GradientSettings):
 
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
         per_minibatch = self._sequences(config) // self.minibatches
-        rows = per_minibatch * self.sequence_length(config) * spec.num_agents
+        rows = per_minibatch * _sequence_length(self, config) * spec.num_agents
         fitting = (n for n in range(1, available + 1) if per_minibatch % n == 0 and config.num_envs % n == 0)
         return max(n for n in fitting if n == 1 or rows // n >= 128)
 
 
 def _recurrent(config: Config) -> bool:
     return config.net.core != "none" or config.critic.core != "none"
+
+
+def _sequence_length(settings: PPOSettings, config: Config) -> int:
+    """Steps in each of the pieces that minibatches are made of."""
+    return (settings.chunk_length or settings.rollout_length) if _recurrent(config) else 1
 
 
 @stored_as(
@@ -335,7 +339,7 @@ class PPO(Algorithm):
             before, first, action, after, extras["sample"], extras["log_prob"], value, advantage, value + advantage
         )
 
-        length = settings.sequence_length(self.config)
+        length = _sequence_length(settings, self.config)
         critic_carries = jax.tree.map(
             lambda start, later: jnp.concatenate([start[None], later[:-1]]), state.critic_carry.value, carries
         )

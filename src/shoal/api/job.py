@@ -57,15 +57,15 @@ class Job:
         loggers.check(request.config.log)
         self._given = sorted(request.given)
         self._continuing = continuing
-        earlier = RunFolder(path).settings().get("devices") if self._continuing else None
-        available = find_devices(request.config.devices, earlier)
+        saved = RunFolder(path).settings() if continuing else {}
+        available = find_devices(request.config.devices, saved.get("devices"))
         cache.enable_cache()
         self._root = RunFolder(path, writes=cluster.is_primary())
         self._parent = request.config.init.run and RunFolder(request.config.init.run)
         self._source = source = factory or request.config.environment
         self._env = registry.make(source, request.env_settings, request.config.conventions)
         try:
-            plan = planning.plan(request, self._env, available, earlier, jax.process_count())
+            plan = planning.plan(request, self._env, available, saved, jax.process_count())
             self._algorithm, self.settings, self._together = plan.algorithm, plan.settings, plan.vectorised
             self.config = self._algorithm.config
             if continuing:

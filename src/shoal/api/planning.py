@@ -46,8 +46,10 @@ def make_algorithm(algorithm: str | type, env: Source, settings: Mapping[str, An
         return plan(request, made, available=1).algorithm
 
 
-def plan(request: requests.Request, env: Any, available: int, earlier: int | None = None, processes: int = 1) -> Plan:
-    """`available` devices can be used, a resumed run had `earlier`, and `processes` train together."""
+def plan(
+    request: requests.Request, env: Any, available: int, saved: Mapping[str, Any] = {}, processes: int = 1
+) -> Plan:
+    """`available` devices can be used, a resumed run has the settings `saved`, and `processes` train together."""
     config, spec = request.config, env.spec
     suitability.check_actions(request, spec)
     suitability.check_greedy(request)
@@ -57,9 +59,12 @@ def plan(request: requests.Request, env: Any, available: int, earlier: int | Non
     # Its rollout decides the devices, and its own methods may derive settings, so a draft comes first.
     draft = contract.build(request.kind, config, spec)
     unused = _unused(draft, env)
-    completing.refuse_unused(request.given, unused)
+    # What a run has stored stays, even if a later release knows that it has no effect.
+    completing.refuse_unused(
+        {key: value for key, value in request.given.items() if (key, value) not in saved.items()}, unused
+    )
     vectorised = config.num_seeds > 1 and isinstance(draft.rollout, Steps) and not isinstance(env, PythonEnv)
-    devices = _devices(draft, env, vectorised, available, earlier, processes)
+    devices = _devices(draft, env, vectorised, available, saved.get("devices"), processes)
     found = {
         "devices": 1 if vectorised else devices,
         "env.time_limit": spec.time_limit,
@@ -70,7 +75,9 @@ def plan(request: requests.Request, env: Any, available: int, earlier: int | Non
     algorithm.check()
     stored = schema.flat(config) | {"devices": devices}
     return Plan(
-        algorithm, vectorised, {key: stored[key] for key in stored if not completing.reason_unused(key, unused)}
+        algorithm,
+        vectorised,
+        {key: stored[key] for key in stored if key in saved or not completing.reason_unused(key, unused)},
     )
 
 

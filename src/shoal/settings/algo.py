@@ -37,6 +37,10 @@ class AlgoSettings(Section):
     normalise_observations: bool = False
     """Standardise observations by running statistics, which are saved with the policy."""
 
+    def applies_to(self, algorithm: type) -> bool:
+        """Whether the methods below hold for that class."""
+        return True
+
     def check_run(self, config: "Config", spec: "EnvSpec") -> None:
         """Raises `UsageError` for settings that cannot be trained with."""
 

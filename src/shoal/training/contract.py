@@ -108,10 +108,10 @@ class Checked:
             "tell", dict, "(state, dictionary of metrics)", state, behaviour, experience, clock
         )
         for name, metric in counted(metrics).items():
-            parts = self._arrays("tell", metric)
-            scalar = all(map(jnp.isscalar, parts))
+            self._arrays("tell", {name: metric})
+            scalars = all(isinstance(part, Number) or getattr(part, "shape", None) in ((), (1,)) for part in metric)
             wanted = f"the metric '{name}' as a scalar, a shoal.Mean of two, or a shoal.Latest"
-            self._require("tell", isinstance(metric, Latest) or scalar, wanted, metrics[name])
+            self._require("tell", isinstance(metric, Latest) or scalars, wanted, metrics[name])
         return state, counted(metrics)
 
     def policies(self, state: Tree, like: Weights) -> dict[str, Weights]:
