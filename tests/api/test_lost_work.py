@@ -212,6 +212,18 @@ def test_a_moved_project_resumes_and_evaluates(finished, tmp_path):
     assert shoal.evaluate(moved)["step"] == 96
 
 
+def test_an_edited_file_is_what_runs_even_in_a_copied_project_and_the_run_says_so(tmp_path, capsys):
+    task = "from toys import Counter\ndef make():\n    return Counter(reward=1.0)"
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first/task.py").write_text(task)
+    train("ppo", f"{tmp_path}/first/task.py:make", f"{SMALL} steps=32", tmp_path / "first/run")
+    copy = shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    assert shoal.evaluate(copy / "run")["return"] == 3 and "has changed" not in capsys.readouterr().err
+    (copy / "task.py").write_text(task.replace("1.0", "2.0"))
+    assert shoal.evaluate(copy / "run")["return"] == 6 and f"{copy}/task.py has changed" in capsys.readouterr().err
+    assert shoal.evaluate(tmp_path / "first/run")["return"] == 3
+
+
 def test_an_environment_that_changes_folder_moves_no_path(finished, tmp_path, monkeypatch):
     (tmp_path / "assets").mkdir()
     (tmp_path / "task.py").write_text(f"{TASK}\ndef make():\n    __import__('os').chdir('assets')\n    return Task()")

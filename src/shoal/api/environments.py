@@ -40,6 +40,7 @@ def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords:
         >>> first.observation.shape
         (1, 4)
     """
+    imports.forget_edited()
     given = {**(settings or {}), **keywords}
     flat = syntax.flatten({key if key.partition(".")[0] == "env" else f"env.{key}": given[key] for key in given})
     return registry.make(env, schema.checked(EnvSettings, syntax.nest(flat).get("env", {}), "env.").model_dump())

@@ -76,6 +76,7 @@ class Job:
             raise
 
     def _check_continuation(self) -> None:
+        self._root.point_out_changed_code()
         check_fit(self._root.spec(), self._env.spec, self.config.environment, own_units=True)
         # An environment, or a user's own algorithm, may have gained a setting since.
         own = ["env", "workers", *(["algo"] if imports.is_reference(self.config.algorithm) else [])]

@@ -133,6 +133,7 @@ def load(
     folder.check_single()
     settings = folder.settings()
     require_trust(syntax.without(settings, "environment", "algo"), folder.path, trust)
+    folder.point_out_changed_code()
     request = requests.request(settings, tune=False)
     algorithm = contract.build(request.kind, request.config, folder.spec())
     step, name, arrays = selection.read_policy(folder.path, checkpoint, policy)

@@ -70,6 +70,7 @@ def algorithm_class(name: str) -> type[Algorithm]:
 
 def request(given: dict[str, Any], tune: bool = True) -> Request:
     """Stored settings are complete, and are read without `tune` so that a later release's tuning cannot reach them."""
+    imports.forget_edited()
     if not given.keys() & catalogue.DEFAULT_RUN.keys():
         given = catalogue.DEFAULT_RUN | given
     for key in catalogue.DEFAULT_RUN:

@@ -14,8 +14,7 @@ import filelock
 
 from shoal.contracts import types
 from shoal.settings import syntax
-from shoal.storage import log, migrations, specs
-from shoal.support import imports
+from shoal.storage import code, log, migrations, specs
 from shoal.support.console import say
 from shoal.support.errors import UsageError
 
@@ -90,14 +89,19 @@ class RunFolder:
             lock.release()
 
     def create(self, settings: dict[str, Any], spec: types.EnvSpec, provenance: dict[str, Any]) -> None:
-        files = [file for file in map(imports.file_in, settings.values()) if file]
-        code = {str(file): os.path.relpath(file, self.path.resolve()) for file in files}
-        description = {"format_version": FORMAT, **provenance, "code": code, "spec": specs.to_json(spec)}
-        self._write("run.json", json.dumps(description, indent=1) + "\n")
-        self.write_settings(settings)
+        self._describe({"format_version": FORMAT, **provenance, "spec": specs.to_json(spec)}, settings)
+        self._write("config.yaml", syntax.dump(settings))
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         self._write("config.yaml", syntax.dump(settings))
+        if "code" in self.description:
+            self._describe(self.description, settings)
+
+    def _describe(self, description: dict[str, Any], settings: dict[str, Any]) -> None:
+        self._write("run.json", json.dumps(description | {"code": code.record(settings, self.path)}, indent=1) + "\n")
+
+    def point_out_changed_code(self) -> None:
+        code.point_out_changes(self.description.get("code", {}), self.path)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         self._write("summary.json", json.dumps(summary, indent=1) + "\n")
@@ -164,15 +168,10 @@ class RunFolder:
     def completed(self, stored: dict[str, Any]) -> dict[str, Any]:
         """What settings that were stored here mean today."""
         implied = migrations.implied_settings(self.description["format_version"], stored)
-        return {key: self._relocated(value) for key, value in stored.items()} | syntax.without(implied, *stored)
-
-    def _relocated(self, value: Any) -> Any:
-        """Code that has gone from where it was may have moved together with this folder."""
-        file, code = imports.file_in(value), self.description.get("code", {})
-        if file is None or file.exists() or str(file) not in code:
-            return value
-        moved = (self.path.resolve() / code[str(file)]).resolve()
-        return value.replace(str(file), str(moved)) if moved.is_file() else value
+        files = self.description.get("code", {})
+        return {key: code.relocated(value, files, self.path) for key, value in stored.items()} | syntax.without(
+            implied, *stored
+        )
 
     def implied_settings(self) -> dict[str, Any]:
         """Those that came after its format, at the values that keep its behaviour."""

@@ -17,6 +17,8 @@ from shoal.support.errors import UsageError, describe
 _UNNAMED = "<python>"
 _given: dict[str, Any] = {}
 """The objects that this process has passed to shoal, by reference."""
+_sources: dict[str, tuple[Path, bytes]] = {}
+"""What each of the user's files held when it was imported, by module name."""
 _importing: list[Path] = []
 
 
@@ -101,6 +103,14 @@ def load(reference: str) -> Any:
         raise UsageError(f"'{source}' defines nothing called '{name}'.") from None
 
 
+def forget_edited() -> None:
+    """A file that has been edited is imported again at its next use. A command calls this once, as it starts."""
+    for name, (path, source) in list(_sources.items()):
+        if path.is_file() and path.read_bytes() != source:
+            del _sources[name]
+            sys.modules.pop(name, None)
+
+
 def _outside_tracing() -> contextlib.AbstractContextManager[Any]:
     """An array that a module makes while JAX is tracing would be a tracer, which outlives its program."""
     return sys.modules["jax"].core.eval_context() if "jax" in sys.modules else contextlib.nullcontext()
@@ -110,13 +120,14 @@ def _load_file(path: Path) -> ModuleType:
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}".replace(".", "_")
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
+        assert spec
+        sys.modules[name], source = importlib.util.module_from_spec(spec), path.read_bytes()
+        _sources[name] = path, source
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # Like a script, the file may import its neighbours.
         _importing.append(path)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            exec(compile(source, path, "exec"), vars(sys.modules[name]))  # Cached bytecode can miss a quick edit.
         except BaseException:
             del sys.modules[name]
             raise
