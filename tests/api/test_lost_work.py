@@ -212,6 +212,25 @@ def test_a_moved_project_resumes_and_evaluates(finished, tmp_path):
     assert shoal.evaluate(moved)["step"] == 96
 
 
+def test_a_run_neither_replaces_a_users_file_nor_lies_where_it_would_be_removed(finished, tmp_path):
+    (tmp_path / "run.json").write_text('{"mine": 1}')
+    refusals = {
+        tmp_path: "holds run.json",
+        finished / "checkpoints/7": "another run's",
+        tmp_path / ("a" * 300): "too long",
+    }
+    for out, message in refusals.items():
+        with pytest.raises(shoal.UsageError, match=message):
+            train("ppo", toy("Counter"), SMALL, out)
+    assert (tmp_path / "run.json").read_text() == '{"mine": 1}'
+
+
+def test_a_finished_run_says_that_it_has_lost_its_checkpoints(finished, tmp_path, capsys):
+    run = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert shoal.resume(run).metrics == shoal.resume(finished).metrics
+    assert capsys.readouterr().err.count("has lost its last checkpoint") == 1
+
+
 def test_an_edited_file_is_what_runs_even_in_a_copied_project_and_the_run_says_so(tmp_path, capsys):
     task = "from toys import Counter\ndef make():\n    return Counter(reward=1.0)"
     (tmp_path / "first").mkdir()

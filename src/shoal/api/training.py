@@ -16,7 +16,7 @@ from shoal.envs.registry import Source
 from shoal.settings import schema, syntax
 from shoal.settings.sections import Config
 from shoal.storage.loggers import Listener
-from shoal.storage.run import RunFolder
+from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import UsageError
@@ -204,6 +204,9 @@ def _same(saved: Any, given: Any) -> bool:
 def _says_complete(folder: RunFolder, config: Config) -> bool:
     if complete := is_complete(folder, config):
         say(f"{folder.path} is already complete. To extend it: shoal resume {folder.path} steps=N")
+        for seed in folder.seeds():
+            if (summary := seed.summary()) and summary["final"]["step"] not in checkpoint_steps(seed.path):
+                say(f"{seed.path} has lost its last checkpoint. To train that again, remove summary.json and resume.")
     return complete
 
 

@@ -38,12 +38,25 @@ class RunFolder:
 
     def check_free(self) -> None:
         """Refuses a place where creating a run would overwrite something."""
+        try:
+            self._check_free()
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
+
+    def _check_free(self) -> None:
         if self.exists():
             raise UsageError(f"{self.path} already holds a run. Continue it with --resume, or choose another --out.")
         if self.path.is_file():
             raise UsageError(f"{self.path} is a file. Choose another --out.")
-        # `run.json` is written first, so if it stands alone, a creation was cut short.
-        for name in [*_OWN_FILES[1:], *(path.name for path in self.path.glob("seed-*"))]:
+        for above in self.path.resolve().parents:
+            if above.name == "checkpoints" and RunFolder(above.parent).exists():
+                raise UsageError(
+                    f"{self.path} is among another run's checkpoints, which come and go. Choose another --out."
+                )
+        # `run.json` is written first, so if one of shoal's stands alone, a creation was cut short.
+        first = self.path / "run.json"
+        cut_short = first.is_file() and first.read_bytes().startswith(b'{\n "format_version"')
+        for name in [*_OWN_FILES[cut_short:], *(path.name for path in self.path.glob("seed-*"))]:
             if (self.path / name).exists():
                 raise UsageError(
                     f"{self.path} already holds {name}, which a run would overwrite. Choose another --out."
