@@ -1,13 +1,18 @@
 """`check` finds what would spoil a result, and so do `train`, `eval` and `record`, since nobody runs `check` first."""
 
+import sys
+
+import gymnasium
 import numpy as np
 import pytest
+import suspects
 import xarray
 from support import QUIET, lines, toy, train
 
 import shoal
 from shoal.api import checking
 from shoal.cli import main
+from shoal.contracts import layout
 
 pytestmark = pytest.mark.slow
 
@@ -220,3 +225,34 @@ def test_a_run_that_nan_ended_resumes_by_dropping(tmp_path):
         )
     shoal.resume(tmp_path, {"non_finite": "drop"})
     assert (lines(tmp_path)[-1]["train/dropped_episodes"], lines(tmp_path)[-1]["eval/return"]) == (4, None)
+
+
+def meddling(trouble):
+    class Meddling(gymnasium.ActionWrapper):
+        def action(self, action):
+            return sys.exit(0) if trouble == "exit" else action
+
+        def step(self, action):
+            return *super().step(action)[:4], {"distance": np.nan}
+
+        def close(self):
+            assert trouble != "close", "the port is gone"
+
+    env = suspects.Dice()
+    env.action_masks = lambda: np.ones(6, bool)
+    return Meddling(env)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "status", "message"),
+    [
+        ("exit", 1, "failed at step 1 with SystemExit"),
+        ("close", 0, "`close` failed with AssertionError: the port"),
+        ("none", 0, "Meddling changes actions"),
+    ],
+)
+def test_an_environment_that_exits_or_fails_to_close_or_renumbers_is_named(trouble, status, message, tmp_path, capsys):
+    layout.notice.cache_clear()
+    settings = f"{SMALL} steps=1 devices=1 eval.absolute_episodes=0 env.trouble={trouble} eval.info=[distance]".split()
+    assert main(["train", "ppo", f"{__file__}:meddling", *settings, "--out", str(tmp_path)]) == status
+    assert message in capsys.readouterr().err

@@ -89,7 +89,7 @@ class RandomPlay:
                 if clock.is_out():
                     break
             for key in () if outcome.running.all() or outcome.non_finite else info:
-                if np.isnan(step.after.info[key]):
+                if not env.has_given(key):
                     raise unknown("eval.info key", key, env.info_keys())
             if env.inner.seedable and not outcome.non_finite:
                 self._check_repeats(env, other, checksums)
@@ -157,7 +157,7 @@ def _episode(env: PythonEnv, seed: int, info: tuple[str, ...] = ()) -> Iterator[
             raise UsageError(
                 f"The environment failed at {_moment(time)} with {describe(error)}. Correct it, or its space."
             ) from error
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise TrainingError(f"The environment failed at {_moment(time)} with {located(error)}") from error
 
     before = call("reset", seed, 0)

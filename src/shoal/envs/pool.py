@@ -41,7 +41,7 @@ class InProcess:
             if (group, slot) not in self._envs:
                 self._envs[group, slot] = self._build()
             return self._envs[group, slot].call(method, argument, request)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise TrainingError(f"{group} {slot} failed in {method} with {located(error)}") from error
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from shoal.contracts.layout import Layout, OutsideSpace, notice
 from shoal.contracts.types import EnvSpec, InfoRequest, LastInfo, TimeStep
+from shoal.support.errors import describe
 
 _DEEPEST_INFO = 16
 
@@ -73,7 +74,10 @@ class PythonEnv:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self.inner.env.close()
+            try:
+                self.inner.env.close()
+            except (Exception, SystemExit) as error:
+                notice(f"Warning: the environment's `close` failed with {describe(error)}")
 
     def call(self, method: str, argument: Any, request: InfoRequest) -> TimeStep:
         """`reset` or `step` for a collector. For a `FullInfo`, `info` is a `Detail`."""
@@ -97,10 +101,16 @@ class PythonEnv:
         """Those that `LastInfo` has met in this episode."""
         return list(self._last_info)
 
+    def has_given(self, key: str) -> bool:
+        return bool(self._given(key))
+
+    def _given(self, key: str) -> list[Any]:
+        names = [key] if key in self._last_info else [f"{agent}.{key}" for agent in self.inner.layout.agents]
+        return [self._last_info[name] for name in names if name in self._last_info]
+
     def _info_value(self, key: str) -> float:
         """Where each agent has its own info, the mean over those that give the key."""
-        names = [key] if key in self._last_info else [f"{agent}.{key}" for agent in self.inner.layout.agents]
-        values = [self._last_info[name] for name in names if name in self._last_info]
+        values = self._given(key)
         try:
             return float(np.mean([np.asarray(value, float).mean() for value in values])) if values else np.nan
         except (TypeError, ValueError):

@@ -1,5 +1,6 @@
 """What the adapters of Python suites look for in a stack of wrappers: masks, and the ends of episodes."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +35,15 @@ def has(layer: Any, name: str) -> bool:
 def mask_giver(stack: list[Any], actions: Any) -> Any:
     """The layer with sb3-contrib's `action_masks`, if any. `actions` gives a layer's action space."""
     giver = next((layer for layer in stack if has(layer, "action_masks")), None)
-    if giver is None or giver is stack[0] or actions(giver) == actions(stack[0]):
+    if giver is None or giver is stack[0]:
+        return giver
+    if actions(giver) == actions(stack[0]):
+        for layer in itertools.takewhile(lambda layer: layer is not giver, stack):
+            if callable(getattr(type(layer), "action", None)):
+                notice(
+                    f"{type(giver).__name__}.action_masks() is obeyed as it is, but {type(layer).__name__} changes "
+                    "actions. If it renumbers them, give it an action_masks() of its own."
+                )
         return giver
     notice(
         f"{type(giver).__name__}.action_masks() is not obeyed, since a wrapper changes the action space. "

@@ -198,7 +198,7 @@ def _blamed(name: str) -> Iterator[None]:
             yield
     except UsageError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"Cannot make the environment {name}: {describe(error)}") from error
 
 

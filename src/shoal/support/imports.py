@@ -95,7 +95,7 @@ def load(reference: str) -> Any:
     try:
         with _outside_tracing():
             module = _load_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"Importing '{source}' failed with {describe(error)}") from error
     try:
         return reduce(getattr, name.split("."), module)
