@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
+import shoal
+from shoal import ops
 from shoal.contracts.spaces import ArraySpec
 from shoal.ops import normalisation, returns
 from shoal.ops.distributions import Categorical, TanhNormal
@@ -74,3 +76,26 @@ def test_running_moments_equal_those_of_all_real_entries():
     for batch, counted in zip(np.where(real[..., None], values, np.nan), real, strict=True):
         moments = normalisation.update_moments(moments, batch, counted)
     np.testing.assert_allclose([moments.mean, moments.variance], [values[real].mean(0), values[real].var(0)], rtol=1e-4)
+
+
+def test_shapes_that_would_broadcast_to_a_wrong_result_are_refused():
+    flat, column, flags = np.ones(4), np.ones((4, 1)), np.ones(4, bool)
+    for call in (
+        lambda: ops.td_target(shoal.TimeStep(None, column, flags), flat, 0.9),
+        lambda: ops.td_target(shoal.TimeStep(None, flat, flags), flat, 0.9),
+        lambda: ops.chosen_values(np.ones((4, 1, 3)), np.zeros(4, int)),
+        lambda: ops.critic_regression(column[None], flat),
+        lambda: ops.gae(column, flat, flat, flags, flags, 0.9, 0.9),
+        lambda: ops.n_step_returns(column, flat, flags, flags, 0.9, 2),
+        lambda: ops.masked_mean(flat, flags[:, None]),
+        lambda: ops.update_moments(ops.empty_moments(np.zeros(())), column, flags),
+    ):
+        with pytest.raises(ValueError, match="should be equal"):
+            call()
+
+
+def test_fresh_statistics_get_no_gradient():
+    def total(moments):
+        return ops.standardise(jnp.ones(2), ArraySpec((2,)), moments).sum()
+
+    assert not ops.trees.flatten(jax.grad(total)(ops.empty_moments(jnp.zeros(2)))).any()

@@ -47,11 +47,13 @@ def test_separate_agents_share_no_norm_even_in_a_users_optimiser():
 
 
 @pytest.mark.parametrize(
-    ("method", "message"), [("adamm", "Did you mean 'adam"), ("math:sqrt", "optax transformation")]
+    ("method", "message"),
+    [("adamm", "Did you mean 'adam"), ("math:sqrt", "optax transformation"), ("optax:lbfgs", "needs only gradients")],
 )
 def test_a_bad_optimiser_is_named(method, message):
     with pytest.raises(shoal.UsageError, match=message):
-        ops.Optimiser(0.1, method).init(jnp.zeros(1))
+        optimiser = ops.Optimiser(0.1, method)
+        optimiser.step(optimiser.init(jnp.zeros(1)), jnp.ones(1))
 
 
 def test_each_of_several_seeds_takes_its_own_number_of_updates():

@@ -124,7 +124,8 @@ class Control(NamedTuple):
     """How a policy departs from its greedy action. A field left as `None` costs nothing.
 
     Args:
-        noise: A stochastic policy samples if this is given. A deterministic one adds Normal noise of this size.
+        noise: A stochastic policy samples if this is given. A deterministic one adds Normal noise of this size to
+            continuous actions.
         epsilon: The chance of a uniformly random legal action.
         silence: For each hidden unit, whether it is held at zero.
 

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from shoal.contracts.spaces import Box, MultiDiscrete
+from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Tree, Weights
 from shoal.networks.architecture import Architecture
 from shoal.networks.network import Head, Network, Output
 from shoal.ops import normalisation, trees
 from shoal.ops.distributions import Categorical, TanhNormal
 from shoal.settings.sections import Config
+from shoal.support.errors import UsageError
 
 Extras = dict[str, Array]
 _LOG_STD = "spread"
@@ -209,6 +210,8 @@ class QPolicy(NetworkPolicy):
     """
 
     def __init__(self, config: Architecture | Config, spec: EnvSpec, feedback: bool = False) -> None:
+        if not isinstance(spec.action, Discrete):
+            raise UsageError(f"QPolicy needs Discrete actions, not {type(spec.action).__name__}.")
         self._feedback, self._choices = feedback, spec.action.full_mask.size
         super().__init__(config, spec, [action_head(spec, 0.1), Head("value", 1, 0.1)], feedback * (self._choices + 1))
 
@@ -245,5 +248,9 @@ class QPolicy(NetworkPolicy):
         return self.q_values(heads, after.action_mask)[0]
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
+        if noise is not None:
+            raise UsageError(
+                "QPolicy takes no noise. Explore with Control(epsilon=...), and set `deterministic = True`."
+            )
         q_values = self.q_values(heads, mask)
         return Categorical(q_values, mask).mode(), {"q_values": q_values}

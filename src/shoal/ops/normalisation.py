@@ -48,6 +48,8 @@ def update_moments(moments: Moments, values: Tree, real: Bool[Array, "*batch"]) 
         >>> float(moments.mean), float(moments.variance)
         (3.0, 4.0)
     """
+    for leaf, mean in zip(jax.tree.leaves(values), jax.tree.leaves(moments.mean), strict=True):
+        trees.require_alike(values=leaf.shape, real_and_one_value=real.shape + mean.shape)
     batch = measure(values, real)
     return merge(moments, pool(parallel.gathered(trees.take(batch, None))) if parallel.device_count() > 1 else batch)
 
@@ -91,7 +93,7 @@ def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bo
     Args:
         values: Observations, with any leading axes.
         specs: Their description, such as `spec.observation`, which says what bytes are divided by.
-        moments: Their running moments, if any are kept.
+        moments: Their running moments, if any are kept. No gradient flows into them.
         any_unit: If false, variances below 1e-8 count as rounding even where all the values are tiny.
 
     Returns:
@@ -113,7 +115,7 @@ def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bo
         scaled = (leaf - mean) * jax.lax.rsqrt(variance + negligible(mean, variance, any_unit))
         return jnp.where(moments.count > 0, jnp.clip(scaled, -_LIMIT, _LIMIT), plain(leaf, spec))
 
-    return jax.tree.map(standard, values, specs, moments.mean, moments.variance)
+    return jax.tree.map(standard, values, specs, *jax.lax.stop_gradient((moments.mean, moments.variance)))
 
 
 def statistics_in(weights: Weights) -> dict[str, Moments]:
@@ -205,4 +207,5 @@ def masked_mean(values: Array, real: Bool[Array, "..."]) -> Float[Array, ""]:
         >>> float(ops.masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
         2.0
     """
+    trees.require_alike(values=values.shape, real=real.shape)
     return jnp.where(real, values, 0).sum() / jnp.maximum(real.sum(), 1)

@@ -1,6 +1,7 @@
 """Gradient steps."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,13 +92,18 @@ class Optimiser:
         return built_in[self.method]()
 
     def _own(self, function: Callable[[Any], Any]) -> optax.GradientTransformation:
-        try:
+        with self._blamed():
             made = function(self.learning_rate)
-            init, update = made.init, made.update
+            init, update = self._blamed()(made.init), self._blamed()(made.update)
+        # The built-in ones treat each number alone, but this one may take norms.
+        return optax.GradientTransformation(*(map(jax.vmap, (init, update)) if self.separate else (init, update)))
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise UsageError(
-                f"The optimiser {self.method} must be a function from the learning rate to an optax transformation, "
-                f"but it failed with {describe(error)}"
+                f"The optimiser {self.method} must be a function from the learning rate to an optax transformation "
+                f"that needs only gradients and parameters, but it failed with {describe(error)}"
             ) from error
-        # The built-in ones treat each number alone, but this one may take norms.
-        return optax.GradientTransformation(jax.vmap(init), jax.vmap(update)) if self.separate else made

@@ -31,6 +31,8 @@ def td_target(after: TimeStep, next_value: Float[Array, "*batch agent"], gamma: 
         >>> ops.td_target(after, jnp.full((2, 1), 10.0), gamma=0.5).tolist()
         [[6.0], [1.0]]
     """
+    trees.require_alike(reward=after.reward.shape, next_value=next_value.shape)
+    trees.require_alike(reward_without_agents=after.reward.shape[:-1], terminated=after.terminated.shape)
     return after.reward + gamma * jnp.where(after.terminated[..., None], 0, next_value)
 
 
@@ -49,6 +51,7 @@ def critic_regression(values: Float[Array, "critic *batch"], target: Float[Array
         >>> float(loss), float(metrics["critic_2_loss"])
         (10.0, 9.0)
     """
+    trees.require_alike(each_critics_values=values.shape[1:], target=target.shape)
     losses = [jnp.mean((value - jax.lax.stop_gradient(target)) ** 2) for value in values]
     metrics = {f"critic_{number}_loss": loss for number, loss in enumerate(losses, 1)}
     metrics |= {f"critic_{number}_value": value.mean() for number, value in enumerate(values, 1)}
@@ -85,6 +88,8 @@ def gae(
         >>> ops.gae(reward, 0 * reward, 0 * reward, never, never, gamma=0.5, lambda_=1.0).ravel().tolist()
         [0.5, 1.0]
     """
+    trees.require_alike(reward=reward.shape, value=value.shape, next_value=next_value.shape)
+    trees.require_alike(reward_without_agents=reward.shape[:-1], terminated=terminated.shape, done=done.shape)
     delta = reward + gamma * jnp.where(terminated[..., None], 0, next_value) - value
 
     def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -159,6 +164,8 @@ def n_step_returns(
         >>> ops.n_step_returns(ones, 8 * ones, never, never, gamma=0.5, n=2).ravel().tolist()
         [3.5, 3.5, 5.0]
     """
+    trees.require_alike(reward=reward.shape, next_value=next_value.shape)
+    trees.require_alike(reward_without_agents=reward.shape[:-1], terminated=terminated.shape, truncated=truncated.shape)
     stops = truncated.at[-1].set(True)[..., None]
     future = next_value
     for _ in range(n):
@@ -181,6 +188,7 @@ def chosen_values(q_values: Float[Array, "... choice"], action: Int[Array, "..."
         >>> ops.chosen_values(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, 0])).tolist()
         [2.0, 3.0]
     """
+    trees.require_alike(q_values_without_choices=q_values.shape[:-1], action=action.shape)
     return jnp.where(action[..., None] == jnp.arange(q_values.shape[-1]), q_values, 0).sum(-1)
 
 

@@ -158,6 +158,14 @@ def align(flags: Array, like: Array) -> Array:
     return jnp.reshape(flags, jnp.shape(flags) + (1,) * (jnp.ndim(like) - jnp.ndim(flags)))
 
 
+def require_alike(**shapes: tuple[int, ...]) -> None:
+    """Where shapes that should be equal are not, broadcasting would give a wrong result without an error."""
+    if len(set(shapes.values())) > 1:
+        raise ValueError(
+            f"these shapes should be equal: {', '.join(f'{name} {shape}' for name, shape in shapes.items())}"
+        )
+
+
 def split_axis(tree: Tree, shape: tuple[int, ...]) -> Tree:
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), tree)
 
