@@ -4,15 +4,20 @@ shoal train examples/penalty_ppo.py:PenaltyPPO gymnax/CartPole-v1 preset=ppo ste
 """
 
 import jax.numpy as jnp
-from pydantic import Field
 
 import shoal
+from shoal.algorithms import PPOSettings
+from shoal.settings import NonNegative
+
+
+class PenaltySettings(PPOSettings):
+    penalty: NonNegative = 1.0
+    """Weight of the KL divergence from the policy that collected the rollout."""
 
 
 class PenaltyPPO(shoal.PPO):
-    class Settings(shoal.PPO.Settings):
-        penalty: float = Field(1.0, ge=0)
-        """Weight of the KL divergence from the policy that collected the rollout."""
+    Settings = PenaltySettings
+    settings: PenaltySettings  # For editors and type checkers.
 
     def policy_loss(self, ratio, advantage):
         return -ratio * advantage + self.settings.penalty * (ratio - 1 - jnp.log(ratio))

@@ -3,54 +3,58 @@
 shoal train examples/reinforce.py:Reinforce gymnax/CartPole-v1 steps=3e5
 """
 
-import jax
 import jax.numpy as jnp
-import optax
-from pydantic import Field
 
 import shoal
+from shoal import ops
+from shoal.networks import Architecture, StochasticPolicy
+from shoal.settings import AlgoSettings, Fraction, Positive
+
+
+class ReinforceSettings(AlgoSettings):
+    lr: Positive = 3e-3
+    """Adam's learning rate."""
+    gamma: Fraction = 0.98
+    """Discount factor."""
+
+    def unused_keys(self, config):
+        return {"critic": "there is none"}
 
 
 class Reinforce(shoal.Algorithm):
-    class Settings(shoal.Algorithm.Settings):
-        lr: float = Field(3e-3, gt=0)
-        """Adam's learning rate."""
-        gamma: float = Field(0.98, ge=0, le=1)
-        """Discount factor."""
+    Settings = ReinforceSettings
+    settings: ReinforceSettings
+    policy: StochasticPolicy
 
     def __init__(self, config, spec):
         super().__init__(config, spec)
-        self.policy = shoal.StochasticPolicy(config, spec)
+        self.policy = StochasticPolicy(Architecture.of(config), spec)
         self.rollout = shoal.Steps(128)
 
     def init_weights(self, key):
         return self.policy.init(key)
 
     def init(self, weights, key):
-        return {"weights": weights, "adam": optax.adam(self.settings.lr).init(weights)}
+        actor = ops.Optimiser(self.settings.lr).init(weights["actor"])
+        return {"actor": actor, "statistics": ops.statistics_in(weights)}
 
     def policies(self, state):
-        return {"policy": state["weights"]}
+        return {"policy": {"actor": state["actor"].params, **state["statistics"]}}
 
     def ask(self, state, clock):
-        return state, shoal.Behaviour(state["weights"], shoal.Control(noise=1.0))
+        return state, shoal.Behaviour(self.policies(state)["policy"], shoal.Control(noise=1.0))
 
     def tell(self, state, behaviour, steps, clock):
-        def discount(later, after):
-            total = after.reward + self.settings.gamma * ~after.done[:, None] * later
-            return total, total
+        before, after, zero = steps.before, steps.after, jnp.zeros_like(steps.after.reward)
+        # With no critic and lambda = 1, the advantage is the discounted return.
+        returns = ops.gae(after.reward, zero, zero, after.terminated, after.done, self.settings.gamma, 1.0)
 
-        _, returns = jax.lax.scan(discount, jnp.zeros_like(steps.after.reward[0]), steps.after, reverse=True)
+        def loss(actor):
+            weights, carry = {"actor": actor, **state["statistics"]}, ops.trees.take(steps.carry, 0)
+            heads = self.policy.forward(weights, before, carry, steps.first).heads
+            log_prob = self.policy.distribution(heads, before.action_mask).log_prob(steps.extras["sample"])
+            return -ops.masked_mean(log_prob * (returns - returns.mean(1, keepdims=True)), before.alive)
 
-        def loss(weights):
-            carry = jax.tree.map(lambda rows: rows[0], steps.carry)
-            heads = self.policy.forward(weights, steps.before, carry, steps.first).heads
-            log_prob = self.policy.distribution(heads, steps.before.action_mask).log_prob(steps.extras["sample"])
-            return -jnp.mean(steps.before.alive * log_prob * (returns - returns.mean(1, keepdims=True)))
-
-        value, gradient = jax.value_and_grad(loss)(state["weights"])
-        updates, adam = optax.adam(self.settings.lr).update(gradient, state["adam"])
-        return {"weights": optax.apply_updates(state["weights"], updates), "adam": adam}, {"loss": value}
-
-    def unused(self):
-        return {"critic": "there is none", "algo.normalise_observations": "no statistics are gathered"}
+        value, gradient = ops.value_and_grad(loss)(state["actor"].params)
+        actor = ops.Optimiser(self.settings.lr).step(state["actor"], gradient)
+        return {"actor": actor, "statistics": ops.update_statistics(state["statistics"], before)}, {"loss": value}

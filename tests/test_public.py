@@ -185,6 +185,14 @@ def test_mypy_checks_a_users_script(tmp_path):
     assert re.search('Revealed type is "(builtins.)?int"', report)
 
 
+@pytest.mark.slow
+def test_the_examples_that_extend_shoal_pass_mypy():
+    files = [f"examples/{name}.py" for name in ("distillation", "penalty_ppo", "reinforce")]
+    command = [sys.executable, "-m", "mypy", "--allow-untyped-defs", "--check-untyped-defs", *files]
+    done = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
 def test_importing_shoal_imports_neither_jax_nor_pydantic():
     script = "import sys, shoal.ops, shoal.cli; sys.exit(bool({'jax', 'pydantic'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

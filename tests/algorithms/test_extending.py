@@ -160,6 +160,7 @@ def test_a_users_core_trains_resumes_and_is_recorded_and_silenced(family, core, 
     layer = {"leaky": "drive", "flax": "ii", "example": "forget"}[core]
     recording = xarray.open_dataset(shoal.record(whole, tmp_path / "a.h5", silence=[1], layers=[f"core.cell.{layer}"]))
     for variable in ["hidden", *{"leaky": ["core.voltage"], "flax": ["core.0"], "example": []}[core]]:
+        assert recording[variable].dims[-1] == "unit"
         assert recording[variable].values[:, 0].any((0, 1)).tolist() == [True, False, True, True, True]
     assert recording[f"layer.core.cell.{layer}"].shape == recording.hidden.shape
     replayed = xarray.open_dataset(shoal.record(whole, tmp_path / "b.h5", replay=tmp_path / "a.h5", silence=[1]))

@@ -206,8 +206,8 @@ def test_the_learner_sees_only_real_steps_of_a_dropped_episode(env, settings, tm
         Watching, f"suspects:{env}", f"{SMALL} {own} non_finite=drop steps=640 eval.every=640 {settings}", tmp_path
     )
     for line in run.metrics:
-        assert (line["train/real"], line["train/length"]) == (1, 3) and line["train/cut"] > 0.2
-        assert line["train/marked"] == 1
+        assert (line["train/intrinsic/real"], line["train/length"]) == (1, 3) and line["train/intrinsic/cut"] > 0.2
+        assert line["train/intrinsic/marked"] == 1
 
 
 def test_an_environment_that_always_fails_ends_the_run_even_so(tmp_path):

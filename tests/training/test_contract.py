@@ -45,6 +45,9 @@ BREACHES = {
         policies=lambda self, state: state["weights"]
     ),
     r"`intrinsic_reward` must give .* \(32, 4, 1\), not \(32, 4\)": breaches.NoAgentAxis,
+    r"`intrinsic_reward` must return \(state": type("Bare", (shoal.PPO,), {"intrinsic_reward": lambda *_: jnp.ones(3)}),
+    r"`auxiliary_loss` .* Take no mean": type("Meaned", (shoal.PPO,), {"auxiliary_loss": lambda *_: jnp.ones(())}),
+    r"Settings must be PPOSettings, or a subclass": type("Based", (shoal.PPO,), {"Settings": shoal.Algorithm.Settings}),
     r"`policy_loss` must give a number for each step and agent": breaches.WideLoss,
     r"BadProduct.tell failed in `auxiliary_loss` \(.*breaches.py, line": breaches.BadProduct,
 }
@@ -83,10 +86,17 @@ def test_state_that_differs_between_devices_is_named(tmp_path):
     assert shoal.train(Sound, toy("Counter"), words(f"{SMALL} devices=2"), out=tmp_path / "run").summary
 
 
-def test_a_fraction_that_an_integer_would_lose_is_warned_of(tmp_path, capsys):
-    kind = changed(init=lambda self, weights, key: {"weights": weights, "seen": 0})
+def test_a_lost_fraction_a_misspelt_method_and_a_clashing_metric_are_warned_of(tmp_path, capsys):
+    kind = changed(
+        init=lambda self, weights, key: {"weights": weights, "seen": 0},
+        tell=lambda self, state, behaviour, steps, clock: (state | {"seen": 0.5}, {"return": 1}),
+        values=lambda self, weights, episode: None,
+    )
     shoal.train(kind, toy("Counter"), words(f"{SMALL} devices=1"), out=tmp_path / "run")
-    assert "Mine.init makes 'seen' an integer" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert (
+        "Mine.init makes 'seen' an integer" in said and "'return' replaces" in said and "Did you mean `value`" in said
+    )
 
 
 def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices():

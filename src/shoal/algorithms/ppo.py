@@ -226,7 +226,10 @@ class PPO(Algorithm):
         self.rollout = Steps(self.settings.rollout_length)
 
     def policy_loss(self, ratio: Float[Array, "time sequence agent"], advantage: Array) -> Array:
-        """The loss of each action, given its probability now over its probability when it was taken."""
+        """The loss of each action, given its probability now over its probability when it was taken.
+
+        Take no mean: that is taken afterwards, over the living agents.
+        """
         return clipped_surrogate(ratio, advantage, self.settings.clip)
 
     def init_intrinsic(self, key: Array) -> Tree:
@@ -236,7 +239,8 @@ class PPO(Algorithm):
     def intrinsic_reward(self, state: Tree, rollout: Transition, clock: Clock) -> tuple[Tree, Array | float, Metrics]:
         """Its next state, a reward with axes `time env agent` to add to the environment's, and metrics.
 
-        It is called once for each rollout, and sees every environment. Logged returns leave this reward out.
+        It is called once for each rollout. Logged returns leave this reward out, and its metrics are `intrinsic/NAME`.
+        In a subclass it sees every environment. In a copy of this file it does so only without `data_parallel`.
         """
         return state, 0.0, {}
 
@@ -301,7 +305,11 @@ class PPO(Algorithm):
         return state, metrics | reward_metrics
 
     def _rewards(self, state: PPOState, rollout: Transition, clock: Clock) -> tuple[PPOState, Array, Metrics]:
-        intrinsic, bonus, metrics = self.intrinsic_reward(state.intrinsic, rollout, clock)
+        result = self.intrinsic_reward(state.intrinsic, rollout, clock)
+        if not isinstance(result, tuple) or len(result) != 3:
+            raise UsageError("`intrinsic_reward` must return (state, reward, metrics).")
+        intrinsic, bonus, metrics = result
+        metrics = {f"intrinsic/{name}": value for name, value in metrics.items()}
         after = rollout.after._replace(
             reward=rollout.after.reward + _checked("intrinsic_reward", bonus, rollout.after.reward)
         )
@@ -371,6 +379,8 @@ class PPO(Algorithm):
         log_ratio = jnp.where(batch.before.alive, distribution.log_prob(batch.sample) - batch.log_prob, 0)
         ratio = jnp.exp(log_ratio)
         auxiliary_loss = self.auxiliary_loss(params.get("auxiliary"), output.hidden, batch)
+        if auxiliary_loss is not None and not jnp.ndim(auxiliary_loss):
+            raise UsageError("`auxiliary_loss` must give a number for each step and agent. Take no mean.")
         terms = {
             "policy_loss": _checked("policy_loss", self.policy_loss(ratio, batch.advantage), ratio),
             "auxiliary_loss": _checked("auxiliary_loss", auxiliary_loss, ratio),

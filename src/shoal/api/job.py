@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -26,7 +26,7 @@ from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import Diverged, TrainingError, UsageError
-from shoal.training import cache, cluster, compiling, memory, placement, resuming, snapshot
+from shoal.training import cache, cluster, compiling, contract, memory, placement, resuming, snapshot
 from shoal.training.audit import Audit
 from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.devices import find_devices
@@ -115,8 +115,7 @@ class Job:
                 f"Training {self.config.algorithm} on {self.config.environment} in {self._root.path}, "
                 f"on {self.settings['devices']} device(s)."
             )
-            guesses = images.notices(Architecture.of(self.config), self._env.spec.observation)
-            for notice in (*guesses, *self.config.algo.notices(self.config)):
+            for notice in self._notices():
                 say(notice)
             write = functools.cache(lambda: self._write(folders))
             # Several processes can stop only where they agree to, which is between chunks.
@@ -144,6 +143,12 @@ class Job:
                 write()
                 self._root.write_summary(_pooled([journal.folder.summary() for journal in journals]))
             cluster.wait_for_all()
+
+    def _notices(self) -> Iterator[str]:
+        yield from images.notices(Architecture.of(self.config), self._env.spec.observation)
+        yield from contract.misspelt_methods(type(self._algorithm))
+        if self.config.algo.applies_to(type(self._algorithm)):
+            yield from self.config.algo.notices(self.config)
 
     def _warn_if_cancelled(self, audit: Audit) -> None:
         if "env.team_reward" in self._given and self._env.team_reward and not audit.largest_reward:

@@ -85,7 +85,7 @@ def _unused(algorithm: Algorithm, env: Any) -> dict[str, str]:
     config = algorithm.config
     unused = completing.unused_keys(config, env.spec.num_agents) | suitability.unused_by(env) | algorithm.unused()
     if not algorithm.replays:
-        unused["checkpoint.replay"] = f"{config.algorithm} has no replay"
+        unused["checkpoint.replay"] = f"{config.algorithm} has no replay (its `replays` is false)"
     if isinstance(algorithm.rollout, Steps):
         unused["episodes"] = f"{config.algorithm} does not play whole episodes"
     return unused

@@ -148,12 +148,11 @@ def _named(tree: Any, name: str, axes: tuple[str, ...]) -> Episode:
 
 
 def _activity(extras: dict[str, Any]) -> Episode:
-    shared_axis = {"hidden": ("unit",), "cell": ("unit",)}
-    return {
-        name: Variable(values, _EACH_AGENT + shared_axis.get(name, ()))
-        for name, values in extras.items()
-        if name not in _INTERNAL
-    }
+    def axes(name: str) -> tuple[str, ...]:
+        of_a_core = name.partition(".")[0] == "core" and np.shape(extras[name]) == np.shape(extras.get("hidden", 0))
+        return (*_EACH_AGENT, "unit") if of_a_core or name in ("hidden", "cell") else _EACH_AGENT
+
+    return {name: Variable(values, axes(name)) for name, values in extras.items() if name not in _INTERNAL}
 
 
 def _totals(**values: Any) -> Episode:

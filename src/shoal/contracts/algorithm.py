@@ -52,6 +52,14 @@ class Algorithm(ABC):
         policy: How weights become actions. `__init__` sets it.
         rollout: What is played in each iteration. `__init__` sets it.
         critic: Optional. If it is a `VCritic` or a `QCritic`, recordings hold its `value`.
+        Settings: A subclass of `AlgoSettings` that declares the `algo.*` settings. For a type checker, annotate
+            `settings` with it too.
+        defaults: Dotted settings that replace shoal's general defaults.
+        actions: The kinds of action space that it can learn. Others are refused.
+        deterministic: Its policy has no distribution to sample from, so evaluation is always greedy.
+        replays: Its state holds a replay buffer, so `checkpoint.replay` applies.
+        data_parallel: `tell` sees only its device's environments, and keeps the devices alike with
+            `ops.sum_over_devices`. A subclass that changes how the state is updated must declare it anew.
 
     Example:
         >>> class Still(shoal.Algorithm):
@@ -78,20 +86,11 @@ class Algorithm(ABC):
     """
 
     Settings: ClassVar[type[AlgoSettings]] = AlgoSettings
-    """Declares the `algo.*` settings."""
     defaults: ClassVar[dict[str, Any]] = {}
-    """Dotted settings that replace shoal's general defaults."""
     actions: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
-    """The kinds of action space that it can learn."""
-    data_parallel: ClassVar[bool] = False
-    """`tell` sees only its device's environments, and keeps the devices alike with `ops.sum_over_devices`.
-
-    Otherwise every device sees them all. A subclass that changes how the state is updated must declare it anew.
-    """
     deterministic: ClassVar[bool] = False
-    """Whether its policy has no distribution to sample from."""
     replays: ClassVar[bool] = False
-    """Whether its state holds a replay buffer."""
+    data_parallel: ClassVar[bool] = False
 
     policy: Policy
     rollout: Steps | WholeEpisodes

@@ -1,6 +1,7 @@
 """Holds an algorithm to its contract while it is traced, so that a breach is named before JAX trips over it."""
 
 import contextlib
+import difflib
 import inspect
 import math
 import traceback
@@ -29,6 +30,7 @@ from shoal.contracts.types import (
     counted,
 )
 from shoal.ops import trees
+from shoal.settings.algo import AlgoSettings
 from shoal.settings.sections import Config
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError, describe
@@ -72,6 +74,14 @@ def build(kind: type[Algorithm], config: Config, spec: EnvSpec) -> Algorithm:
             f"`{method}({', '.join(inspect.signature(getattr(kind, method)).parameters)})`" for method in missing
         )
         raise UsageError(f"{name} lacks {wanted}, which it must define.")
+    for base in kind.__mro__:
+        annotated = inspect.get_annotations(base).get("settings")
+        if (
+            inspect.isclass(annotated)
+            and issubclass(annotated, AlgoSettings)
+            and not issubclass(kind.Settings, annotated)
+        ):
+            raise UsageError(f"{name}.Settings must be {annotated.__name__}, or a subclass of it.")
     with _blamed(kind, "__init__"):
         algorithm = kind(config, spec)
     if not hasattr(algorithm, "config"):
@@ -81,6 +91,14 @@ def build(kind: type[Algorithm], config: Config, spec: EnvSpec) -> Algorithm:
     if not isinstance(getattr(algorithm, "rollout", None), Steps | WholeEpisodes):
         raise UsageError(f"{name}.__init__ must set self.rollout, to a shoal.Steps or a shoal.WholeEpisodes.")
     return algorithm
+
+
+def misspelt_methods(kind: type[Algorithm]) -> Iterator[str]:
+    """Notices of the user's methods that override nothing, but nearly do."""
+    known = dir(next(base for base in kind.__mro__ if not _is_own(base) and issubclass(base, Algorithm)))
+    for name in set(dir(kind)) - set(known):
+        for meant in difflib.get_close_matches(name, known, 1, cutoff=0.9) if name[0] != "_" else ():
+            yield f"Warning: shoal never calls {kind.__name__}.{name}. Did you mean `{meant}`?"
 
 
 class Checked:
@@ -108,6 +126,8 @@ class Checked:
             "tell", dict, "(state, dictionary of metrics)", state, behaviour, experience, clock
         )
         for name, metric in counted(metrics).items():
+            if name in ("return", "length", "episodes"):
+                say(f"Warning: {self._kind.__name__}.tell's metric '{name}' replaces shoal's own train/{name}.")
             self._arrays("tell", {name: metric})
             scalars = all(isinstance(part, Number) or getattr(part, "shape", None) in ((), (1,)) for part in metric)
             wanted = f"the metric '{name}' as a scalar, a shoal.Mean of two, or a shoal.Latest"
