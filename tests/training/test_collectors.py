@@ -4,7 +4,7 @@ import pytest
 from support import Rig, toy
 
 from shoal.training import keys
-from shoal.training.cycle import digits
+from shoal.training.cycle import wide
 from shoal.training.evaluation import Evaluator
 from shoal.training.placement import Placement
 
@@ -59,9 +59,9 @@ def test_the_step_counter_passes_two_to_the_31_and_32():
     rig = Rig("ppo", toy("Counter"), SMALL)
     chunk = jax.jit(rig.cycle.chunk)
     for limit in (2**31, 2**32):
-        state, (count, _) = chunk(rig.state._replace(step=digits(limit - 100)), {}, digits(limit + 100), 99)
+        state, (count, _) = chunk(rig.state._replace(step=wide(limit - 100)), {}, wide(limit + 100), 99)
         assert count == 3
-        assert state.step.tolist() == digits(limit - 100 + 3 * 96).tolist()
+        assert state.step.tolist() == wide(limit - 100 + 3 * 96).tolist()
 
 
 def test_reported_steps_and_returns_are_the_real_ones():
