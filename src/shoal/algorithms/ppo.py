@@ -309,21 +309,14 @@ class PPO(Algorithm):
         if not isinstance(result, tuple) or len(result) != 3:
             raise UsageError("`intrinsic_reward` must return (state, reward, metrics).")
         intrinsic, bonus, metrics = result
-        metrics = {f"intrinsic/{name}": value for name, value in metrics.items()}
-        after = rollout.after._replace(
-            reward=rollout.after.reward + _checked("intrinsic_reward", bonus, rollout.after.reward)
-        )
-        state = state._replace(intrinsic=intrinsic)
-        if not self.settings.scale_returns:
-            return state, after.reward, metrics
-        discounted, moments, reward = ops.scale_rewards(
-            state.discounted_return.value,
-            state.return_moments,
-            after,
-            self.settings.gamma,
-            self.policy.architecture.any_unit,
-        )
-        return state._replace(discounted_return=PerEnv(discounted), return_moments=moments), reward, metrics
+        reward = rollout.after.reward + _checked("intrinsic_reward", bonus, rollout.after.reward)
+        if self.settings.scale_returns:
+            after, any_unit = rollout.after._replace(reward=reward), self.policy.architecture.any_unit
+            discounted, moments, reward = ops.scale_rewards(
+                state.discounted_return.value, state.return_moments, after, self.settings.gamma, any_unit
+            )
+            state = state._replace(discounted_return=PerEnv(discounted), return_moments=moments)
+        return state._replace(intrinsic=intrinsic), reward, {f"intrinsic/{name}": metrics[name] for name in metrics}
 
     def _advantages(
         self, state: PPOState, rollout: Transition, reward: Array
@@ -360,9 +353,8 @@ class PPO(Algorithm):
     ) -> tuple[dict[str, Tree], Metrics]:
         """On one minibatch, which may be split over devices. `advantages` are the moments of all of it."""
         if self.settings.normalise_advantages:
-            batch = batch._replace(
-                advantage=(batch.advantage - advantages.mean) / (jnp.sqrt(advantages.variance) + 1e-8)
-            )
+            standardised = (batch.advantage - advantages.mean) / (jnp.sqrt(advantages.variance) + 1e-8)
+            batch = batch._replace(advantage=standardised)
         params = {"actor": state.actor.params, "critic": state.critic.params}
         params |= {"auxiliary": state.auxiliary.params} if state.auxiliary else {}
         weight = batch.before.alive / jnp.maximum(advantages.count, 1)
