@@ -34,7 +34,7 @@ class LoadedPolicy:
         >>> policy = shoal.load(run)
         >>> action, carry, extras = policy.act(np.zeros(3), policy.initial_carry())
         >>> action.shape
-    (1,)
+        (1,)
     """
 
     def __init__(self, algorithm: Algorithm, params: Weights, step: int, name: str) -> None:

@@ -60,9 +60,7 @@ def plan(
     draft = contract.build(request.kind, config, spec)
     unused = _unused(draft, env)
     # What a run has stored stays, even if a later release knows that it has no effect.
-    completing.refuse_unused(
-        {key: value for key, value in request.given.items() if (key, value) not in saved.items()}, unused
-    )
+    completing.refuse_unused({key: value for key, value in request.given.items() if key not in saved}, unused)
     vectorised = config.num_seeds > 1 and isinstance(draft.rollout, Steps) and not isinstance(env, PythonEnv)
     devices = _devices(draft, env, vectorised, available, saved.get("devices"), processes)
     found = {

@@ -30,7 +30,7 @@ class Trainer:
         """Networks that new seeds start from."""
         self.weights: Weights = jax.eval_shape(Checked(algorithm).init_weights, keys.base_keys(0)[0])
         """The shapes of one policy."""
-        self._large = max(leaf.size for leaf in jax.tree.leaves(self.weights)) >= _LARGE_LAYER
+        self._large = any(leaf.size >= _LARGE_LAYER for leaf in jax.tree.leaves(self.weights))
         self._cycle = Cycle(algorithm, collector, self._large)
         self.coefficients = coefficients_of(algorithm.settings)
         self._init = Program(self._cycle.init)
