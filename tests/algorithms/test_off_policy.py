@@ -206,8 +206,10 @@ def test_the_temperature_moves_against_the_gap_to_the_target_entropy():
         updated, metrics = update(
             {}, agent._replace(actor=agent.actor._replace(params=params)), batch, jnp.zeros((16, 1, 1))
         )
-        assert metrics["alpha_loss"] == pytest.approx(2 * (metrics["entropy"] + 1), rel=1e-4)
-        assert updated.log_alpha.params == pytest.approx(np.log(2) + direction * 3e-3, rel=1e-4), "Adam's first step"
+        assert float(metrics["alpha_loss"]) == pytest.approx(2 * (float(metrics["entropy"]) + 1), rel=1e-4)
+        assert float(updated.log_alpha.params[0]) == pytest.approx(np.log(2) + direction * 3e-3, rel=1e-4), (
+            "Adam's first step"
+        )
 
 
 def test_small_formulas_match_numbers_worked_by_hand():

@@ -169,7 +169,7 @@ def test_another_runs_weights_are_the_start(seven, tmp_path):
             child[network]["core"]["recurrent_kernel"], parent[network]["core"]["recurrent_kernel"], atol=1e-7
         )
     assert child["statistics"].count == (224 + 32) * 3
-    assert stored(tmp_path / "child", "state")["algorithm.actor.adam.count"] == 4
+    assert stored(tmp_path / "child", "state")["algorithm.actor.steps"] == 4
     with pytest.raises(shoal.UsageError, match=r"actor\.core\.bias"):
         run(f"net.core_size=9 init.run={seven.path}", tmp_path / "wider")
     assert not (tmp_path / "wider").exists()

@@ -164,7 +164,7 @@ def test_the_critic_follows_net_unless_told_otherwise():
 def test_config_prints_a_settings_file_with_meanings(tmp_path, capsys):
     assert main(["config", *BASE, "steps=500"]) == 0
     printed = capsys.readouterr().out
-    assert "Discount factor" in printed and "core_size" not in printed
+    assert "Discount factor" in printed and "core_size:" not in printed
     (tmp_path / "a.yaml").write_text(printed)
     assert syntax.read_file(tmp_path / "a.yaml")["eval.every"] == 50
     assert main(["config", "--config", str(tmp_path / "a.yaml")]) == 0

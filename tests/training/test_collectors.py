@@ -41,16 +41,16 @@ def test_devices_and_seeds_draw_different_actions_and_devices_change_no_episode(
 
     def actions(placement, states):
         def collect(state):
-            state, behaviour, key = rig.cycle.ask(state, {})
+            state, behaviour, key = rig.cycle.ask(state)
             taken = rig.collector.steps(state.environments, behaviour, key, 12)[1].action
-            return state._replace(so_far=type(state.so_far)(taken.swapaxes(0, 1))), ()
+            return state._replace(episode_totals=type(state.episode_totals)(taken.swapaxes(0, 1))), ()
 
         return [
-            state.so_far.value
-            for state in placement.fetch(jax.jit(placement.spread(collect))(placement.put(states))[0])
+            state.episode_totals.value
+            for state in placement.fetch(jax.jit(placement.everywhere(collect))(placement.put(states))[0])
         ]
 
-    seeds = actions(Placement(2, 2), [rig.state, jax.jit(rig.cycle.init)(keys.base_keys(1), {}, {})])
+    seeds = actions(Placement(2, 2), [rig.state, jax.jit(rig.cycle.init)(keys.base_keys(1), {}, rig.state.coefficients)])
     assert len(np.unique(seeds)) == np.size(seeds) == 2 * 8 * 12
     np.testing.assert_allclose(actions(Placement(4, 1), [rig.state])[0], seeds[0], atol=1e-5)
 
@@ -59,7 +59,7 @@ def test_the_step_counter_passes_two_to_the_31_and_32():
     rig = Rig("ppo", toy("Counter"), SMALL)
     chunk = jax.jit(rig.cycle.chunk)
     for limit in (2**31, 2**32):
-        state, (count, _) = chunk(rig.state._replace(step=wide(limit - 100)), {}, wide(limit + 100), 99)
+        state, (count, _) = chunk(rig.state._replace(step=wide(limit - 100)), wide(limit + 100), 99)
         assert count == 3
         assert state.step.tolist() == wide(limit - 100 + 3 * 96).tolist()
 
