@@ -13,8 +13,8 @@ import shoal
 from shoal.cli import main
 from shoal.contracts.spaces import ArraySpec
 from shoal.contracts.types import Transition
+from shoal.networks import Architecture
 from shoal.networks.network import Head, Network
-from shoal.settings.sections import AlgoSettings, NetSettings
 from shoal.storage import ragged
 from shoal.storage.recording import RecordingWriter, Variable
 from shoal.training import evaluation
@@ -58,8 +58,8 @@ def test_every_call_of_a_layer_is_recorded(eyes, tmp_path):
 
 
 def test_an_encoder_of_several_views_is_captured_for_each():
-    net, views = NetSettings(encoder=f"{WATCHED}:Retina", hidden=()), np.arange(24.0).reshape(2, 1, 2, 2, 3)
-    network = Network(net, AlgoSettings(), [Head("head", 1, 1.0)], ArraySpec((2, 3), "float32"), agents=1, views=2)
+    net, views = Architecture(encoder=f"{WATCHED}:Retina", hidden=()), np.arange(24.0).reshape(2, 1, 2, 2, 3)
+    network = Network(net, [Head("head", 1, 1.0)], ArraySpec((2, 3), "float32"), agents=1, views=2)
     layers = network.apply(network.init(jax.random.PRNGKey(0)), views, capture=True).layers
     np.testing.assert_array_equal(np.stack(layers["encoder.light"], -1), views.sum(-1).reshape(2, 1, 4))
 
