@@ -21,6 +21,7 @@ SHOWN = ("eval/win_rate", "eval/centre/return", "eval/rl/return")
 
 def run_row(name):
     algorithm, env, *settings = ROWS[name][0].split()
+    algorithm = str(HERE.parent / algorithm) if ".py:" in algorithm else algorithm
     run = train(" ".join([algorithm, env, DEFAULTS, *settings])).run
     logs = [[json.loads(line) for line in log.read_text().splitlines()] for log in sorted(run.rglob("metrics.jsonl"))]
     keys = ["step", *([key for key in SHOWN if key in logs[0][0]] or ["eval/return"])]
