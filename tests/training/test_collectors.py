@@ -50,7 +50,9 @@ def test_devices_and_seeds_draw_different_actions_and_devices_change_no_episode(
             for state in placement.fetch(jax.jit(placement.everywhere(collect))(placement.put(states))[0])
         ]
 
-    seeds = actions(Placement(2, 2), [rig.state, jax.jit(rig.cycle.init)(keys.base_keys(1), {}, rig.state.coefficients)])
+    seeds = actions(
+        Placement(2, 2), [rig.state, jax.jit(rig.cycle.init)(keys.base_keys(1), {}, rig.state.coefficients)]
+    )
     assert len(np.unique(seeds)) == np.size(seeds) == 2 * 8 * 12
     np.testing.assert_allclose(actions(Placement(4, 1), [rig.state])[0], seeds[0], atol=1e-5)
 
