@@ -60,6 +60,23 @@ def test_an_unrolled_core_and_its_gradient(core, steps, rows, units, level):
     assert_close(results(kernels.unroll), results(kernels.plain_unroll), 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("shape", "strides"), [((3, 16, 13, 2), (2, 2)), ((1, 1, 14, 1), (1, 2)), ((2, 5, 4, 3), (1, 1))]
+)
+def test_a_convolution_and_its_gradient(shape, strides, level):
+    rng = np.random.default_rng(0)
+    arguments = (normal(rng, 2, *shape), normal(rng, 2, 3, 3, shape[-1], 5) / 3)
+
+    def results(convolve):
+        def loss(pair):
+            features = convolve(*pair, strides)
+            return jnp.sin(features).sum(), features
+
+        return compiled(jax.vmap(ops.grad(loss, has_aux=True)), level, arguments)
+
+    assert_close(results(kernels.convolve), results(kernels.plain_convolve), 1e-4)
+
+
 @pytest.mark.parametrize("count", [1, 2, 7, 1024, 1025])
 def test_a_sorting_order(count, level):
     noise = np.random.default_rng(0).integers(2**32, size=(3, count), dtype=np.uint32)

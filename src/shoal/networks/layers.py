@@ -49,6 +49,18 @@ def flatten(observation: Tree) -> Float[Array, "row feature"]:
     return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(observation)], -1)
 
 
+class Convolution(nn.Module):
+    channels: int
+    strides: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, images: Float[Array, "row height width channel"]) -> Array:
+        kernel = weight(self, "kernel", (3, 3, images.shape[-1], self.channels), math.sqrt(2))
+        return kernels.convolve(images.astype(kernel.dtype), kernel, self.strides) + weight(
+            self, "bias", (self.channels,), 0
+        )
+
+
 class Convolutional(nn.Module):
     """Convolves each image (an array of two or more axes), and passes vectors through."""
 
@@ -68,8 +80,7 @@ class Convolutional(nn.Module):
         image = image.reshape(*image.shape[:3], -1)
         for depth, channels in enumerate(self.net.channels):
             strides = tuple(2 if side > 12 else 1 for side in image.shape[1:3])
-            init = nn.initializers.orthogonal(math.sqrt(2))
-            convolution = nn.Conv(channels, (3, 3), strides, kernel_init=init, name=f"conv_{index}_{depth}")
+            convolution = Convolution(channels, strides, name=f"conv_{index}_{depth}")
             image = getattr(nn, self.net.activation)(convolution(image))
         return image
 

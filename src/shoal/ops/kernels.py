@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt
 
 from shoal.contracts.types import Carry, Tree
@@ -27,7 +28,7 @@ def _on_cpu() -> bool:
 
 
 def grad(loss: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
-    """`jax.grad`, with derivatives of shoal's layers that are up to twice as fast on a CPU.
+    """`jax.grad`, with derivatives of shoal's layers that are faster on a CPU.
 
     They are for reverse mode only. To differentiate a recurrent core twice, or forward, use JAX's own functions.
 
@@ -94,6 +95,31 @@ _cpu_product.defjvps(
         inputs @ (_stored_transposed(change) if kernel.shape[1] <= _FEW_COLUMNS else change)
     ),
 )
+
+
+def convolve(
+    images: Float[Array, "row height width channel"], kernel: Array, strides: tuple[int, ...]
+) -> Float[Array, "row height width feature"]:
+    """Padded with zeros, so that only the strides shrink the image."""
+    return (_cpu_convolve if _on_cpu() and _IN_GRAD.get() else plain_convolve)(images, kernel, strides)
+
+
+def plain_convolve(images: Array, kernel: Array, strides: tuple[int, ...]) -> Array:
+    return jax.lax.conv_general_dilated(images, kernel, strides, "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def _cpu_convolve(images: Array, kernel: Array, strides: tuple[int, ...]) -> Array:
+    """One product with every patch. Inside a loop, XLA's gradient of a convolution is about twenty times as slow."""
+    (rows, height, width, channels), (down, across) = images.shape, strides
+    padding = jax.lax.padtype_to_pads((height, width), kernel.shape[:2], strides, "SAME")
+    padded, height, width = jnp.pad(images, [(0, 0), *padding, (0, 0)]), -(-height // down), -(-width // across)
+
+    def shifted(top: int, left: int) -> Array:
+        end = (rows, top + (height - 1) * down + 1, left + (width - 1) * across + 1, channels)
+        return jax.lax.slice(padded, (0, top, left, 0), end, (1, down, across, 1))
+
+    patches = jnp.concatenate([shifted(*offset) for offset in np.ndindex(kernel.shape[:2])], -1)
+    return product(trees.merge_axes(patches, 3), trees.merge_axes(kernel, 3)).reshape(rows, height, width, -1)
 
 
 def sorting_order(noise: UInt[Array, "... item"]) -> Int[Array, "... item"]:
