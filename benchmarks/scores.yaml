@@ -41,5 +41,5 @@ pendulum_es_alone:
   ["es gymnax/Pendulum-v1 algo.population=16 algo.elites=4 algo.sigma=0.02 net.hidden=[64,64] steps=7e5", "ERL's settings"]
 memory_r2d2: [r2d2 gymnax/MemoryChain-bsuite env.memory_length=10 steps=1e5, "0.9"]
 pole_r2d2: [r2d2 gymnax/CartPole-v1 steps=3e5, "400"]
-deep_sea_ppo: [ppo gymnax/DeepSea-bsuite env.size=16 steps=5e5, "never finds the reward"]
+deep_sea_ppo: [ppo gymnax/DeepSea-bsuite env.size=16 steps=5e5, "fails without curiosity"]
 deep_sea_rnd: ["examples/distillation.py:RND gymnax/DeepSea-bsuite preset=ppo env.size=16 steps=5e5", "0.99 is the best"]
