@@ -1,7 +1,7 @@
 """Every exchange between devices. Outside a split computation each function is the identity."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
-from shoal.contracts.types import Tree
+from shoal.contracts.types import PerEnv, Tree
 from shoal.ops import trees
 
 AXIS = "device"
@@ -80,6 +80,15 @@ def local(tree: Tree) -> Tree:
         return jnp.take(leaf, device_index() * size + jnp.arange(size), axis=0, mode="clip")
 
     return jax.tree.map(share, tree) if _split() else tree
+
+
+def map_per_env(function: Callable[[PerEnv], Tree], tree: Tree) -> Tree:
+    """Applies `function` to the parts that are split over devices, and leaves the rest."""
+
+    def is_split(node: Any) -> bool:
+        return isinstance(node, PerEnv)
+
+    return jax.tree.map(lambda node: function(node) if is_split(node) else node, tree, is_leaf=is_split)
 
 
 @custom_vmap

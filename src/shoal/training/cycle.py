@@ -1,6 +1,5 @@
 """The one training cycle: ask, collect, tell. It is compiled whole where the environment allows, and else in parts."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -129,22 +128,14 @@ class Cycle:
 
     def _learn(self, method: Callable[..., tuple[Tree, Any]], state: State, *arguments: Any) -> tuple[State, Any]:
         """Unless the algorithm splits its own work, every device does all of it, and so they cannot come to differ."""
-        algorithm, splits = (
-            Checked(with_coefficients(self._algorithm, state.coefficients)),
-            self._algorithm.data_parallel,
-        )
-        learner = state.algorithm if splits else _map_per_env(parallel.gathered, state.algorithm)
-        with contextlib.nullcontext() if splits else parallel.replicated():
-            learner, result = method(algorithm, learner, *arguments)
-        return state._replace(algorithm=learner if splits else _map_per_env(parallel.local, learner)), result
-
-
-def _map_per_env(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
-    return jax.tree.map(
-        lambda node: function(node) if isinstance(node, PerEnv) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, PerEnv),
-    )
+        algorithm = Checked(with_coefficients(self._algorithm, state.coefficients))
+        if self._algorithm.data_parallel:
+            learner, result = method(algorithm, state.algorithm, *arguments)
+            return state._replace(algorithm=learner), result
+        whole = parallel.map_per_env(parallel.gathered, state.algorithm)
+        with parallel.replicated():
+            learner, result = method(algorithm, whole, *arguments)
+        return state._replace(algorithm=parallel.map_per_env(parallel.local, learner)), result
 
 
 def _clock(state: State, purpose: Purpose) -> Clock:

@@ -84,11 +84,7 @@ class Placement:
         """The name of an array that should be the same on every device, and by a sample of its numbers is not."""
         if self.seeds > 1 or self.devices == 1:
             return None
-        shared = jax.tree.map(
-            lambda node: None if isinstance(node, PerEnv) else node,
-            state,
-            is_leaf=lambda node: isinstance(node, PerEnv),
-        )
+        shared = parallel.map_per_env(lambda _: None, state)
         samples = [
             np.stack([_sample(shard.data) for shard in leaf.addressable_shards]) for leaf in jax.tree.leaves(shared)
         ]
