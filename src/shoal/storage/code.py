@@ -21,15 +21,20 @@ def record(settings: dict[str, Any], run: Path) -> Record:
     return {str(file): {"relative": os.path.relpath(file, run.resolve()), "sha256": _digest(file)} for file in files}
 
 
+def _present(file: Path, stored: Record, run: Path) -> Path:
+    """If the folder was moved or copied together with the file, the one beside it is meant."""
+    beside = (run.resolve() / stored[str(file)]["relative"]).resolve() if str(file) in stored else file
+    return beside if beside.is_file() else file
+
+
 def relocated(value: Any, stored: Record, run: Path) -> Any:
-    """If the folder was moved or copied together with the file that `value` names, the one beside it is meant."""
-    file = str(imports.file_in(value))
-    beside = (run.resolve() / stored[file]["relative"]).resolve() if file in stored else None
-    return value.replace(file, str(beside)) if beside and beside.is_file() else value
+    """A stored setting, with any file that it names where that now is."""
+    file = imports.file_in(value)
+    return value.replace(str(file), str(_present(file, stored, run))) if file else value
 
 
 def point_out_changes(stored: Record, run: Path) -> None:
     for name, entry in stored.items():
-        file = Path(relocated(f"{name}:", stored, run).removesuffix(":"))
+        file = _present(Path(name), stored, run)
         if file.is_file() and _digest(file) != entry["sha256"]:
             say(f"Note: {file} has changed since {run} was last trained.")
