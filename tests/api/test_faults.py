@@ -80,12 +80,12 @@ def test_a_damaged_newest_checkpoint_and_log_cost_only_the_last_interval(damage,
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(unfinished, whole, monkeypatch, capsys):
-    async def fail(*arguments, **options):
+    def fail(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     shutil.rmtree(unfinished / "checkpoints/192")
     with monkeypatch.context() as patch:
-        patch.setattr(ocp.JsonCheckpointHandler, "async_save", fail)
+        patch.setattr(ocp.PyTreeCheckpointHandler, "save", fail)
         assert main(["resume", str(unfinished)]) == 1
     assert "Is the disk full" in capsys.readouterr().err and checkpoint_steps(unfinished) == [64, 128]
     assert_same_run(shoal.resume(unfinished).path, whole)

@@ -3,6 +3,7 @@ import shutil
 
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from support import TESTS
 
@@ -57,3 +58,9 @@ def test_what_the_first_format_wrote_under_a_bracket_is_recovered(tmp_path):
         (copy / f"checkpoints/40/{item}/manifest.ocdbt").unlink()
         shutil.rmtree(copy / f"checkpoints/40/{item}/d")
         np.testing.assert_equal(*(checkpoints.Checkpoint(run, 40).arrays(item) for run in (copy, stored)))
+
+
+def test_orbax_itself_opens_an_item(tmp_path):
+    checkpoints.save(tmp_path, 7, {"state": ARRAYS}, {}, keep=1)
+    restored = ocp.PyTreeCheckpointer().restore(tmp_path / "checkpoints/7/state")
+    np.testing.assert_array_equal(restored["large"], ARRAYS["large"])

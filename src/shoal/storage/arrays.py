@@ -1,5 +1,6 @@
 """Named arrays in orbax folders, under any path, and written without a second copy of them in memory."""
 
+import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,33 +16,25 @@ Arrays = dict[str, np.ndarray]
 _CHUNK_BYTES = 2**23
 
 
-class _Chunked(ocp.PyTreeCheckpointHandler):
-    """Writes a file for each chunk. Orbax's usual database would be built whole in memory."""
-
-    def __init__(self) -> None:
-        handlers = ocp.type_handlers.create_type_handler_registry(
-            (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
-            (jax.Array, ocp.type_handlers.ArrayHandler()),
-        )
-        super().__init__(use_ocdbt=False, type_handler_registry=handlers)
-
-    def finalize(self, directory: epath.Path) -> None:
-        """There is no database to merge."""
+def _writer() -> ocp.PyTreeCheckpointHandler:
+    """Writes a file for each chunk, from this process alone. Orbax's usual database would be built whole in memory."""
+    handlers = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),
+    )
+    alone = ocp.options.MultiprocessingOptions(active_processes={0})
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=handlers, multiprocessing_options=alone)
 
 
 def write(folder: Path, items: dict[str, Arrays], index: dict[str, Any]) -> None:
-    """A subfolder for each item, and `index` as JSON. Every process of a run calls this, and the first writes."""
-    handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    parts: dict[str, Any] = {"index": ocp.args.JsonSave(index)}
-    for item, arrays in items.items():
-        handlers.add(item, ocp.args.PyTreeSave, _Chunked())
-        parts[item] = ocp.args.PyTreeSave(arrays, dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        _aliases(folder.parent) as plain,
-        ocp.Checkpointer(ocp.CompositeCheckpointHandler(handler_registry=handlers)) as checkpointer,
-    ):
-        checkpointer.save(plain / folder.parent.name / folder.name, ocp.args.Composite(**parts))
+    """A subfolder for each item, and `index` as JSON. The caller makes it appear whole, by renaming."""
+    (folder / "index").mkdir(parents=True)
+    with _aliases(folder) as plain:
+        for item, arrays in items.items():
+            (folder / item).mkdir()
+            chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+            _writer().save(epath.Path(plain, folder.name, item), args=ocp.args.PyTreeSave(arrays, chunked))
+    (folder / "index" / "metadata").write_text(json.dumps(index))
 
 
 def read(item: Path) -> Arrays:

@@ -74,6 +74,8 @@ def _json_checksum(*values: Any) -> int:
 
 
 def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], keep: int) -> None:
+    if jax.process_index() > 0:
+        return
     arrays = {item: named(tree) for item, tree in items.items()}
     packed = {item: _pack(leaves) for item, leaves in arrays.items()}
     packings = {item: packing for item, (_, packing) in packed.items()}
@@ -87,19 +89,18 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
         raise TrainingError(
             f"Could not write the checkpoint for step {step:,}. Is the disk full? {describe(error)}"
         ) from error
-    if jax.process_index() == 0:
-        try:  # All items are written alike, so reading the smallest shows that this place keeps them.
-            Checkpoint(run, step, f"{step}.new-tmp").arrays(min(arrays, key=lambda item: _size(arrays[item])))
-        except UsageError as error:
-            raise TrainingError(f"The checkpoint for step {step:,} cannot be read back. {error}") from error
-        # A step's name only ever comes and goes by renaming, so it never stands for half a checkpoint.
-        if (folder / str(step)).exists():
-            (folder / str(step)).rename(folder / f"{step}.old-tmp")
-        (folder / f"{step}.new-tmp").rename(folder / str(step))
-        for old in checkpoint_steps(run)[:-keep]:
-            (folder / str(old)).rename(folder / f"{old}.old-tmp")
-        for discarded in folder.glob("*.old-tmp"):
-            shutil.rmtree(discarded)
+    try:  # All items are written alike, so reading the smallest shows that this place keeps them.
+        Checkpoint(run, step, f"{step}.new-tmp").arrays(min(arrays, key=lambda item: _size(arrays[item])))
+    except UsageError as error:
+        raise TrainingError(f"The checkpoint for step {step:,} cannot be read back. {error}") from error
+    # A step's name only ever comes and goes by renaming, so it never stands for half a checkpoint.
+    if (folder / str(step)).exists():
+        (folder / str(step)).rename(folder / f"{step}.old-tmp")
+    (folder / f"{step}.new-tmp").rename(folder / str(step))
+    for old in checkpoint_steps(run)[:-keep]:
+        (folder / str(old)).rename(folder / f"{old}.old-tmp")
+    for discarded in folder.glob("*.old-tmp"):
+        shutil.rmtree(discarded)
 
 
 class Checkpoint:
