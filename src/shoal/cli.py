@@ -72,7 +72,8 @@ def _report(args: Arguments) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    report = shoal.report(args.runs, args.out, metric=args.metric, export=args.export, marl_eval=args.marl_eval)
+    options = {name: getattr(args, name) for name in ("metric", "export", "marl_eval", "baseline")}
+    report = shoal.report(args.runs, args.out, **options)
     terminal = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 240)
     for title, rows in report.tables.items():
         table = Table(
@@ -156,7 +157,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     def page(add: Any) -> None:
         add("--out", required=True, metavar="PAGE.html")
-        add("--export", metavar="DIR", help="also write each figure as PDF and its numbers as CSV")
+        add("--export", metavar="DIR", help="also write figures as PDF and SVG, and tables as LaTeX and CSV")
 
     add = command("train", _train, "Train an algorithm on an environment.", request, trust)
     add("--out", metavar="RUN", help="the run folder (default: a new one under runs/)")
@@ -182,6 +183,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add = command("report", _report, "Compare runs across seeds.", page)
     add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
     add("--metric", default="eval/return", metavar="NAME", help="a key of metrics.jsonl (default: eval/return)")
+    add("--baseline", metavar="METHOD", help="compare the others with this one: its name, or a folder of its runs")
     add("--marl-eval", metavar="FILE.json", help="also write the JSON of Gorsane et al. 2022")
     add = command("render", _render, "Draw an episode with the suite's own renderer.", trial, trust)
     add("--out", type=Path, required=True, metavar="FILE.gif")

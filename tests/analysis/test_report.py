@@ -1,7 +1,9 @@
 import csv
 import itertools
 import json
+import os
 import shutil
+import subprocess
 import tracemalloc
 
 import numpy as np
@@ -17,7 +19,7 @@ from shoal.storage.run import RunFolder
 HOSTILE = "<img/src=x/onerror=document.title=1>[bold]$\\frac{$"
 
 
-def fake_run(path, score, seed, environment="suite/a", steps=None, extra="win_rate", actions=2, **settings):
+def fake_run(path, score, seed, environment="suite/a", steps=None, extra="win_rate", actions=2, given=None, **settings):
     folder = RunFolder(path)
     settings = {
         "algorithm": "ppo",
@@ -26,7 +28,7 @@ def fake_run(path, score, seed, environment="suite/a", steps=None, extra="win_ra
         "devices": seed + 1,
         "algo.lr": 0.1,
     } | settings
-    folder.create(settings, shoal.EnvSpec(1, shoal.Discrete(actions)), {})
+    folder.create(settings, shoal.EnvSpec(1, shoal.Discrete(actions)), {} if given is None else {"given": given})
     for step in steps or (100 + seed, 200 + seed):
         rounded = step // 100
         folder.append({"step": step, "seconds": rounded, "eval/return": score * rounded / 2, f"eval/{extra}": 0.5})
@@ -204,3 +206,62 @@ def test_a_bootstrap_over_many_seeds_takes_little_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 150e6
+
+
+def test_labels_show_what_was_chosen_and_not_what_follows_from_it(tmp_path):
+    def run(name, given, **others):
+        settings = {"net.hidden": [4], "critic.hidden": [4], "steps": 10, "eval.every": 1, "net.core": "none"}
+        fake_run(tmp_path / name, 1, 0, given=list(given), **settings | given | others)
+
+    run("a", {})
+    run("b", {"net.hidden": [8]}, **{"critic.hidden": [8]})
+    run("c", {"steps": 20}, **{"eval.every": 2})
+    run("d", {"net.core": "gru"}, **{"net.core_size": 64})
+    run("e", {}, **{"algo.lr": None})
+    assert [method for _, method in seeds_by_method(shoal.report(tmp_path, tmp_path / "a.html"))][::4] == [
+        "ppo algo.lr=0.1 net.core=none net.hidden=[4] steps=10",
+        "ppo algo.lr=null net.core=none net.hidden=[4] steps=10",
+    ]
+
+
+@pytest.fixture
+def study(tmp_path):
+    for seed, (task, sign) in itertools.product(range(3), (("suite/a_1", 1), ("suite/b", -100))):
+        for index, (label, offset) in enumerate({"old": 0, "new": 1, "[50%_λ] & \\input{x}#^~|--鱼": 5}.items()):
+            fake_run(tmp_path / f"runs/{index}/{task}/{seed}", sign * (seed + 1) + offset, seed, task, label=label)
+    return tmp_path / "runs"
+
+
+def test_methods_are_compared_with_a_baseline_in_a_table_for_a_paper(study, tmp_path):
+    report = shoal.report(study, tmp_path / "a.html", baseline="old", export=tmp_path / "paper")
+    assert [(row["against"], row["probability"]) for row in report.tables["Probability of improvement"]] == [
+        ("old", f"{(7 / 9 + 6 / 9) / 2:.4g}"),
+        ("old", f"{(1 + 6 / 9) / 2:.4g}"),
+    ]
+    with (tmp_path / "paper/table.csv").open(newline="", encoding="utf-8") as file:
+        old, new, _ = csv.DictReader(file)
+    assert (old["suite/b"], old["P(improvement)"], new["suite/a_1"]) == ("-200.0", "", "3.0")
+    latex = (tmp_path / "paper/table.tex").read_text()
+    assert r"old (baseline) & 2.00 [1.00, 3.00] & $-$200 [$-$300, $-$100] &  \\" in latex
+    assert latex.count(r"\textbf") == 2 and r"\textbf{7.00" in latex
+    assert "probability of improving on old" in (tmp_path / "paper/improvement.svg").read_text("utf-8")
+    assert b"/Type3" not in (tmp_path / "paper/improvement.pdf").read_bytes()
+    assert shoal.report(study, tmp_path / "b.html", baseline=study / "0").tables == report.tables
+    for wrong in ("odl", study):
+        with pytest.raises(shoal.UsageError, match="Unknown baseline"):
+            shoal.report(study, tmp_path / "c.html", baseline=wrong)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("pdflatex") or os.environ.get("CI")), reason="needs pdflatex")
+def test_every_latex_table_compiles(study, tmp_path):
+    shoal.report(study, tmp_path / "a.html", baseline="old", export=tmp_path)
+    inputs = "\n\n".join(rf"\input{{{path.name}}}" for path in tmp_path.glob("*.tex"))
+    assert inputs.count("input") == 4
+    (tmp_path / "main.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{inputs}\end{{document}}"
+    )
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "main"], cwd=tmp_path, capture_output=True, stdin=subprocess.DEVNULL
+    )
+    assert done.returncode == 0, done.stdout

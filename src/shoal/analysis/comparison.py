@@ -14,6 +14,7 @@ from shoal.analysis.finding import Run
 from shoal.analysis.grouping import Tasks
 from shoal.analysis.pages import Section
 from shoal.analysis.statistics import Estimate, bootstrap, interquartile_mean
+from shoal.analysis.tables import Best
 
 _TOO_FEW = f"too few seeds (needs {statistics.FEWEST_SEEDS})"
 _MOST_METHODS_PAIRED = 50
@@ -54,6 +55,17 @@ def final_scores(tasks: Tasks, metric: str) -> Section:
     return _section("scores", "Final scores", caption, "IQM", rows)
 
 
+def _intervals(estimates: dict[str, Estimate], colours: dict[str, str]) -> Figure:
+    figure = Figure((8, 0.9 + min(0.4 * len(estimates), 60)))
+    axes = figure.subplots()
+    for index, (name, (value, low, high)) in enumerate(estimates.items()):
+        axes.plot([low, high], [index] * 2, linewidth=9, alpha=0.4, color=colours[name], solid_capstyle="butt")
+        axes.plot(value, index, "o", color=colours[name])
+    axes.set_yticks(range(len(estimates)), map(_wrapped, estimates))
+    axes.set(ylim=(len(estimates) - 0.5, -0.5))
+    return figure
+
+
 def aggregate(tasks: Tasks, metric: str, colours: dict[str, str]) -> Section:
     title, everywhere = "Across tasks", [name for name in colours if all(name in methods for methods in tasks.values())]
     if len(everywhere) < 2:
@@ -69,20 +81,8 @@ def aggregate(tasks: Tasks, metric: str, colours: dict[str, str]) -> Section:
         ({"method": name, "runs": sum(map(len, scores))}, bootstrap(interquartile_mean, scores))
         for name, scores in normalised.items()
     ]
-    figure = Figure((8, 0.9 + 0.4 * len(rows)))
-    axes = figure.subplots()
-    for index, (name, (_, estimate)) in enumerate(zip(everywhere, rows, strict=True)):
-        axes.plot(
-            [estimate.low, estimate.high],
-            [index] * 2,
-            linewidth=9,
-            alpha=0.4,
-            color=colours[name],
-            solid_capstyle="butt",
-        )
-        axes.plot(estimate.value, index, "o", color=colours[name])
-    axes.set_yticks(range(len(rows)), map(_wrapped, everywhere))
-    axes.set(xlabel="normalised IQM", ylim=(len(rows) - 0.5, -0.5))
+    figure = _intervals({name: estimate for name, (_, estimate) in zip(everywhere, rows, strict=True)}, colours)
+    figure.axes[0].set(xlabel="normalised IQM")
     caption = (
         "Normalisation: on each task, the lowest final score of any run in this report is 0 and the highest is 1. "
         "The bootstrap is stratified by task. Only methods that were run on every task are included."
@@ -90,34 +90,74 @@ def aggregate(tasks: Tasks, metric: str, colours: dict[str, str]) -> Section:
     return _section("aggregate", title, caption, "normalised IQM", rows, figure)
 
 
-def improvement(tasks: Tasks, metric: str, methods: list[str]) -> Section:
-    by_task = [{name: _scores(runs, metric) for name, runs in found.items()} for found in tasks.values()]
-    pairs, limit = list(itertools.combinations(methods, 2)), ""
-    if len(methods) > _MOST_METHODS_PAIRED:
-        leaders = {max(found, key=lambda name: float(interquartile_mean(found[name]))) for found in by_task}
+def _chance(tasks: Tasks, metric: str, method: str, other: str) -> tuple[int, Estimate] | None:
+    """On how many tasks both were run, and the probability that `method` improves on `other` there."""
+    shared = [found for found in tasks.values() if method in found and other in found]
+    scores = [_scores(found[name], metric) for name in (method, other) for found in shared]
+    return (len(shared), bootstrap(statistics.probability_of_improvement, scores)) if shared else None
+
+
+def improvement(tasks: Tasks, metric: str, colours: dict[str, str], baseline: str | None) -> Section:
+    pairs, limit = list(itertools.combinations(colours, 2)), ""
+    if baseline:
+        pairs = [(name, baseline) for name in colours if name != baseline]
+    elif len(colours) > _MOST_METHODS_PAIRED:
+        leaders = {_leader(found, metric) for found in tasks.values()}
         pairs = [pair for pair in pairs if leaders.intersection(pair)]
         limit = f" With over {_MOST_METHODS_PAIRED} methods, only pairs that include the best of a task are listed."
-    rows = []
-    for pair in pairs:
-        if shared := [found for found in by_task if all(name in found for name in pair)]:
-            scores = [found[name] for name in pair for found in shared]
-            rows.append(
-                (
-                    {"method": pair[0], "against": pair[1], "tasks": len(shared)},
-                    bootstrap(statistics.probability_of_improvement, scores),
-                )
-            )
+    rows = [
+        ({"method": method, "against": other, "tasks": found[0]}, found[1])
+        for method, other in pairs
+        if (found := _chance(tasks, metric, method, other))
+    ]
+    figure = None
+    if baseline and rows:
+        figure = _intervals({str(labels["method"]): estimate for labels, estimate in rows}, colours)
+        figure.axes[0].set(xlabel=_wrapped(f"probability of improving on {baseline}"), xlim=(-0.02, 1.02))
+        figure.axes[0].axvline(0.5, color="grey", linewidth=0.8, linestyle=":")
     caption = (
         "The chance that a run of the method scores higher than a run of the other, "
         "averaged over the tasks that both were run on."
     )
-    return _section(
-        "improvement",
-        "Probability of improvement",
-        caption + limit if rows else "No two methods share a task.",
-        "probability",
-        rows,
-    )
+    caption = caption + limit if rows else "No two methods share a task."
+    return _section("improvement", "Probability of improvement", caption, "probability", rows, figure)
+
+
+def _leader(methods: dict[str, list[Run]], metric: str) -> str:
+    return max(methods, key=lambda name: float(interquartile_mean(_scores(methods[name], metric))))
+
+
+def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | None) -> Section:
+    """A row for each method and a column for each task, and with a baseline, one for the chance of improving on it."""
+    columns = {
+        task: {name: bootstrap(interquartile_mean, [_scores(runs, metric)]) for name, runs in found.items()}
+        for task, found in tasks.items()
+    }
+    highest = {task: max(estimate.value for estimate in column.values()) for task, column in columns.items()}
+    if baseline:
+        chances = {name: _chance(tasks, metric, name, baseline) for name in methods if name != baseline}
+        columns["P(improvement)"] = {name: found[1] for name, found in chances.items() if found}
+    table, numbers = [], []
+    for name in methods:
+        cells: dict[str, str] = {"method": f"{name} (baseline)" if name == baseline else name}
+        values: dict[str, Any] = {"method": name}
+        for heading, column in columns.items():
+            parts = map(float, column[name]) if name in column else (None,) * 3
+            values |= dict(zip((heading, f"{heading} low", f"{heading} high"), parts, strict=True))
+            text = _with_interval(column[name]) if name in column else ""
+            cells[heading] = Best(text) if name in column and column[name].value == highest.get(heading) else text
+        table.append(cells)
+        numbers.append(values)
+    caption = f"IQM of the last {metric} over seeds, [95% interval]. The highest of each task is bold."
+    return Section("table", "Table", caption, None, numbers, table, shown=False)
+
+
+def _with_interval(estimate: Estimate) -> str:
+    """All three numbers to the same place, with three figures in the largest."""
+    largest = np.nanmax(np.abs(estimate))
+    places = int(np.clip(2 - np.floor(np.log10(largest)), 0, 8)) if largest >= 1 or 0 < largest < 0.1 else 2
+    value, low, high = (f"{number:.{places}f}" for number in estimate)
+    return value if np.isnan(estimate.low) else f"{value} [{low}, {high}]"
 
 
 def learning_curves(
@@ -158,7 +198,7 @@ def _wrapped(name: str) -> str:
     return textwrap.fill(name, 60, max_lines=3)
 
 
-def sections(tasks: Tasks, metric: str) -> Iterator[Section]:
+def sections(tasks: Tasks, metric: str, baseline: str | None, exported: bool) -> Iterator[Section]:
     methods = list(dict.fromkeys(name for found in tasks.values() for name in found))
     colours = {name: f"C{index}" for index, name in enumerate(methods)}
     yield final_scores(tasks, metric)
@@ -167,4 +207,6 @@ def sections(tasks: Tasks, metric: str) -> Iterator[Section]:
     for index, (task, found) in enumerate(tasks.items(), 1):
         yield learning_curves(index, task, found, metric, colours)
     if len(methods) > 1:
-        yield improvement(tasks, metric, methods)
+        yield improvement(tasks, metric, colours, baseline)
+    if exported:
+        yield paper_table(tasks, metric, methods, baseline)

@@ -24,6 +24,8 @@ class Run:
     columns: dict[str, np.ndarray]
     """The numbers in its log, with NaN where a line has none."""
     summary: dict[str, Any] | None
+    given: frozenset[str]
+    """The settings that its user chose."""
 
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         present = ~np.isnan(self.columns[metric])
@@ -90,7 +92,8 @@ def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[Run]:
         if not (lines := folder.metrics()):
             notes.append(f"{folder.path} has no evaluation yet, and is left out.")
             return []
-        run = Run(folder.path, settings, folder.spec(), *_columns(lines, folder.path), folder.summary())
+        given = frozenset(folder.description.get("given", settings))
+        run = Run(folder.path, settings, folder.spec(), *_columns(lines, folder.path), folder.summary(), given)
     except (UsageError, OSError) as error:
         if strict:
             raise

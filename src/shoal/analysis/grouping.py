@@ -1,19 +1,24 @@
 """Sorting runs into tasks and methods. Runs are pooled as seeds only if their settings otherwise match."""
 
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal.analysis.finding import Run
 from shoal.settings import syntax
 from shoal.settings.sections import CONVENTIONS
+from shoal.support.errors import unknown
 
 Item = TypeVar("Item")
 Tasks = dict[str, dict[str, list[Run]]]
 """Task, then method, then one run for each seed."""
 _INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "log", "checkpoint", "conventions")
 """Settings that do not make a different condition. `conventions` does if it changes the environment's spec."""
+_DERIVED = ("eval.every", "eval.absolute_episodes", "algo.decay_steps", "algo.elites", "env.time_limit")
+"""Unless they are given, these follow from other settings."""
 
 
 def _part(run: Run, task: bool) -> dict[str, str]:
@@ -39,10 +44,29 @@ def _named(runs: Sequence[Run], task: bool) -> dict[str, list[Run]]:
     named: dict[str, list[Run]] = {}
     for name, namesakes in _split(runs, stem).items():
         groups = _split(namesakes, lambda run: frozenset(_part(run, task).items()))
-        for settings, group in groups.items():
-            differing = sorted(settings - frozenset.intersection(*groups))
-            named[unused(" ".join([name, *(f"{key}={value}" for key, value in differing)]), named)] = group
+        keys = _telling_keys(list(map(dict, groups)), namesakes)
+        for group in groups.values():
+            own = [f"{key}={syntax.show(group[0].settings[key])}" for key in keys if key in group[0].settings]
+            named[unused(" ".join([name, *own]), named)] = group
     return named
+
+
+def _telling_keys(groups: list[dict[str, str]], runs: list[Run]) -> list[str]:
+    """Those in which the groups differ, less any that only follow from the others."""
+
+    def values(key: str) -> list[str | None]:
+        return [group.get(key) for group in groups]
+
+    def follows(key: str) -> bool:
+        if key.startswith("critic."):
+            return values(key) == values(f"net.{key.removeprefix('critic.')}")
+        applies_to_some = len(set(values(key)) - {None}) == 1 and any(key not in run.settings for run in runs)
+        return key not in given and (key in _DERIVED or applies_to_some)
+
+    given = frozenset().union(*(run.given for run in runs))
+    differing = [key for key in sorted({key for group in groups for key in group}) if len(set(values(key))) > 1]
+    telling = [key for key in differing if not follows(key)]
+    return telling if len({tuple(map(group.get, telling)) for group in groups}) == len(groups) else differing
 
 
 def unused(name: str, taken: Iterable[str], fold: Callable[[str], str] = str) -> str:
@@ -82,3 +106,22 @@ def group(runs: Sequence[Run]) -> tuple[Tasks, list[str]]:
             ]
             methods[name] = [by_seed[seed][0] for seed in sorted(by_seed)]
     return tasks, notes
+
+
+def method_called(name: str | Path, tasks: Tasks) -> str:
+    """The method with that name, or the only one with runs in that folder."""
+    methods = list(dict.fromkeys(method for found in tasks.values() for method in found))
+    if str(name) in methods:
+        return str(name)
+    inside = {
+        method
+        for found in tasks.values()
+        for method, runs in found.items()
+        if str(name) and any(run.path.resolve().is_relative_to(os.path.realpath(name)) for run in runs)
+    }
+    if len(inside) != 1:
+        remedy = (
+            f"Give a folder that holds one method's runs, or one of these names: {', '.join(map(repr, methods[:20]))}."
+        )
+        raise unknown("baseline", name, methods, remedy)
+    return inside.pop()

@@ -1,10 +1,8 @@
 """Self-contained HTML pages of figures and tables. Everything that users named is escaped."""
 
 import base64
-import csv
 import gc
 import io
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,6 +14,8 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
+from shoal.analysis.tables import as_csv, as_latex
+
 _STYLE = {
     "text.parse_math": False,
     "font.size": 9,
@@ -23,8 +23,10 @@ _STYLE = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
+    "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
+    "svg.fonttype": "none",  # So that the text can be edited.
 }
-_FORMULA = re.compile(r"[\t\r]|\s*[-+=@]")
+_VECTOR = ("pdf", "svg")
 _FIGURES_BETWEEN_COLLECTIONS = 16
 
 
@@ -38,7 +40,9 @@ class Section:
     numbers: Sequence[Mapping[str, Any]] = ()
     """Rows for its CSV file."""
     table: Sequence[Mapping[str, str]] = field(default_factory=list)
-    """Rows that the page shows."""
+    """Rows that the page shows, and for its LaTeX file."""
+    shown: bool = True
+    """If not, it is only exported."""
 
 
 @contextmanager
@@ -54,19 +58,6 @@ def _saved(figure: Figure, **options: Any) -> bytes:
     return image.getvalue()
 
 
-def _inert(cell: Any) -> Any:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front. Numbers stay as they are."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
-
-
-def _csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
-    text, headings = io.StringIO(newline=""), list(rows[0])
-    writer = csv.writer(text)
-    writer.writerow(map(_inert, headings))
-    writer.writerows([_inert(row[heading]) for heading in headings] for row in rows)
-    return text.getvalue().encode()
-
-
 def render(
     out: Path, title: str, facts: Sequence[str], sections: Iterable[Section], export: Path | None
 ) -> tuple[list[tuple[Path, bytes]], dict[str, list[dict[str, str]]]]:
@@ -75,11 +66,17 @@ def render(
     for section in sections:
         png = None
         if export and section.numbers:
-            outputs.append((export / f"{section.name}.csv", _csv(section.numbers)))
+            outputs.append((export / f"{section.name}.csv", as_csv(section.numbers)))
+        if export and section.table:
+            outputs.append((export / f"{section.name}.tex", as_latex(section.table, section.caption)))
+        if not section.shown:
+            continue
         if section.figure:
             png = base64.b64encode(_saved(section.figure, format="png", dpi=150)).decode()
             if export:
-                outputs.append((export / f"{section.name}.pdf", _saved(section.figure, format="pdf")))
+                outputs += [
+                    (export / f"{section.name}.{kind}", _saved(section.figure, format=kind)) for kind in _VECTOR
+                ]
         if section.table:
             tables[section.title] = list(map(dict, section.table))
         shown.append((replace(section, figure=None, numbers=()), png))

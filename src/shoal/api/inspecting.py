@@ -23,7 +23,7 @@ def inspect(
         decode: The variable for tuning and decoding.
         event: The variable to average around. By default, `reward`.
         agent: Whose activity.
-        export: A folder for each figure as PDF and its numbers as CSV.
+        export: A folder for each figure as PDF and SVG, each table as LaTeX, and their numbers as CSV.
 
     Returns:
         The page's path.

@@ -24,6 +24,7 @@ def report(
     metric: str = "eval/return",
     export: str | Path | None = None,
     marl_eval: str | Path | None = None,
+    baseline: str | Path | None = None,
 ) -> Report:
     """Compares runs, with intervals over seeds (Agarwal et al. 2021), and writes one self-contained HTML page.
 
@@ -31,8 +32,9 @@ def report(
         runs: Run folders, or folders that hold them at any depth.
         out: A new file for the page.
         metric: A key of `metrics.jsonl`, whose `eval/` may be left out.
-        export: A folder for each figure as PDF and its numbers as CSV.
+        export: A folder for each figure as PDF and SVG, each table as LaTeX, and their numbers as CSV.
         marl_eval: A JSON file for that tool.
+        baseline: The method to compare the others with: its name in the report, or a folder of its runs.
 
     Returns:
         The page's `path`, its `tables` by title, and its `notes`.
@@ -50,14 +52,13 @@ def report(
         raise unknown("metric", metric, logged)
     tasks, remarks = grouping.group([run for run in found if metric in run.columns])
     notes += [f"{run.path} has no {metric}, and is left out." for run in found if metric not in run.columns] + remarks
-    files = []
+    baseline = None if baseline is None else grouping.method_called(baseline, tasks)
+    sections, files = comparison.sections(tasks, metric, baseline, bool(figures)), []
     if document:
         content, remarks = marl_eval_format.document(tasks)
         files.append((document, json.dumps(content, indent=1).encode()))
         notes += remarks
     with pages.style():
-        drawn, tables = pages.render(
-            page, f"Comparison of {metric}", notes, comparison.sections(tasks, metric), figures
-        )
+        drawn, tables = pages.render(page, f"Comparison of {metric}", notes, sections, figures)
     write_all(files + drawn)
     return Report(Path(out), tables, notes)
