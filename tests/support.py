@@ -16,8 +16,8 @@ import pytest
 
 import shoal
 from shoal.api import planning, requests
+from shoal.api.staging import Staged
 from shoal.contracts.types import Clock
-from shoal.envs import registry
 from shoal.settings import syntax
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
@@ -52,8 +52,8 @@ class Rig:
 
     def __init__(self, algorithm, env, settings=""):
         request = requests.request({"algorithm": algorithm, "environment": env} | words(f"devices=1 {settings}"))
-        self.env = registry.make(env, request.env_settings)
-        self.algorithm = planning.plan(request, self.env, 1).algorithm
+        staged = Staged(request, env)
+        self.env, self.algorithm = staged.plain, planning.plan(request, staged, 1).algorithm
         self.collector = CompiledCollector(self.env, self.algorithm.policy)
         self.cycle = Cycle(self.algorithm, self.collector)
         self.state = Program(self.cycle.init)(keys.base_keys(0), {}, coefficients_of(self.algorithm.settings))

@@ -169,3 +169,22 @@ class Film:
         over = time > number % self.longest
         ending = {"terminated": over & (number < 128), "truncated": over}
         return (number, time), timestep._replace(reward=action.reshape(2) * 1.0, **ending)
+
+
+class Lock:
+    """Name `length` cues in a row. Only that is paid, and one mistake ends the episode."""
+
+    spec = shoal.EnvSpec(1, shoal.Discrete(3), 100)
+
+    def __init__(self, length=3):
+        self.length = length
+
+    def reset(self, key):
+        cue = jax.random.randint(key, (1,), 0, 3)
+        return (cue, 0), shoal.TimeStep(jax.nn.one_hot(cue, 3))
+
+    def step(self, state, action, key):
+        right, named = (action == state[0])[0], state[1] + 1
+        (cue, _), timestep = self.reset(key)
+        opened = right & (named == self.length)
+        return (cue, named), timestep._replace(reward=opened, terminated=opened | ~right)

@@ -99,14 +99,15 @@ def test_a_format_from_the_future_is_refused_by_name(unfinished):
             command(unfinished)
 
 
-def test_seeds_caught_between_their_checkpoints_resume_together(tmp_path):
+@pytest.mark.parametrize("lost", ["seed-5/checkpoints/192", "seed-4/checkpoints"])
+def test_a_seed_that_is_left_behind_catches_up_exactly(lost, tmp_path):
     result = train(ALGORITHM, ENV, f"{SETTINGS} {BUDGET} num_seeds=2 seed=4", tmp_path / "whole")
     assert [line["seed"] for line in result.metrics] == [4, 4, 4, 5, 5, 5]
     assert result.summary["final"]["returns"] == [seed.summary["final"]["return"] for seed in result.seeds]
     copy = shutil.copytree(result.path, tmp_path / "copy")
     for summary in copy.rglob("summary.json"):
         summary.unlink()
-    shutil.rmtree(copy / "seed-5/checkpoints/192")
+    shutil.rmtree(copy / lost)
     shoal.resume(copy)
     for seed in ("seed-4", "seed-5"):
         assert_same_run(copy / seed, result.path / seed)

@@ -51,7 +51,7 @@ CONTINUOUS = [toy("Counter"), "env.continuous=true"]
         ([*BASE, "num_envs=2e9", "algo.rollout_length=1", "net.core=lstm"], "GB"),
         ([*BASE, "workers=2"], "JAX environment"),
         ([*BASE, "checkpoint.replay=false"], "has no replay"),
-        ([*BASE, "num_seeds=3", "devices=2"], "does not divide"),
+        ([*BASE, "num_envs=3", "devices=2"], "does not divide"),
         (["sac", toy("Counter")], "These algorithms can: rec_ippo"),
         (["r2d2", *CONTINUOUS], "continuous actions"),
         (

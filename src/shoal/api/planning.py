@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.api import requests, suitability
+from shoal.api.staging import Staged
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import Steps
-from shoal.envs import registry
 from shoal.envs.python_env import PythonEnv
 from shoal.envs.registry import Source
 from shoal.settings import completing, schema
 from shoal.support.errors import UsageError
 from shoal.training import contract
+from shoal.training.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Plan:
     algorithm: Algorithm
     vectorised: bool
     """Whether several seeds advance in one computation, each whole on a device. Otherwise they take turns."""
+    devices: int
     settings: dict[str, Any]
     """Every one that applies, as a definite value: what the run folder stores."""
 
@@ -42,15 +44,24 @@ def make_algorithm(algorithm: str | type, env: Source, settings: Mapping[str, An
         (8, 2)
     """
     request = requests.request(requests.gather(algorithm, env, settings, None, trust=False))
-    with contextlib.closing(registry.make(env, request.env_settings, request.config.conventions)) as made:
-        return plan(request, made, available=1).algorithm
+    staged = Staged(request, env)
+    with contextlib.closing(staged.plain):
+        return plan(request, staged, available=1).algorithm
 
 
 def plan(
-    request: requests.Request, env: Any, available: int, saved: Mapping[str, Any] = {}, processes: int = 1
+    request: requests.Request,
+    staged: Staged,
+    available: int,
+    saved: Mapping[str, Any] = {},
+    processes: int = 1,
+    company: bool = False,
 ) -> Plan:
-    """`available` devices can be used, a resumed run has the settings `saved`, and `processes` train together."""
-    config, spec = request.config, env.spec
+    """`available` devices can be used, a resumed run has the settings `saved`, and `processes` train together.
+
+    In `company`, other runs share its program.
+    """
+    config, env, spec = request.config, staged.plain, staged.spec
     suitability.check_actions(request, spec)
     suitability.check_greedy(request)
     suitability.check_info(config, env)
@@ -61,20 +72,28 @@ def plan(
     unused = _unused(draft, env)
     # What a run has stored stays, even if a later release knows that it has no effect.
     completing.refuse_unused({key: value for key, value in request.given.items() if key not in saved}, unused)
-    vectorised = config.num_seeds > 1 and isinstance(draft.rollout, Steps) and not isinstance(env, PythonEnv)
+    vectorised = (
+        (company or config.num_seeds > 1) and isinstance(draft.rollout, Steps) and not isinstance(env, PythonEnv)
+    )
     devices = _devices(draft, env, vectorised, available, saved.get("devices"), processes)
     found = {
         "devices": 1 if vectorised else devices,
-        "env.time_limit": spec.time_limit,
+        "env.time_limit": env.spec.time_limit,
         "env.team_reward": env.team_reward,
     }
     config = schema.updated(config, draft.derived() | found | completing.open_values(config, spec.metrics))
+    config = config.model_copy(update={"schedule": staged.derived() | config.schedule})
     algorithm = contract.build(request.kind, config, spec)
     algorithm.check()
-    stored = schema.flat(config) | {"devices": devices}
+    for later in schema.along_schedules(config):
+        contract.build(request.kind, later, spec).check()
+    stored = schema.flat(config) | {
+        "devices": Placement.spread(config.num_seeds, devices).devices if vectorised else devices
+    }
     return Plan(
         algorithm,
         vectorised,
+        devices,
         {key: stored[key] for key in stored if key in saved or not completing.reason_unused(key, unused)},
     )
 
@@ -100,12 +119,9 @@ def _devices(
         if (config.devices or 1) > 1:
             raise UsageError("A Python environment trains on one device. Use `workers` to step it in parallel.")
         return 1
-    if vectorised:
-        split, useful = "num_seeds", max(n for n in range(1, available + 1) if config.num_seeds % n == 0)
-    else:
-        split, useful = "num_envs", algorithm.useful_devices(available)
+    useful = available if vectorised else algorithm.useful_devices(available)
     usual = earlier if earlier and earlier <= available else useful
     devices = available if processes > 1 else config.devices or usual
-    if isinstance(algorithm.rollout, Steps) and getattr(config, split) % devices:
-        raise UsageError(f"{split}={getattr(config, split)} does not divide over devices={devices}. Change either.")
+    if isinstance(algorithm.rollout, Steps) and not vectorised and config.num_envs % devices:
+        raise UsageError(f"num_envs={config.num_envs} does not divide over devices={devices}. Change either.")
     return devices

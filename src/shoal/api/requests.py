@@ -16,7 +16,7 @@ from shoal.envs.registry import Source
 from shoal.settings import catalogue, merging, syntax
 from shoal.settings.algo import AlgoSettings
 from shoal.settings.sections import Config
-from shoal.storage.run import RunFolder
+from shoal.storage.run import SWEEP_FILE, RunFolder
 from shoal.support import imports
 from shoal.support.errors import UsageError, unknown
 
@@ -33,8 +33,11 @@ class Request:
         return self.config.env.model_dump()
 
 
-def _storable(key: str, value: Any) -> Any:
+def storable(key: str, value: Any) -> Any:
     """A path, a class or function, or an array, as a settings file would give it. An environment's own stay whole."""
+    if key.startswith("schedule.env.") and isinstance(value, list | tuple):
+        pairs = all(isinstance(point, list | tuple) for point in value)
+        return [[storable("env.", part) for part in point] for point in value] if pairs else value
     if key.startswith("env."):
         return value if not hasattr(value, "tolist") else np.asarray(value) if np.ndim(value) else value.tolist()
     if callable(value):
@@ -48,10 +51,11 @@ def gather(
     """Everything that the user gave, flat, with later sources winning."""
     typed = syntax.flatten(settings or {})
     typed |= {key: value for key, value in (("algorithm", algorithm), ("environment", env)) if value is not None}
-    typed = {key: _storable(key, value) for key, value in typed.items()}
+    typed = {key: storable(key, value) for key, value in typed.items()}
     from_file = syntax.read_file(Path(config)) if config else {}
     if config and (Path(config).parent / "run.json").exists():
         from_file = RunFolder(Path(config).parent).completed(from_file)
+    if config and any((Path(config).parent / name).exists() for name in ("run.json", SWEEP_FILE)):
         require_trust(syntax.without(from_file, *typed), Path(config), trust)
     return from_file | typed
 
@@ -71,6 +75,11 @@ def algorithm_class(name: str) -> type[Algorithm]:
 def request(given: dict[str, Any], tune: bool = True) -> Request:
     """Stored settings are complete, and are read without `tune` so that a later release's tuning cannot reach them."""
     imports.forget_edited()
+    return further_request(given, tune)
+
+
+def further_request(given: dict[str, Any], tune: bool = True) -> Request:
+    """One of many in a command. They all run the same code, even if its file is edited meanwhile."""
     if not given.keys() & catalogue.DEFAULT_RUN.keys():
         given = catalogue.DEFAULT_RUN | given
     for key in catalogue.DEFAULT_RUN:

@@ -1,14 +1,17 @@
 """Whether what was asked for suits the algorithm and the environment."""
 
+from collections.abc import Collection
 from typing import Any
 
 from shoal.api.requests import Request, algorithm_class
+from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
 from shoal.contracts.types import EnvSpec
 from shoal.envs.python_env import PythonEnv
 from shoal.settings import catalogue
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError, unknown
+from shoal.training import tracing
 
 _SCORE_NAMES = ("step", "policy", "episodes", "return", "returns", "length", "lengths", "dropped_episodes")
 
@@ -41,3 +44,18 @@ def check_actions(request: Request, spec: EnvSpec) -> None:
 
 def unused_by(env: Any) -> dict[str, str]:
     return {} if isinstance(env, PythonEnv) else {"workers": "this is a JAX environment"}
+
+
+def check_changeable(algorithm: Algorithm, keys: Collection[str]) -> None:
+    """Refuses an `algo.*` key whose value could change during a run without any effect."""
+    if not keys:
+        return
+    uses = tracing.uses(algorithm)
+    for key in keys:
+        if key.removeprefix("algo.") in uses.compiled_in:
+            raise UsageError(
+                f"{key} cannot change during a run, because {type(algorithm).__name__} reads it before training, as "
+                "in `__init__`. Read it from self.settings inside `ask` or `tell`."
+            )
+        if key.removeprefix("algo.") in uses.only_at_start:
+            raise UsageError(f"{key} cannot change during a run, because it has no effect once training has begun.")

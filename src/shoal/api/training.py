@@ -1,16 +1,14 @@
 """`train` and `resume`: from what the user asked for to a job, and from a finished job to its result."""
 
 import contextlib
-import re
-import secrets
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shoal.api import requests
-from shoal.api.job import Job, is_complete
+from shoal.api import requests, results
+from shoal.api.job import Job
+from shoal.api.results import MAY_CHANGE, Result
+from shoal.api.runs import Run, is_complete
 from shoal.api.trust import require_trust
 from shoal.envs.registry import Source
 from shoal.settings import schema, syntax
@@ -19,32 +17,8 @@ from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.support import imports
 from shoal.support.console import say
-from shoal.support.errors import UsageError
-from shoal.training.cluster import Cluster
-
-# They change how a run is carried out, not what it is.
-_MAY_CHANGE = ("devices", "workers", "checkpoint", "log", "non_finite")
-
-
-@dataclass(frozen=True)
-class Result:
-    """What `train` and `resume` return.
-
-    Args:
-        path: The run folder.
-        metrics: The lines of `metrics.jsonl`.
-        summary: `summary.json`.
-        seeds: With `num_seeds`, each seed's result. `metrics` then holds all their lines, each with a `seed`.
-
-    Example:
-        >>> sorted(shoal.resume(run).summary)
-        ['absolute', 'best', 'final']
-    """
-
-    path: Path
-    metrics: list[dict[str, Any]]
-    summary: dict[str, Any]
-    seeds: tuple["Result", ...] = ()
+from shoal.support.errors import TrainingError, UsageError
+from shoal.training.cluster import Cluster, wait_for_all
 
 
 def train(
@@ -96,19 +70,19 @@ def train(
     request = requests.request(given)
     if cluster := Cluster.find(coordinator, num_processes, process_id):
         _join(cluster, request.config, out)
-    path = Path(out) if out is not None else _new_path(request.config.algorithm, request.config.environment)
+    path = Path(out) if out is not None else results.new_path(request.config.algorithm, request.config.environment)
     folder = RunFolder(path)
-    with contextlib.closing(Job(request, folder.path, continuing, env if callable(env) else None)) as job:
+    saved = folder.settings() if continuing else {}
+    with contextlib.closing(Job(request, saved, env if callable(env) else None)) as job:
         if continuing:
-            _refuse_changes(folder, job.settings)
+            job.check_continuation(folder)
+            _refuse_changes(folder, job.plan.settings)
         if request.tuned:
-            values = " ".join(
-                f"{key}={syntax.show(value)}" for key, value in request.tuned.items() if key in job.settings
-            )
+            values = syntax.as_words({key: value for key, value in request.tuned.items() if key in job.plan.settings})
             say(f"Tuned for this environment (tuned=false skips them): {values}")
         if not _says_complete(folder, job.config):
-            job.run(on_metrics)
-    return _result(folder, path)
+            _carry_out(job, Run(job.plan, request.given, folder.path, continuing, on_metrics))
+    return results.read(folder, path)
 
 
 def resume(
@@ -119,7 +93,7 @@ def resume(
     on_metrics: Listener | None = None,
     trust: bool = False,
 ) -> Result:
-    """Continues a stopped run, or extends a finished one.
+    """Continues a stopped run or sweep, or extends a finished run.
 
     Args:
         run: Its folder.
@@ -138,7 +112,7 @@ def resume(
     """
     folder, changes = RunFolder(run), syntax.flatten(settings or {})
     saved = folder.settings()
-    for key in syntax.without(changes, "steps", "episodes", *_MAY_CHANGE):
+    for key in syntax.without(changes, "steps", "episodes", *MAY_CHANGE):
         raise UsageError(
             f"{key} cannot change when a run is resumed. To build on its weights, train with init.run={run}."
         )
@@ -149,9 +123,10 @@ def resume(
     moved = {"environment": env} if isinstance(env, str) else {}
     request = requests.request(syntax.without(saved, "devices") | changes | moved, tune=False)
     if not _says_complete(folder, request.config):
-        with contextlib.closing(Job(request, folder.path, True, env if callable(env) else None)) as job:
-            job.run(on_metrics)
-    return _result(folder, Path(run))
+        with contextlib.closing(Job(request, saved, env if callable(env) else None)) as job:
+            job.check_continuation(folder)
+            _carry_out(job, Run(job.plan, request.given, folder.path, True, on_metrics))
+    return results.read(folder, Path(run))
 
 
 def explain(
@@ -159,8 +134,27 @@ def explain(
 ) -> str:
     """The settings that `train` would use, as a settings file with comments."""
     request = requests.request(requests.gather(algorithm, env, settings, config, trust))
-    with contextlib.closing(Job(request, Path())) as job:
-        return schema.explain(job.settings, request.kind.Settings)
+    with contextlib.closing(Job(request)) as job:
+        return schema.explain(job.plan.settings, request.kind.Settings)
+
+
+def _carry_out(job: Job, run: Run) -> None:
+    config, devices = job.config, run.settings["devices"]
+    with job.holding([run]):
+        say(f"Training {config.algorithm} on {config.environment} in {run.folder.path}, on {devices} device(s).")
+        for notice in job.notices():
+            say(notice)
+        if failures := job.train([run]):
+            lines = [f"{error} {_what_stays(journal.folder)}" for journal, error in failures.items()]
+            raise TrainingError("\n".join(lines)) from next(iter(failures.values()))
+        wait_for_all()
+
+
+def _what_stays(folder: RunFolder) -> str:
+    steps = checkpoint_steps(folder.path)
+    return (
+        f"{folder.path} keeps its checkpoint from step {steps[-1]:,}." if steps else f"{folder.path} has no checkpoint."
+    )
 
 
 def _join(cluster: Cluster, config: Config, out: str | Path | None) -> None:
@@ -172,17 +166,10 @@ def _join(cluster: Cluster, config: Config, out: str | Path | None) -> None:
     cluster.join(config.devices)
 
 
-def _new_path(algorithm: str, environment: str) -> Path:
-    names = [name.rpartition(":")[2].rpartition("/")[2] for name in (algorithm, environment)]
-    # The random ending keeps apart runs that start in the same second.
-    stem = "-".join([*names, time.strftime("%Y%m%d-%H%M%S"), secrets.token_hex(2)])
-    return Path("runs") / re.sub(r"[^\w-]", "_", stem)
-
-
 def _refuse_changes(folder: RunFolder, settings: dict[str, Any]) -> None:
-    saved = syntax.without(folder.settings(), *_MAY_CHANGE)
+    saved = syntax.without(folder.settings(), *MAY_CHANGE)
     # A setting that the folder lacks was added by a later release, or belongs to the environment.
-    keys = [*saved, *(key for key in settings if key.startswith("env.") and key not in saved)]
+    keys = [*saved, *(key for key in settings if key.startswith(("env.", "schedule.")) and key not in saved)]
     changed = [
         f"{key}={syntax.show(saved.get(key))}, not {syntax.show(settings.get(key))}"
         for key in keys
@@ -208,12 +195,3 @@ def _says_complete(folder: RunFolder, config: Config) -> bool:
             if (summary := seed.summary()) and summary["final"]["step"] not in checkpoint_steps(seed.path):
                 say(f"{seed.path} has lost its last checkpoint. To train that again, remove summary.json and resume.")
     return complete
-
-
-def _result(folder: RunFolder, given: Path) -> Result:
-    path = given if given.absolute() == folder.path else folder.path
-    if not folder.exists() or folder.seeds() == [folder]:
-        return Result(path, folder.metrics(), folder.summary() or {})
-    seeds = {seed.settings()["seed"]: _result(seed, path / seed.path.name) for seed in folder.seeds()}
-    lines = [{"seed": seed} | line for seed, result in seeds.items() for line in result.metrics]
-    return Result(path, lines, folder.summary() or {}, tuple(seeds.values()))

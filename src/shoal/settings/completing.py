@@ -22,6 +22,7 @@ def unused_keys(config: Config, agents: int) -> dict[str, str]:
 
 
 def reason_unused(key: str, unused: dict[str, str]) -> str | None:
+    key = key.removeprefix("schedule.")
     return unused.get(key) or unused.get(key.partition(".")[0])
 
 

@@ -1,15 +1,16 @@
 """Checks flat settings against their declarations, and words the errors."""
 
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 import pydantic
 from pydantic.fields import FieldInfo
 
-from shoal.settings import syntax
+from shoal.settings import schedules, syntax
 from shoal.settings.algo import AlgoSettings
 from shoal.settings.fields import Section
-from shoal.settings.sections import Config
+from shoal.settings.sections import Config, EnvSettings
 from shoal.support.errors import UsageError, unknown
 
 
@@ -24,7 +25,10 @@ def fields(algo: type[AlgoSettings]) -> Iterator[tuple[str, FieldInfo]]:
 
 
 def validate(flat: dict[str, Any], algo: type[AlgoSettings]) -> Config:
-    known = [key for key, _ in fields(algo)]
+    known, moving = [key for key, _ in fields(algo)], schedules.read(flat)
+    if flat.get("schedule") is not None:
+        raise UsageError("'schedule' is a group of settings, not one. Write schedule.KEY=[[STEP,VALUE],...].")
+    flat = syntax.without(flat, "schedule") | _first_values(moving, algo)
     for key, value in flat.items():
         is_group = any(name.startswith(f"{key}.") for name in known)
         if is_group and value is not None:
@@ -36,7 +40,49 @@ def validate(flat: dict[str, Any], algo: type[AlgoSettings]) -> Config:
                 raise UsageError(f"Unknown setting '{key}'. Did you mean '{same_name[0]}'? {remedy}")
             raise unknown("setting", key, known, remedy)
     nested = syntax.nest({key: value for key, value in flat.items() if key in known or key.startswith("env.")})
-    return checked(Config, nested | {"algo": checked(algo, nested.get("algo", {}), "algo.")}, "")
+    return checked(Config, nested | {"algo": checked(algo, nested.get("algo", {}), "algo."), "schedule": moving}, "")
+
+
+def is_float(algo: type[AlgoSettings], key: str) -> bool:
+    """Whether that is an `algo.*` setting that takes fractions."""
+
+    def allows(annotation: Any) -> bool:
+        return annotation is float or any(map(allows, get_args(annotation)))
+
+    field = dict(fields(algo)).get(key) if key.startswith("algo.") else None
+    return field is not None and allows(field.annotation)
+
+
+def _first_values(moving: dict[str, schedules.Schedule], algo: type[AlgoSettings]) -> dict[str, Any]:
+    """Of the `algo.*` settings that have schedules. They stand for the plain values."""
+    first, floats = {}, [key for key, _ in fields(algo) if is_float(algo, key)]
+    for key, points in schedules.of_section(moving, "algo").items():
+        if key not in floats:
+            remedy = f"Only a float can move: {', '.join(floats)}."
+            if key in dict(fields(algo)):
+                raise UsageError(f"{key} cannot have a schedule. {remedy}")
+            raise unknown("setting", f"schedule.{key}", [f"schedule.{name}" for name in floats], remedy)
+        for _, value in points:
+            if isinstance(value, bool) or not isinstance(value, int | float):
+                raise UsageError(f"Bad value {str(value)[:80]!r} for schedule.{key}: it should be a number.")
+        first[key] = points[0][1]
+    return first
+
+
+def along_schedules(config: Config) -> Iterator[Config]:
+    """The settings at each point of a coefficient's schedule, validated. One that must be above 0 may fall to 0."""
+    for key, points in schedules.of_section(config.schedule, "algo").items():
+        for value in {value or sys.float_info.min for _, value in points}:
+            algo = updated(config.algo, {key.removeprefix("algo."): value}, "schedule.algo.")
+            yield config.model_copy(update={"algo": algo})
+
+
+def with_env(config: Config, changes: dict[str, Any]) -> Config:
+    """With other values for some `env.*` keys, which may be nested."""
+    values = syntax.flatten({"env": config.env.model_dump()})
+    kept = {key: value for key, value in values.items() if not any(key.startswith(f"{name}.") for name in changes)}
+    nested = syntax.nest(kept | syntax.flatten(changes))["env"]
+    return config.model_copy(update={"env": checked(EnvSettings, nested, "env.")})
 
 
 def updated(section: Any, changes: dict[str, Any], prefix: str = "") -> Any:
@@ -65,12 +111,16 @@ def checked(section: Any, values: dict[str, Any], prefix: str) -> Any:
 
 def flat(config: Config) -> dict[str, Any]:
     values = syntax.flatten(config.model_dump())
-    return {key: value if key.startswith("env.") else syntax.plain(value) for key, value in values.items()}
+    return {
+        key: value if key.startswith(("env.", "schedule.env.")) else syntax.plain(value)
+        for key, value in values.items()
+    }
 
 
 def explain(settings: dict[str, Any], algo: type[AlgoSettings]) -> str:
     """A settings file, with each setting's meaning as a comment."""
     meanings = {key: " ".join((field.description or "").split()) for key, field in fields(algo)}
+    meanings |= {key: "Each [STEP,VALUE] of that setting." for key in settings if key.startswith("schedule.")}
     return "\n".join(
         f"{f'{key}: {syntax.show(value)}':<38} # {meanings.get(key, 'Passed to the environment.')}"
         for key, value in settings.items()

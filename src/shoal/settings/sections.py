@@ -1,6 +1,6 @@
 """Every setting outside `algo.*`, declared once with its type, default, range and meaning."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, SerializeAsAny
 
@@ -129,6 +129,8 @@ class Config(Section):
     net: NetSettings = Field(default_factory=NetSettings)
     critic: NetSettings = Field(default_factory=NetSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)
+    schedule: dict[str, list[list[Any]]] = {}
+    """`schedule.KEY=[[STEP,VALUE],...]` moves a float `algo.*` setting between points, or switches an `env.*` one."""
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     log: LogSettings = Field(default_factory=LogSettings)

@@ -210,6 +210,10 @@ def show(value: Any) -> str:
     return text if isinstance(value, str) or "'" in text or '"' in text else text.replace(", ", ",")
 
 
+def as_words(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={show(value)}" for key, value in settings.items())
+
+
 def without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
     """The settings other than these keys and groups."""
     return {key: value for key, value in settings.items() if key not in names and key.partition(".")[0] not in names}

@@ -83,6 +83,7 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
     checksums["index"] = _json_checksum(notes, packings)
     index = {"format_version": FORMAT, "notes": notes, "packings": packings, "checksums": checksums}
     folder = run.resolve() / "checkpoints"
+    shutil.rmtree(folder / f"{step}.new-tmp", ignore_errors=True)
     try:
         stored_arrays.write(folder / f"{step}.new-tmp", {item: stored for item, (stored, _) in packed.items()}, index)
     except (OSError, ValueError) as error:  # The array store reports a full disk as a ValueError.
@@ -94,13 +95,22 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
     except UsageError as error:
         raise TrainingError(f"The checkpoint for step {step:,} cannot be read back. {error}") from error
     # A step's name only ever comes and goes by renaming, so it never stands for half a checkpoint.
+    replaced = folder / f"{step}.replaced-tmp"
     if (folder / str(step)).exists():
-        (folder / str(step)).rename(folder / f"{step}.old-tmp")
+        (folder / str(step)).rename(replaced)
     (folder / f"{step}.new-tmp").rename(folder / str(step))
+    recover(run)
     for old in checkpoint_steps(run)[:-keep]:
         (folder / str(old)).rename(folder / f"{old}.old-tmp")
     for discarded in folder.glob("*.old-tmp"):
         shutil.rmtree(discarded)
+
+
+def recover(run: Path) -> None:
+    """Puts back a checkpoint that made way for another of its step, unless that other one arrived."""
+    for replaced in run.glob("checkpoints/*.replaced-tmp"):
+        arrived = replaced.with_suffix("").exists()
+        replaced.rename(replaced.with_suffix(".old-tmp" if arrived else ""))
 
 
 class Checkpoint:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def record(settings: dict[str, Any], run: Path) -> Record:
-    files = [file for file in map(imports.file_in, settings.values()) if file and file.is_file()]
+def record(values: Iterable[Any], run: Path) -> Record:
+    files = [file for file in map(imports.file_in, values) if file and file.is_file()]
     return {str(file): {"relative": os.path.relpath(file, run.resolve()), "sha256": _digest(file)} for file in files}
 
 

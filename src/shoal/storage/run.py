@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,11 +13,12 @@ import filelock
 
 from shoal.contracts import types
 from shoal.settings import syntax
-from shoal.storage import code, log, migrations, specs
+from shoal.storage import code, files, log, migrations, specs
 from shoal.support.console import say
 from shoal.support.errors import UsageError
 
 FORMAT = 2
+SWEEP_FILE = "sweep.json"
 _OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "learning_curve.png")
 _ALWAYS_STORED = ("algorithm", "environment", "steps", "seed", "env.time_limit", "eval.every", "init.run")
 """Some keys of every `config.yaml`, its last among them."""
@@ -26,6 +26,11 @@ _ALWAYS_STORED = ("algorithm", "environment", "steps", "seed", "env.time_limit",
 
 def checkpoint_steps(run: Path) -> list[int]:
     return sorted(int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal())
+
+
+def holds_work(path: Path) -> bool:
+    """A kill before the first iteration leaves only folders and their locks."""
+    return path.is_file() or any(file.is_file() and file.name != ".lock" for file in path.rglob("*"))
 
 
 class RunFolder:
@@ -46,6 +51,10 @@ class RunFolder:
     def _check_free(self) -> None:
         if self.exists():
             raise UsageError(f"{self.path} already holds a run. Continue it with --resume, or choose another --out.")
+        if (self.path / SWEEP_FILE).exists():
+            raise UsageError(
+                f"{self.path} already holds a sweep. Continue it with `shoal resume`, or choose another --out."
+            )
         if self.path.is_file():
             raise UsageError(f"{self.path} is a file. Choose another --out.")
         for above in self.path.resolve().parents:
@@ -56,7 +65,7 @@ class RunFolder:
         # `run.json` is written first, so if one of shoal's stands alone, a creation was cut short.
         first = self.path / "run.json"
         cut_short = first.is_file() and first.read_bytes().startswith(b'{\n "format_version"')
-        for name in [*_OWN_FILES[cut_short:], *(path.name for path in self.path.glob("seed-*"))]:
+        for name in [*_OWN_FILES[cut_short:], *(path.name for path in self.path.glob("seed-*") if holds_work(path))]:
             if (self.path / name).exists():
                 raise UsageError(
                     f"{self.path} already holds {name}, which a run would overwrite. Choose another --out."
@@ -111,7 +120,8 @@ class RunFolder:
             self._describe(self.description, settings)
 
     def _describe(self, description: dict[str, Any], settings: dict[str, Any]) -> None:
-        self._write("run.json", json.dumps(description | {"code": code.record(settings, self.path)}, indent=1) + "\n")
+        named = code.record(settings.values(), self.path)
+        self._write("run.json", json.dumps(description | {"code": named}, indent=1) + "\n")
 
     def point_out_changed_code(self) -> None:
         code.point_out_changes(self.description.get("code", {}), self.path)
@@ -131,13 +141,7 @@ class RunFolder:
 
     def _write(self, name: str, text: str) -> None:
         if self.writes:
-            self.path.mkdir(parents=True, exist_ok=True)
-            partial = self.path / f".{name}.tmp"
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
+            files.replace(self.path / name, text.encode())
 
     def _read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -147,6 +151,8 @@ class RunFolder:
 
     @cached_property
     def description(self) -> dict[str, Any]:
+        if not self.exists() and (self.path / SWEEP_FILE).exists():
+            raise UsageError(f"{self.path} is a sweep. Name one of its trials, such as {self.path / 'trial-0'}.")
         if not self.exists():
             raise UsageError(f"{self.path} is not a run folder: it has no run.json and config.yaml.")
         description = self._read_json("run.json")
@@ -181,8 +187,8 @@ class RunFolder:
     def completed(self, stored: dict[str, Any]) -> dict[str, Any]:
         """What settings that were stored here mean today."""
         implied = migrations.implied_settings(self.description["format_version"], stored)
-        files = self.description.get("code", {})
-        return {key: code.relocated(value, files, self.path) for key, value in stored.items()} | syntax.without(
+        named = self.description.get("code", {})
+        return {key: code.relocated(value, named, self.path) for key, value in stored.items()} | syntax.without(
             implied, *stored
         )
 

@@ -17,6 +17,10 @@ class UsageError(ValueError):
     """
 
 
+class TooLarge(UsageError):
+    """It does not fit in memory."""
+
+
 class TrainingError(RuntimeError):
     """Work that started well could not go on: a non-finite loss, a failing environment, a full disk.
 

@@ -83,8 +83,15 @@ def without_suite_state(environments: PerEnv) -> PerEnv:
     return PerEnv(stream._replace(episode=stream.episode._replace(state=None), spare=stream.spare._replace(state=None)))
 
 
+def without_spares(environments: PerEnv) -> PerEnv:
+    """Which starts are held ready depends on the seeds that train beside this one, and changes no episode."""
+    stream = environments.value
+    spare, has_spare = jax.tree.map(np.zeros_like, (stream.spare, stream.has_spare))
+    return PerEnv(stream._replace(spare=spare, has_spare=has_spare))
+
+
 def restarted(environments: PerEnv, shapes: PerEnv) -> PerEnv:
-    """The inverse, in which every episode has ended. Each environment goes on to its next start."""
+    """Every episode has ended, and each environment goes on to its next start, with a state like that of `shapes`."""
     stream = environments.value
     blank = stream.episode._replace(
         state=jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes.value.episode.state)

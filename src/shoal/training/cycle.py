@@ -10,9 +10,9 @@ from jaxtyping import Array
 
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.stored import stored_as
-from shoal.contracts.types import Behaviour, Clock, PerEnv, Steps, Transition, Tree, Weights
+from shoal.contracts.types import Behaviour, Clock, Latest, PerEnv, Steps, Transition, Tree, Weights
 from shoal.ops import parallel, trees
-from shoal.training.coefficients import Coefficients, with_coefficients
+from shoal.training.coefficients import Coefficients, scheduled, with_coefficients
 from shoal.training.collector import Collector, PlayedEpisodes, cut_where_dropped
 from shoal.training.compiling import Program, quick_to_run
 from shoal.training.contract import Checked
@@ -124,11 +124,13 @@ class Cycle:
             experience = experience if self._algorithm.data_parallel else parallel.gathered(experience, axis=1)
         told, metrics = self._learn(Checked.tell, state, behaviour, experience, _clock(state, Purpose.TELL))
         told = told._replace(episode_totals=totals, iteration=state.iteration + 1, step=_plus(state.step, report.steps))
+        for name, value in scheduled(state.coefficients, _steps(state)).items():
+            metrics = metrics | {f"schedule/algo.{name}": Latest(value)}
         return trees.cast_like(told, state), report._replace(metrics=report.metrics | metrics)
 
     def _learn(self, method: Callable[..., tuple[Tree, Any]], state: State, *arguments: Any) -> tuple[State, Any]:
         """Unless the algorithm splits its own work, every device does all of it, and so they cannot come to differ."""
-        algorithm = Checked(with_coefficients(self._algorithm, state.coefficients))
+        algorithm = Checked(with_coefficients(self._algorithm, state.coefficients, _steps(state)))
         if self._algorithm.data_parallel:
             learner, result = method(algorithm, state.algorithm, *arguments)
             return state._replace(algorithm=learner), result
@@ -138,7 +140,11 @@ class Cycle:
         return state._replace(algorithm=parallel.map_per_env(parallel.local, learner)), result
 
 
-def _clock(state: State, purpose: Purpose) -> Clock:
+def _steps(state: State) -> Array:
     high, low = state.step
+    return high * float(_LOW_STEPS) + low
+
+
+def _clock(state: State, purpose: Purpose) -> Clock:
     key = jax.random.fold_in(state.base_keys[purpose], state.iteration)
-    return Clock(key, state.iteration, high * float(_LOW_STEPS) + low)
+    return Clock(key, state.iteration, _steps(state))

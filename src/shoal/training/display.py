@@ -10,7 +10,8 @@ from shoal.support.console import say
 
 
 class Display:
-    def __init__(self, total: int, step: int) -> None:
+    def __init__(self, total: int, step: int, shown: bool) -> None:
+        self._shown = shown
         self._bar = Progress(
             BarColumn(),
             TextColumn("{task.completed:,.0f}/{task.total:,.0f} steps"),
@@ -18,7 +19,7 @@ class Display:
             TextColumn("{task.fields[speed]}"),
             TimeRemainingColumn(),
             console=Console(stderr=True),
-            disable=not sys.stderr.isatty(),
+            disable=not (shown and sys.stderr.isatty()),
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("", total=total, completed=step, score="-", speed="compiling")
@@ -37,5 +38,5 @@ class Display:
 
     def evaluated(self, step: int, score: float, speed: float) -> None:
         self._bar.update(self._task, score=f"{score:.4g}")
-        if self._bar.disable:
+        if self._shown and self._bar.disable:
             say(f"step {step:>12,}   return {score:<10.4g} {speed:>12,.0f} steps/s")

@@ -1,5 +1,6 @@
 """Complete episodes with fixed seeds. Training, `eval` and `record` all play them here, so that they agree."""
 
+import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -59,6 +60,7 @@ class Evaluator:
         self._collector, self._strict, self._poll = collector, strict and not drops, poll
         self._drops, self._checks_masks, self._info, self._audit = drops, checks_masks, info, audit
         self._control = Control(noise=None if greedy else np.float32(1), silence=silence)
+        self._auditing = threading.Lock()  # Seeds are evaluated on several threads.
 
     @classmethod
     def of(cls, collector: Collector, config: Config, rollout: Any, audit: Audit, **options: Any) -> "Evaluator":
@@ -90,7 +92,8 @@ class Evaluator:
             given = kept & (~np.isnan(values) | (name not in self._info))
             means[name] = as_json(values[given].mean()) if given.any() else None
             if self._audit and given.sum() < kept.sum():
-                self._audit.warn(name, f"only {given.sum()} of {kept.sum()} episodes gave '{name}' in their info.")
+                with self._auditing:
+                    self._audit.warn(name, f"only {given.sum()} of {kept.sum()} episodes gave '{name}' in their info.")
         return means | ({"dropped_episodes": int((~kept).sum())} if self._drops else {})
 
     def play(
@@ -107,7 +110,8 @@ class Evaluator:
                 slots = np.arange(first, min(first + (together or width), len(batch)))
                 first += yield from self._play_batch(behaviour, np.resize(batch, width), slots, keep)
             if self._audit:
-                self._audit.conclude()
+                with self._auditing:
+                    self._audit.conclude()
 
     def _play_batch(
         self, behaviour: Behaviour, seeds: np.ndarray, slots: np.ndarray, keep: FullInfo | None
@@ -170,8 +174,9 @@ class Evaluator:
         for name, values in info.items():
             scores[name] += np.where(real & ends, values.reshape(*real.shape, -1).mean(-1), 0).sum(0)
         if self._audit:
-            self._audit.see_rewards(stretch, real & ~broken)
-            self._audit.see_cuts(scores["length"][(real & truncated).any(0)])
+            with self._auditing:
+                self._audit.see_rewards(stretch, real & ~broken)
+                self._audit.see_cuts(scores["length"][(real & truncated).any(0)])
         return running & ~ends.any(0)
 
 

@@ -12,27 +12,27 @@ from shoal.settings.sections import Config
 from shoal.storage import checkpoints, loggers, selection
 from shoal.storage.run import RunFolder
 from shoal.training import snapshot
-from shoal.training.coefficients import Coefficients
+from shoal.training.coefficients import coefficients_of
 from shoal.training.cycle import State
 from shoal.training.progress import Progress
 from shoal.training.scoring import Outcome
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, config: Config) -> None:
-        self.folder, self.config = folder, config
-        self.progress = Progress()
+    def __init__(self, folder: RunFolder, config: Config, listener: loggers.Listener | None = None) -> None:
+        self.folder, self.config, self._listener = folder, config, listener
+        self.progress, self.finished = Progress(), False
         self._loggers: list[loggers.Logger] = []
         self.damaged: set[int] = set()
         """The steps of checkpoints that could not be read."""
         self.best_policies: Weights = {}
         self._origin = time.perf_counter()
 
-    def restore(self, step: int, shapes: State, weights: Weights, coefficients: Coefficients) -> State:
+    def restore(self, step: int, shapes: State, weights: Weights) -> State:
         """Takes up the checkpoint at `step`. `shapes` and `weights` say how a state and a policy are laid out."""
         checkpoint = checkpoints.Checkpoint(self.folder.path, step)
         progress = dataclasses.replace(Progress(**checkpoint.notes()), final=None)
-        state = snapshot.restore(checkpoint, shapes, coefficients)
+        state = snapshot.restore(checkpoint, shapes, coefficients_of(self.config.algo, self.config.schedule))
         self.best_policies = (
             checkpoint.restore("policies", dict.fromkeys(progress.policies, weights), "best") if progress.best else {}
         )
@@ -43,11 +43,11 @@ class Journal:
         self._origin = time.perf_counter() - self.progress.seconds
 
     @contextlib.contextmanager
-    def opened(self, start: int, listener: loggers.Listener | None) -> Iterator[None]:
+    def opened(self, start: int) -> Iterator[None]:
         """Discards whatever was written after `start`, the step that training went on from, and opens the loggers."""
         self.folder.rewind(start, self.progress.logged_step, self.damaged)
         with contextlib.ExitStack() as stack:
-            wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step, listener)
+            wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step, self._listener)
             self._loggers = [stack.enter_context(contextlib.closing(logger)) for logger in wanted]
             yield
 
@@ -90,8 +90,15 @@ class Journal:
         notes = dataclasses.asdict(self.progress)
         checkpoints.save(self.folder.path, self.progress.step, items, notes, self.config.checkpoint.keep)
 
+    def replace_state(self, state: State, weights: Weights) -> None:
+        """Training will go on from `state`. The checkpoint's policies stay those that earned its logged score."""
+        checkpoint = checkpoints.Checkpoint(self.folder.path, self.progress.step)
+        self.start_clock()
+        self.save(state, checkpoint.restore("policies", dict.fromkeys(self.progress.policies, weights), "last"))
+
     def finish(self, summary: dict[str, Any]) -> None:
         if self.folder.writes:
             title = f"{self.config.label or self.config.algorithm} on {self.config.environment}"
             save_learning_curve(self.folder.metrics(), title, self.folder.path / "learning_curve.png")
         self.folder.write_summary(summary)
+        self.finished = True

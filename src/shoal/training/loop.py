@@ -2,17 +2,19 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
 from shoal.contracts.types import Weights
 from shoal.support.console import say
-from shoal.support.errors import Diverged, Interrupted
+from shoal.support.errors import Interrupted, TrainingError
 from shoal.training import cluster, divergence, scoring
 from shoal.training.compiling import Program
 from shoal.training.cycle import MOST_ITERATIONS
+from shoal.training.devices import cores
 from shoal.training.display import Display
 from shoal.training.evaluation import Evaluator
 from shoal.training.journal import Journal
@@ -22,67 +24,75 @@ from shoal.training.signals import StopRequest
 from shoal.training.trainer import Trainer
 
 _CHUNK_SECONDS = 0.5
+Outcome = TypeVar("Outcome")
+Seeds = Mapping[int, Journal]
+"""By their places in the trainer."""
 
 
-def _next_multiple(step: int, interval: int | None) -> int:
+def next_multiple(step: int, interval: int | None) -> int:
     assert interval
     return (step // interval + 1) * interval
 
 
+def _at_once(action: Callable[[int, Journal], Outcome], seeds: Seeds) -> dict[int, Outcome]:
+    """On a thread for each core. Every seed runs the program that it would run alone, and so gets the same numbers."""
+    if len(seeds) < 2:
+        return {place: action(place, journal) for place, journal in seeds.items()}
+    with ThreadPoolExecutor(cores()) as threads:
+        return dict(zip(seeds, threads.map(action, seeds, seeds.values()), strict=True))
+
+
 class Loop:
-    """Trains seeds that advance together, each with its journal. A seed that diverges is left behind."""
+    """Trains seeds that advance together, each with its journal. A seed that fails is left behind."""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        evaluator: Evaluator,
-        journals: Sequence[Journal],
-        stop: StopRequest,
-        begin: Callable[[], None],
+        self, trainer: Trainer, evaluator: Evaluator, seeds: Seeds, stop: StopRequest, begin: Callable[[], None]
     ) -> None:
         """`begin` prepares the folders. It waits for the first iteration, so that a failure until then changes none."""
         self._begin = functools.cache(begin)
         self._trainer, self._evaluator, self._stop = trainer, evaluator, stop
-        self._live = dict(enumerate(journals))
-        self._config = journals[0].config
-        self._progress: Progress = journals[0].progress
+        self._live = dict(seeds)
+        first = next(iter(seeds.values()))
+        self._config = first.config
+        self._progress: Progress = first.progress
         self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
-        self._failures: list[tuple[Journal, Diverged]] = []
+        self._failures: dict[Journal, TrainingError] = {}
 
-    def run(self) -> list[tuple[Journal, Diverged]]:
-        """Trains to the budget, and returns the seeds that did not get there."""
-        config, most = self._config, 1
-        with Display(config.steps, self._progress.step) as display:
+    def run(self, pause: int | None, shown: bool) -> dict[Journal, TrainingError]:
+        """Trains to the budget, or saves and returns at the step `pause`. Gives the seeds that failed."""
+        config, most, finished = self._config, 1, False
+        end = min(config.steps, pause or config.steps)
+        with Display(config.steps, self._progress.step, shown) as display:
             try:
                 while self._live:
                     step, left = self._progress.step, self._generations_left()
                     finished = step >= config.steps or left <= 0
-                    due = step >= _next_multiple(self._progress.logged_step, config.eval.every)
+                    due = self._logged_before(step - step % (config.eval.every or 1))
                     if finished or due or self._unsaved:
                         self._begin()
-                    if due:
-                        self._evaluate(display)
-                    elif finished and step > self._progress.logged_step:
-                        self._evaluate(display, between_intervals=True)
+                    self._evaluate(due, display)
+                    if finished:
+                        self._evaluate(self._logged_before(step), display, between_intervals=True)
                     # Processes must take the same turns, so anything that depends on a clock or a signal is agreed.
                     overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint.minutes
                     signal, overdue_anywhere, most = cluster.largest(self._stop.signal, overdue, most)
-                    if (
-                        finished
-                        or overdue_anywhere
-                        or step >= _next_multiple(self._saved_step, config.checkpoint.every)
-                    ):
+                    over = finished or step >= end
+                    if over or overdue_anywhere or step >= next_multiple(self._saved_step, config.checkpoint.every):
                         self._save()
-                    if finished or not self._live:
+                    if over or not self._live:
                         break
                     if signal:
                         raise Interrupted(signal)
-                    most = self._train(min(most, left), display)
+                    most = self._train(end, min(most, left), display)
             except Interrupted:
                 self._save()
                 raise
-        self._each(lambda index, journal: self._finish(journal))
+        if finished:
+            self._finish()
         return self._failures
+
+    def _logged_before(self, step: int) -> Seeds:
+        return {place: journal for place, journal in self._live.items() if journal.progress.logged_step < step}
 
     def _generations_left(self) -> int:
         """Under a budget in episodes."""
@@ -90,17 +100,19 @@ class Loop:
             return MOST_ITERATIONS
         return -((self._progress.episodes - self._config.episodes) // self._trainer.episodes_per_iteration)
 
-    def _train(self, most: int, display: Display) -> int:
+    def _train(self, end: int, most: int, display: Display) -> int:
         """Runs one chunk, and returns how many iterations the next should have."""
         config, step = self._config, self._progress.step
-        until = min(
-            config.steps, _next_multiple(step, config.eval.every), _next_multiple(step, config.checkpoint.every)
-        )
+        until = min(end, next_multiple(step, config.eval.every), next_multiple(step, config.checkpoint.every))
         started = Program.working_clock()
-        reports = self._trainer.advance(step, until, most)
+        try:
+            reports = self._trainer.advance(step, until, most)
+        except TrainingError as error:
+            self._leave_behind(dict.fromkeys(self._live, error))
+            return most
         seconds = Program.working_clock() - started
         self._unsaved = True
-        self._each(lambda index, journal: self._count(journal.progress, reports[index], seconds))
+        self._each(lambda place, journal: self._count(journal.progress, reports[place], seconds), self._live)
         display.advanced(self._progress.step, (self._progress.step - step) / seconds)
         return int(np.clip(len(reports[0].steps) * _CHUNK_SECONDS / seconds, 1, MOST_ITERATIONS))
 
@@ -113,44 +125,58 @@ class Loop:
             say("Warning: an episode met NaN or inf, and was dropped. train/dropped_episodes counts them.")
         progress.add(reports, seconds)
 
-    def _evaluate(self, display: Display, between_intervals: bool = False) -> None:
+    def _evaluate(self, seeds: Seeds, display: Display, between_intervals: bool = False) -> None:
+        if not seeds:
+            return
         policies, states, lines = self._policies(), functools.cache(self._trainer.states), []
+
+        def score(place: int, journal: Journal) -> scoring.Outcome:
+            return scoring.evaluate(policies[place], self._evaluator, journal.config, journal.progress.step)
+
+        def save(place: int) -> None:
+            seeds[place].save(states()[place], policies[place])
+
         # All are scored before any is logged, so that a stop in between leaves the seeds at the same point.
-        outcomes: dict[int, scoring.Outcome] = {}
-
-        def score(index: int, journal: Journal) -> None:
-            outcomes[index] = scoring.evaluate(policies[index], self._evaluator, journal.config, journal.progress.step)
-
-        def log(index: int, journal: Journal) -> None:
-            save = (lambda: journal.save(states()[index], policies[index])) if between_intervals else None
-            lines.append(journal.log(policies[index], outcomes[index], save))
-
-        self._each(score)
-        self._each(log)
+        for place, outcome in self._each(score, seeds).items():
+            first = functools.partial(save, place) if between_intervals else None
+            lines.append(seeds[place].log(policies[place], outcome, first))
         self._unsaved = not between_intervals
         if lines:
             mean = np.array([line["eval/return"] for line in lines], float).mean()
             display.evaluated(lines[0]["step"], float(mean), lines[0]["steps_per_second"])
 
     def _save(self) -> None:
-        if self._unsaved:
+        if self._unsaved and self._live:
             policies, states = self._policies(), self._trainer.states()
-            self._each(lambda index, journal: journal.save(states[index], policies[index]))
+            _at_once(lambda place, journal: journal.save(states[place], policies[place]), self._live)
             self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
 
-    def _finish(self, journal: Journal) -> None:
-        journal.finish(scoring.summarise(journal.progress, journal.best_policies, self._evaluator, journal.config))
+    def _finish(self) -> None:
+        def summarise(place: int, journal: Journal) -> scoring.Summary:
+            return scoring.summarise(journal.progress, journal.best_policies, self._evaluator, journal.config)
+
+        for place, summary in self._each(summarise, self._live).items():
+            self._live[place].finish(summary)
 
     def _policies(self) -> list[dict[str, Weights]]:
         policies = self._trainer.policies()
-        self._each(lambda index, journal: divergence.check_weights(policies[index], journal.progress.step))
+        self._each(lambda place, journal: divergence.check_weights(policies[place], journal.progress.step), self._live)
         return policies
 
-    def _each(self, action: Callable[[int, Journal], Any]) -> None:
-        for index, journal in list(self._live.items()):
+    def _each(self, action: Callable[[int, Journal], Outcome], seeds: Seeds) -> dict[int, Outcome]:
+        """The outcome for each of these seeds that is live, and stays so."""
+
+        def attempt(place: int, journal: Journal) -> Outcome | TrainingError:
             try:
-                action(index, journal)
-            except Diverged as error:
-                self._failures.append((self._live.pop(index), error))
+                return action(place, journal)
+            except TrainingError as error:
+                return error
+
+        outcomes = _at_once(attempt, {place: seeds[place] for place in seeds if place in self._live})
+        self._leave_behind({place: each for place, each in outcomes.items() if isinstance(each, TrainingError)})
+        return {place: each for place, each in outcomes.items() if not isinstance(each, TrainingError)}
+
+    def _leave_behind(self, errors: Mapping[int, TrainingError]) -> None:
+        self._failures |= {self._live.pop(place): error for place, error in errors.items()}
         if self._live:
             self._progress = next(iter(self._live.values())).progress

@@ -11,9 +11,11 @@ import psutil
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import Steps, Tree
 from shoal.ops import trees
-from shoal.support.errors import UsageError
+from shoal.support.errors import TooLarge
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_COPIES_WHILE_STACKING = 3
+"""Of the states of seeds that train together: apart, stacked, and on the devices."""
 _PYTHON_ENV_BYTES = 10_000
 """The least that an instance of a Python environment takes."""
 
@@ -43,12 +45,12 @@ def _free_on_devices(devices: int) -> int:
 
 def _require(needed: int, free: int, what: str, remedy: str) -> None:
     if needed > free:
-        raise UsageError(
+        raise TooLarge(
             f"{what} needs {needed / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB of memory is free. Lower {remedy}."
         )
 
 
-def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, devices: int, seeds: int) -> None:
+def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, devices: int, seeds: int = 1) -> None:
     """The least that one iteration can take. It is only arithmetic, so it comes before anything is traced."""
     spec, rollout = algorithm.spec, algorithm.rollout
     # Each agent has a reward and an action too. On the host there are two time steps, and then their stacked copy.
@@ -67,10 +69,11 @@ def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, device
         _require(needed + count * _PYTHON_ENV_BYTES, free_on_host(), "One iteration", remedy)
 
 
-def check_state(shapes: Tree, replay: Tree, devices: int, seeds: int) -> None:
+def check_state(shapes: Tree, replay: Tree, devices: int, seeds: int = 1) -> None:
     """`replay` is the part of the training state that is replay buffers."""
-    needed, buffers = (trees.size_in_bytes(part) * max(seeds, devices) for part in (shapes, replay))
-    what, remedy = "The training state", "num_envs, num_seeds or the size of the networks"
+    copies = _COPIES_WHILE_STACKING * seeds if seeds > 1 else devices
+    needed, buffers = (trees.size_in_bytes(part) * copies for part in (shapes, replay))
+    what, remedy = "The training state", "num_envs or the size of the networks"
     if buffers > needed / 2:
         what, remedy = "The replay buffer", "algo.buffer_size"
     _require(needed, _free_on_devices(devices), what, remedy)

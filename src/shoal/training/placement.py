@@ -1,5 +1,6 @@
 """How the training state lies on the devices."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,13 @@ class Placement:
 
     devices: int
     seeds: int
+
+    @classmethod
+    def spread(cls, seeds: int, devices: int) -> "Placement":
+        """The fewest places that share the seeds equally among at most `devices`. Some may be left over."""
+        each = math.ceil(seeds / devices)
+        used = math.ceil(seeds / each)
+        return cls(used, used * each)
 
     @property
     def _axis(self) -> str:

@@ -9,6 +9,8 @@ from shoal.training import keys
 from shoal.training.evaluation import Evaluator
 from shoal.training.progress import Evaluation, Progress
 
+Summary = dict[str, Any]
+
 
 class Outcome(NamedTuple):
     evaluation: Evaluation
@@ -29,12 +31,10 @@ def evaluate(policies: dict[str, Weights], evaluator: Evaluator, config: Config,
     return Outcome({"step": step, **winning, "scores": scores}, line)
 
 
-def summarise(
-    progress: Progress, best_policies: dict[str, Weights], evaluator: Evaluator, config: Config
-) -> dict[str, Any]:
+def summarise(progress: Progress, best_policies: dict[str, Weights], evaluator: Evaluator, config: Config) -> Summary:
     latest, best, metric = progress.latest, progress.best, str(config.eval.metric)
     assert latest and best
-    summary: dict[str, Any] = {
+    summary: Summary = {
         name: {"step": entry["step"], "return": entry["return"], metric: entry["score"], "policy": entry["policy"]}
         for name, entry in (("final", latest), ("best", best))
     }

@@ -40,7 +40,8 @@ def saved(state: State, replay: bool) -> State:
             ring = jax.tree.map(np.zeros_like, ring._replace(rows=None))._replace(rows=ring.rows)
         return ring._replace(rows=trees.take(ring.rows, slice(int(ring.size))))
 
-    return _map_rings(trimmed, state._replace(coefficients={}))
+    environments = state.environments and compiled_collector.without_spares(state.environments)
+    return _map_rings(trimmed, state._replace(environments=environments, coefficients={}))
 
 
 def restore(checkpoint: checkpoints.Checkpoint, shapes: State, coefficients: Coefficients) -> State:

@@ -1,15 +1,17 @@
 """Holds the training state of seeds that advance together, and runs the cycle on it a chunk at a time."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Weights, WholeEpisodes
+from shoal.contracts.types import Latest, Weights, WholeEpisodes
 from shoal.ops import trees
+from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
-from shoal.training import keys
+from shoal.training import compiled_collector, keys
 from shoal.training.coefficients import coefficients_of
 from shoal.training.collector import Collector
 from shoal.training.compiling import Program, quick_to_run
@@ -22,18 +24,33 @@ _LARGE_LAYER = 2**15
 """Weights in a layer whose products gain from threads."""
 
 
+class _Stage:
+    """The programs for one environment. Each is compiled once, when it is first needed."""
+
+    def __init__(self, algorithm: Algorithm, collector: Collector, large: bool) -> None:
+        self.collector, self.cycle, self._large = collector, Cycle(algorithm, collector, large), large
+        self.init = Program(self.cycle.init)
+        self._chunks: dict[Placement, Program] = {}
+
+    def chunk(self, placement: Placement) -> Program:
+        if placement not in self._chunks:
+            threads = self._large and placement.devices == 1
+            self._chunks[placement] = Program(placement.everywhere(self.cycle.chunk), quick_to_run(threads))
+        return self._chunks[placement]
+
+
 class Trainer:
-    def __init__(self, algorithm: Algorithm, collector: Collector) -> None:
-        self._algorithm, self._collector = algorithm, collector
-        self.compiled = collector.compiled
+    def __init__(self, algorithm: Algorithm, collectors: Mapping[int, Collector]) -> None:
+        """Each of the `collectors` takes over at its step, and the first at 0."""
+        self._algorithm, self.compiled = algorithm, collectors[0].compiled
         self.borrowed: Weights = {}
         """Networks that new seeds start from."""
         self.weights: Weights = jax.eval_shape(Checked(algorithm).init_weights, keys.base_keys(0)[0])
         """The shapes of one policy."""
-        self._large = any(leaf.size >= _LARGE_LAYER for leaf in jax.tree.leaves(self.weights))
-        self._cycle = Cycle(algorithm, collector, self._large)
-        self.coefficients = coefficients_of(algorithm.settings)
-        self._init = Program(self._cycle.init)
+        large = any(leaf.size >= _LARGE_LAYER for leaf in jax.tree.leaves(self.weights))
+        self._starts, self._stages = list(collectors), [_Stage(algorithm, each, large) for each in collectors.values()]
+        self._stage = self._stages[0]
+        self._policies: dict[Placement, Program] = {}
         self._state: State | None = None
 
     @property
@@ -42,26 +59,34 @@ class Trainer:
         assert isinstance(rollout, WholeEpisodes)
         return rollout.members * rollout.each
 
-    def shapes(self) -> State:
-        """Of one seed's state."""
-        return self._init.shapes(keys.base_keys(0), self.borrowed, self.coefficients)
+    def _stage_at(self, step: int) -> _Stage:
+        return self._stages[bisect.bisect_right(self._starts, step) - 1]
 
-    def fresh(self, seed: int) -> State:
-        return self._init(keys.base_keys(seed), self.borrowed, self.coefficients)
+    def shapes(self, step: int = 0) -> State:
+        """Of one seed's state at that step."""
+        config = self._algorithm.config
+        coefficients = coefficients_of(config.algo, config.schedule)
+        return self._stage_at(step).init.shapes(keys.base_keys(0), self.borrowed, coefficients)
 
-    def load(self, placement: Placement, states: Sequence[State]) -> None:
-        """Takes up other seeds. If they are placed as the last were, nothing is compiled again."""
-        if self._state is None or placement != self._placement:
-            self._placement: Placement = placement
-            self._chunk = Program(
-                placement.everywhere(self._cycle.chunk), quick_to_run(self._large and placement.devices == 1)
-            )
-            self._policies = Program(placement.each_seed(self._policies_of))
-        self._state, self._untried = placement.put(states), True
-        self._policies.prepare(self._state)  # So that a fault in it shows before any training.
-        self._collector.restart()
+    def fresh(self, config: Config) -> State:
+        coefficients = coefficients_of(config.algo, config.schedule)
+        return self._stages[0].init(keys.base_keys(config.seed), self.borrowed, coefficients)
+
+    def load(self, placement: Placement, states: Sequence[State], step: int) -> None:
+        """Takes up other seeds, which stand at `step`. If any were placed so before, nothing is compiled again."""
+        self._state = None  # It may be large.
+        self._placement, self._state, self._untried = placement, placement.put(states), True
+        policies = self._policies.setdefault(placement, Program(placement.each_seed(self._policies_of)))
+        policies.prepare(self._state._replace(environments=None))  # So that a fault in it shows before any training.
+        self._enter(self._stage_at(step))
         if self.compiled:
-            self._chunk.prepare(self._state, wide(0), np.int32(0))
+            self._stage.chunk(placement).prepare(self._state, wide(0), np.int32(0))
+
+    def _enter(self, stage: _Stage) -> None:
+        if stage is not self._stage:
+            self._stage.collector.close()
+        self._stage = stage
+        stage.collector.restart()
 
     def _policies_of(self, state: State) -> dict[str, Weights]:
         return Checked(self._algorithm).policies(state.algorithm, self.weights)
@@ -81,25 +106,48 @@ class Trainer:
         return self._placement.fetch(self._state)
 
     def policies(self) -> list[dict[str, Weights]]:
-        return self._placement.fetch(self._policies(self._state))
+        assert self._state is not None
+        # The environments change their form from one stage to the next, and a policy does not depend on them.
+        return self._placement.fetch(self._policies[self._placement](self._state._replace(environments=None)))
 
     def advance(self, step: int, until: int, most: int) -> list[Report]:
-        """Trains from `step` until the count reaches `until`, for at most `most` iterations.
+        """Trains from `step` until the count reaches `until` or the next stage, for at most `most` iterations.
 
         Returns each seed's reports, with a leading iteration axis.
         """
+        until = min([until, *(start for start in self._starts if start > step)])
+        reports = self._compiled_chunk(until, most) if self.compiled else [self._host_chunk(step, until, most)]
+        if len(self._stages) > 1:
+            stage = {"stage": Latest(np.full(len(reports[0].steps), self._stages.index(self._stage)))}
+            reports = [each._replace(metrics=each.metrics | stage) for each in reports]
+            self._change_stage(step + int(reports[0].steps.sum(dtype=np.int64)))
+        return reports
+
+    def _compiled_chunk(self, until: int, most: int) -> list[Report]:
+        self._state, outcome = self._stage.chunk(self._placement)(self._state, wide(until), np.int32(most))
+        if self._untried:
+            self._check_devices_agree()
+        self._untried = False
+        return [trees.take(reports, slice(int(count))) for count, reports in self._placement.fetch(outcome)]
+
+    def _host_chunk(self, step: int, until: int, most: int) -> Report:
         assert self._state is not None
-        if self.compiled:
-            self._state, outcome = self._chunk(self._state, wide(until), np.int32(most))
-            if self._untried:
-                self._check_devices_agree()
-            self._untried = False
-            return [trees.take(reports, slice(int(count))) for count, reports in self._placement.fetch(outcome)]
         reports: list[Report] = []
         while step < until and len(reports) < most:
-            self._state, report = self._cycle(self._state)
+            self._state, report = self._stage.cycle(self._state)
             reports.append(jax.tree.map(np.asarray, report))
             step += int(reports[-1].steps)
             if reports[-1].faulty >= 0:
                 break
-        return [jax.tree.map(lambda *rows: np.stack(rows), *reports)]
+        return jax.tree.map(lambda *rows: np.stack(rows), *reports)
+
+    def _change_stage(self, step: int) -> None:
+        """At once, so that a checkpoint's step says which environment its state belongs to."""
+        assert self._state is not None
+        if self._stage_at(step) is self._stage:
+            return
+        self._enter(self._stage_at(step))
+        if self._state.environments is not None:
+            shapes, ended = self.shapes(step).environments, self._placement.fetch(self._state.environments)
+            restarted = [compiled_collector.restarted(environments, shapes) for environments in ended]
+            self._state = self._state._replace(environments=self._placement.put(restarted))

@@ -1,0 +1,86 @@
+"""Which of an algorithm's coefficients can really differ between seeds, or change during a run.
+
+One that the algorithm reads before it is traced, as in `__init__`, is compiled in. One that only `init` uses no longer
+matters once training has begun. Changing either would do nothing, in silence.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.interpreters import partial_eval
+from jaxtyping import Array
+
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.types import EnvSpec, TimeStep
+from shoal.settings.algo import AlgoSettings
+from shoal.training import collector, contract, keys
+from shoal.training.coefficients import Coefficients, coefficients_of
+from shoal.training.compiled_collector import CompiledCollector
+from shoal.training.cycle import Cycle
+
+
+class Uses(NamedTuple):
+    compiled_in: set[str]
+    only_at_start: set[str]
+
+
+class _Blank:
+    """Stands in for any environment with this spec, a Python one too."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.spec = spec
+        self.shapes = jax.eval_shape(self.reset, None)
+
+    def reset(self, key: Array | None) -> tuple[tuple[()], TimeStep]:
+        return (), collector.blank_timestep(self.spec)
+
+    def step(self, state: tuple[()], action: Array, key: Array) -> tuple[tuple[()], TimeStep]:
+        state, timestep = self.reset(key)
+        return state, timestep._replace(reward=timestep.reward + action.sum())  # So that acting matters.
+
+
+def _watched(settings: AlgoSettings, read: set[str]) -> AlgoSettings:
+    """The same settings, which add to `read` each name that is read while its value is a plain number."""
+    kind: Any = type(settings)
+
+    class Watched(kind):
+        def __getattribute__(self, name: str) -> Any:
+            value = super().__getattribute__(name)
+            if isinstance(value, int | float):
+                read.add(name)
+            return value
+
+        def __iter__(self) -> Iterator[tuple[str, Any]]:
+            return ((name, getattr(self, name)) for name in kind.model_fields)
+
+        def model_dump(self, **options: Any) -> dict[str, Any]:
+            dumped = super().model_dump(**options)
+            read.update(name for name, value in dumped.items() if isinstance(value, int | float))
+            return dumped
+
+    return Watched.model_construct(**dict(settings))
+
+
+def uses(algorithm: Algorithm) -> Uses:
+    """Traces one iteration, which takes a second or two."""
+    config, read = algorithm.config, set[str]()
+    coefficients = coefficients_of(config.algo)
+    watched = config.model_copy(update={"algo": _watched(config.algo, read)})
+    algorithm = contract.build(type(algorithm), watched, algorithm.spec)
+    cycle = Cycle(algorithm, CompiledCollector(_Blank(algorithm.spec), algorithm.policy))
+    state = jax.eval_shape(cycle.init, keys.base_keys(0), {}, coefficients)
+
+    def iterate(coefficients: Coefficients, state: Any) -> Any:
+        state, _ = cycle(state._replace(coefficients=coefficients))
+        return algorithm.policies(state.algorithm), state.algorithm
+
+    traced = jax.make_jaxpr(iterate)(coefficients, state).jaxpr
+    _, needed = partial_eval.dce_jaxpr(traced, [True] * len(traced.outvars))
+    idle = {name for name, used in zip(sorted(coefficients), needed, strict=False) if not used}
+    return Uses(read & coefficients.keys(), idle - read)
+
+
+def is_built_in(algorithm: Algorithm) -> bool:
+    """shoal's own algorithms compile in no coefficient, which a test holds them to."""
+    return type(algorithm).__module__.startswith("shoal.algorithms.")
