@@ -22,8 +22,8 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-kills: .venv/.all ## Kill four algorithms five times each, and compare them with uninterrupted runs
-	SHOAL_KILLS=5 $(BIN)/pytest -q tests/api/test_faults.py -k random_moments
+kills: .venv/.all ## Kill four algorithms and three sweeps five times each, and compare them with uninterrupted runs
+	SHOAL_KILLS=5 $(BIN)/pytest -q tests/api/test_faults.py tests/api/test_sweeps.py -k random_moments
 
 census: .venv/.all ## Step every task beside its suite, and write docs/census.md; ONLY="suite ..." picks some
 	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m census.run $(ONLY)

@@ -171,6 +171,24 @@ def seeds():
     yield "8 seeds as 8 commands, with a warm cache: seconds, against num_seeds=8", sum(apart[1:]), warm, ">= 3"
 
 
+def sweep():
+    task, cache = "ppo gymnax/CartPole-v1 steps=1e5", {"XDG_CACHE_HOME": str(scratch())}
+    rates, entropies = ("3e-4", "1e-3", "3e-3", "1e-2"), ("0", "0.003", "0.01", "0.03")
+
+    def grid(*options):
+        varied = ["--vary", f"algo.lr=[{','.join(rates)}]", "--vary", f"algo.entropy=[{','.join(entropies)}]"]
+        return shoal("sweep", *task.split(), *varied, *options, "--out", scratch("sweep"), **cache).seconds
+
+    grid(), train(task, **cache)
+    points = [f"{task} algo.lr={rate} algo.entropy={entropy}" for rate in rates for entropy in entropies]
+    # The sweeps come between the halves, so that a drift slows both.
+    apart = sum(train(point, **cache).seconds for point in points[:8])
+    alone, confirmed = grid("--fresh-seeds", 0), grid()
+    apart += sum(train(point, **cache).seconds for point in points[8:])
+    yield "16 points as 16 commands, with a warm cache: seconds, against a sweep", apart, confirmed, ">= 5"
+    yield "The same, against a sweep with --fresh-seeds 0", apart, alone, ">= 5"
+
+
 def startup():
     cache = scratch()
 
@@ -198,7 +216,7 @@ def release(commit=FIRST_RELEASE):
         )
 
 
-USUAL = (a, b, c, d, e, python, replay, evolution, recording, frames, report, checkpoint, seeds, startup)
+USUAL = (a, b, c, d, e, python, replay, evolution, recording, frames, report, checkpoint, seeds, sweep, startup)
 BENCHMARKS = {f.__name__: f for f in (*USUAL, release)}
 
 

@@ -15,7 +15,9 @@ from .api.loading import load as load
 from .api.planning import make_algorithm as make_algorithm
 from .api.recording import record as record
 from .api.reporting import report as report
-from .api.training import Result as Result
+from .api.results import Result as Result
+from .api.sweeps.command import SweepResult as SweepResult
+from .api.sweeps.command import sweep as sweep
 from .api.training import resume as resume
 from .api.training import train as train
 from .contracts.algorithm import Algorithm as Algorithm

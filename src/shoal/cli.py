@@ -1,6 +1,7 @@
 """The `shoal` command: argument parsing and printing only. Commands import what they need when they run."""
 
 import argparse
+import collections
 import gc
 import json
 import os
@@ -27,12 +28,41 @@ def _names_and_settings(words: list[str]) -> tuple[str | None, str | None, dict[
 
 
 def _report_result(result: Any) -> None:
+    if hasattr(result, "trials"):
+        return _report_sweep(result)
     scores = [
         f"{name} return {entry['return']:.4g}"
         for name, entry in result.summary.items()
         if isinstance(entry, dict) and entry.get("return") is not None
     ]
     print(f"{result.path}: {', '.join(scores)}")
+
+
+def _report_sweep(result: Any) -> None:
+    best, statuses = result.summary, collections.Counter(trial["status"] for trial in result.trials)
+    fresh = [score for score in best["fresh_scores"] if score is not None]
+    basis = f"{len(fresh)} of {len(best['fresh_seeds'])} fresh seeds" if best["fresh_seeds"] else "fresh episodes"
+    scores = [] if best["score"] is None else [f"{best['score']:.4g} on {basis}"]
+    print(f"{result.path}: {', '.join(f'{count} {status}' for status, count in statuses.items())}")
+    print(f"Best: trial-{best['trial']}, with {syntax.as_words(best['values'])}")
+    print(f"{best['metric']}:", ", ".join([*scores, f"{best['when_chosen']:.4g} when it was chosen"]))
+    print(f"See {result.path / 'report.html'}, and train it again with --config {result.path / 'best.yaml'}")
+
+
+def _sweep(args: Arguments) -> None:
+    vary: dict[str, str] = {}
+    for word in args.vary:
+        key, equals, values = word.partition("=")
+        if not (key and equals) or key in vary:
+            raise UsageError(f"Give --vary KEY=VALUES once for each key, like algo.lr=[1e-3,3e-3]. Got '{word}'.")
+        vary[key] = values
+    names = ("out", "trials", "pbt", "fresh_seeds", "config", "resume", "trust")
+    with console.diverted():
+        result = shoal.sweep(*_names_and_settings(args.words), vary, **{name: getattr(args, name) for name in names})
+    if args.json:
+        print(json.dumps(syntax.plain({"path": result.path, "best": result.summary, "trials": result.trials})))
+    else:
+        _report_sweep(result)
 
 
 def _train(args: Arguments) -> None:
@@ -165,7 +195,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--coordinator", metavar="HOST:PORT", help="for several machines: the address of process 0")
     add("--num-processes", type=int, metavar="N", help="how many processes train this run (under srun, Slurm says)")
     add("--process-id", type=int, metavar="I", help="which of them this is, from 0")
-    add = command("resume", _resume, "Continue a stopped run, or extend a finished one.", trust)
+    add = command("sweep", _sweep, "Try many settings: a grid, a search or a population.", request, trust)
+    add("--vary", action="append", default=[], metavar="KEY=VALUES", help="[1e-3,3e-3], 0.9..0.99 or log:1e-4..1e-2")
+    add("--trials", type=int, metavar="N", help="search with this many trials (default: every combination)")
+    add("--pbt", type=int, metavar="N", help="population-based training with this many members")
+    add("--fresh-seeds", type=int, default=3, metavar="N", help="to train the winner on, for its score (default: 3)")
+    add("--out", metavar="DIR", help="the sweep's folder (default: a new one under runs/)")
+    add("--resume", action="store_true", help="start the sweep, continue it, or find it complete")
+    add("--json", action="store_true", help="print one JSON object")
+    add = command("resume", _resume, "Continue a stopped run or sweep, or extend a finished run.", trust)
     add("run", metavar="RUN")
     add("words", nargs="*", metavar="steps=N", help="also devices, workers, non_finite, checkpoint.* and log.*")
     add("--env", help="where the run's environment is now, if its file has moved")

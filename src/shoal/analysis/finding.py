@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from shoal.contracts.types import EnvSpec
-from shoal.storage.run import RunFolder
+from shoal.storage.run import SWEEP_FILE, RunFolder
+from shoal.storage.sweeps import RETRAINED
 from shoal.support.errors import UsageError
 
 _SIGNS_OF_A_RUN = ("run.json", "metrics.jsonl")
@@ -82,6 +83,8 @@ def _candidates(root: Path, notes: list[str]) -> Iterator[Path]:
         if any(entry.name in _SIGNS_OF_A_RUN for entry in entries):
             yield path
             inner = [entry for entry in inner if entry.name != "checkpoints"]
+        if any(entry.name == SWEEP_FILE for entry in entries):  # Its winner's fresh seeds are no trial.
+            inner = [entry for entry in inner if not entry.name.startswith(RETRAINED)]
         waiting += reversed(inner)
 
 

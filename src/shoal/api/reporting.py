@@ -1,12 +1,14 @@
 """`report`: a comparison of runs. It reads only their logs and settings, so no run need be trusted."""
 
+import itertools
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.analysis import comparison, finding, grouping, marl_eval_format, pages
+from shoal.analysis import comparison, finding, grouping, marl_eval_format, pages, sweep_page
 from shoal.api.outputs import check_new, export_folder, write_all
+from shoal.storage.sweeps import SweepFolder
 from shoal.support.errors import unknown
 
 
@@ -29,7 +31,7 @@ def report(
     """Compares runs, with intervals over seeds (Agarwal et al. 2021), and writes one self-contained HTML page.
 
     Args:
-        runs: Run folders, or folders that hold them at any depth.
+        runs: Run folders, or folders that hold them at any depth. A sweep's, alone, adds the sweep's own figures.
         out: A new file for the page.
         metric: A key of `metrics.jsonl`, whose `eval/` may be left out.
         export: A folder for each figure as PDF and SVG, each table as LaTeX, and their numbers as CSV.
@@ -45,7 +47,8 @@ def report(
     """
     page, figures = check_new(out), export_folder(export)
     document = check_new(marl_eval, flag="--marl-eval") if marl_eval else None
-    found, notes = finding.find_runs([runs] if isinstance(runs, str | Path) else runs)
+    roots = [runs] if isinstance(runs, str | Path) else list(runs)
+    found, notes = finding.find_runs(roots)
     logged = sorted({key for run in found for key in run.columns})
     metric = f"eval/{metric}" if f"eval/{metric}" in logged else metric
     if metric not in logged:
@@ -54,6 +57,8 @@ def report(
     notes += [f"{run.path} has no {metric}, and is left out." for run in found if metric not in run.columns] + remarks
     baseline = None if baseline is None else grouping.method_called(baseline, tasks)
     sections, files = comparison.sections(tasks, metric, baseline, bool(figures)), []
+    if len(roots) == 1 and (sweep := SweepFolder(roots[0])).exists():
+        sections = itertools.chain(sweep_page.sections(sweep.load(), sweep), sections)
     if document:
         content, remarks = marl_eval_format.document(tasks)
         files.append((document, json.dumps(content, indent=1).encode()))

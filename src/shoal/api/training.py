@@ -15,6 +15,7 @@ from shoal.settings import schema, syntax
 from shoal.settings.sections import Config
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder, checkpoint_steps
+from shoal.storage.sweeps import SweepFolder
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError
@@ -111,6 +112,10 @@ def resume(
         True
     """
     folder, changes = RunFolder(run), syntax.flatten(settings or {})
+    if SweepFolder(run).exists():
+        from shoal.api.sweeps.command import resume_sweep  # It is slow to import, for its pages.
+
+        return resume_sweep(Path(run), changes, env, on_metrics, trust)
     saved = folder.settings()
     for key in syntax.without(changes, "steps", "episodes", *MAY_CHANGE):
         raise UsageError(

@@ -1,0 +1,131 @@
+"""From a point, which is a value for each varied setting, to its run's plan; and which points can share a program."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal.api import planning, requests
+from shoal.api.planning import Plan
+from shoal.api.requests import Request
+from shoal.api.staging import Staged
+from shoal.envs.registry import Source
+from shoal.settings import syntax
+from shoal.storage.sweeps import Sweep, Trial, Values
+from shoal.support.errors import UsageError
+from shoal.training import cache, tracing
+from shoal.training.coefficients import coefficients_of
+from shoal.training.devices import find_devices
+
+_MOST_RUNS_IN_A_BATCH = 128
+"""Each holds a lock, and so an open file."""
+
+
+class _Kind(NamedTuple):
+    """Of runs that can share a program."""
+
+    structure: dict[str, str]
+    compiled_in: dict[str, Any]
+
+
+def spread(sweep: Sweep, count: int, seed: int) -> list[Values]:
+    """Points that cover the ranges evenly, however few are taken: a scrambled Sobol sequence."""
+    from scipy.stats import qmc  # Slow to import.
+
+    shares = qmc.Sobol(len(sweep.vary), seed=np.random.default_rng(seed)).random_base2((count - 1).bit_length())
+    return [at(sweep, row) for row in shares[:count]]
+
+
+def at(sweep: Sweep, shares: np.ndarray) -> Values:
+    return {key: axis.at(float(share)) for (key, axis), share in zip(sweep.vary.items(), shares, strict=True)}
+
+
+class Points:
+    def __init__(self, sweep: Sweep, factory: Source | None) -> None:
+        self._sweep, self.factory = sweep, factory
+        self.overrides: dict[str, Any] = {}
+        """What lies over the sweep's own settings."""
+        self._environments: dict[str, Staged] = {}
+        self._kinds: list[_Kind] = []
+        self._available: int | None = None
+
+    def request(self, values: Values) -> Request:
+        return requests.further_request(self._sweep.given | self.overrides | syntax.flatten(values))
+
+    def first_request(self) -> Request:
+        """With the first of each list, and the low end of each range."""
+        return self.request({key: axis.extremes[0] for key, axis in self._sweep.vary.items()})
+
+    def plan(self, values: Values) -> Plan:
+        with _naming(values):
+            return self.plan_of(self.request(values))
+
+    def plan_of(self, request: Request, company: bool = False) -> Plan:
+        config = request.config
+        self._available = self._available or find_devices(config.devices)
+        cache.enable_cache()
+        made_from = syntax.show([config.environment, request.env_settings, config.conventions, _env_schedules(request)])
+        if made_from not in self._environments:
+            self._environments[made_from] = Staged(request, self.factory or config.environment)
+            self._environments[made_from].plain.close()
+        return planning.plan(request, self._environments[made_from], self._available, company=company)
+
+    def check_limits(self, around: Values) -> None:
+        """Of every value that the sweep could give."""
+        for key, axis in self._sweep.vary.items():
+            for value in axis.extremes:
+                with _naming({key: value}):
+                    self.plan(around | {key: value}) if key.startswith("env") else self.request(around | {key: value})
+
+    def keep_defaults(self) -> None:
+        """Where a default is no longer what the sweep began with, the old value stays."""
+        then, first = self._sweep.resolved, self._sweep.trials[0].values
+        now = self.plan(first).settings
+        changed = [key for key in then if key in now and syntax.show(then[key]) != syntax.show(now[key])]
+        self.overrides = syntax.without({key: then[key] for key in changed}, "devices", *first) | self.overrides
+
+    def kind(self, plan: Plan) -> int:
+        """A number that is the same for runs that differ only in what reaches the program as data."""
+        settings, algorithm = plan.settings, plan.algorithm
+        numbers = coefficients_of(algorithm.config.algo, algorithm.config.schedule)
+        data = {f"{prefix}algo.{name}": np.shape(numbers[name]) for name in numbers for prefix in ("", "schedule.")}
+        shared = syntax.without(settings, "seed", "num_seeds", "label", "devices")
+        structure = {key: str(data[key]) if key in data else syntax.show(value) for key, value in shared.items()}
+        for number, kind in enumerate(self._kinds):
+            if kind.structure == structure and kind.compiled_in.items() <= dict(algorithm.config.algo).items():
+                return number
+        names = () if tracing.is_built_in(algorithm) else tracing.uses(algorithm).compiled_in
+        self._kinds.append(_Kind(structure, {name: getattr(algorithm.config.algo, name) for name in names}))
+        return len(self._kinds) - 1
+
+    def assign_batches(self, trials: Sequence[Trial], plans: Sequence[Plan]) -> None:
+        """Numbers them on from those that the sweep has."""
+        numbers = itertools.count(max((trial.batch for trial in self._sweep.trials), default=-1) + 1)
+        filling: dict[int, tuple[int, int]] = {}
+        for trial, plan in zip(trials, plans, strict=True):
+            kind, seeds = self.kind(plan), plan.algorithm.config.num_seeds
+            batch, runs = filling.get(kind, (-1, _MOST_RUNS_IN_A_BATCH))
+            filling[kind] = (batch, runs + seeds) if runs + seeds <= _MOST_RUNS_IN_A_BATCH else (next(numbers), seeds)
+            trial.batch = filling[kind][0]
+
+    def check_comparable(self, plans: Sequence[Plan]) -> None:
+        if len(metrics := {str(plan.settings["eval.metric"]) for plan in plans}) > 1:
+            raise UsageError(
+                f"The trials would be scored by {' and '.join(sorted(metrics))}. Choose one with eval.metric."
+            )
+
+
+def _env_schedules(request: Request) -> dict[str, Any]:
+    return {key: points for key, points in request.config.schedule.items() if key.startswith("env.")}
+
+
+@contextlib.contextmanager
+def _naming(values: Values) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        if str(error).startswith("With "):
+            raise
+        raise UsageError(f"With {syntax.as_words(values)}: {error}") from error

@@ -1,0 +1,66 @@
+"""The best trial, and a score for it that had no part in choosing it."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+from shoal.api import requests
+from shoal.api.sweeps import pbt
+from shoal.api.sweeps.runner import Runner
+from shoal.settings import syntax
+from shoal.storage.run import RunFolder
+from shoal.storage.sweeps import RETRAINED, Trial, mean_score
+from shoal.support.console import say
+
+
+def choose(runner: Runner) -> Trial | None:
+    """The highest last score. On a tie, the highest mean over all its evaluations, which favours learning sooner."""
+
+    def merit(trial: Trial) -> tuple[float | None, float]:
+        return trial.score, fmean(score for curve in runner.curves(trial) for _, score in curve)
+
+    scored = [trial for trial in runner.sweep.trials if trial.status == "done" and trial.score is not None]
+    return max(scored, key=merit, default=None)
+
+
+def confirm(runner: Runner, trial: Trial) -> dict[str, Any]:
+    """Writes `best.yaml`, and trains it on seeds that no trial has had."""
+    sweep, folder = runner.sweep, RunFolder(runner.folder.path / trial.name)
+    settings = folder.settings() | (pbt.as_schedules(sweep, trial) if sweep.method == "pbt" else {})
+    runner.folder.write("best.yaml", syntax.dump(settings).encode())
+    scores = _retrain(runner, trial, settings) if sweep.fresh_seeds else {}
+    finite = [score for score in scores.values() if score is not None]
+    absolute = [(seed.summary() or {}).get("absolute") or {} for seed in folder.seeds()]
+    replayed: list[Any] = [entry.get(sweep.resolved["eval.metric"]) for entry in absolute]
+    on_fresh_episodes = None if None in replayed else fmean(replayed)
+    return {
+        "trial": trial.number,
+        "score": (fmean(finite) if finite else None) if scores else on_fresh_episodes,
+        "fresh_seeds": list(scores),
+        "fresh_scores": list(scores.values()),
+        "on_fresh_episodes": on_fresh_episodes,
+        "when_chosen": trial.score,
+    }
+
+
+def _retrain(runner: Runner, trial: Trial, settings: dict[str, Any]) -> dict[int, float | None]:
+    """Each seed's last score, or `None` if it failed."""
+    sweep, name = runner.sweep, f"{RETRAINED}{trial.number}"
+    first_trials = sweep.trials if sweep.method == "pbt" or {"seed", "num_seeds"} & sweep.vary.keys() else [trial]
+    configs = [runner.request(each).config for each in first_trials]
+    fresh = {"seed": max(config.seed + config.num_seeds for config in configs), "num_seeds": sweep.fresh_seeds}
+    machine = {key: value for key, value in runner.request(trial).given.items() if key in ("devices", "workers")}
+    request = requests.further_request(syntax.without(settings, "devices") | fresh | machine, tune=False)
+    say(f"{trial.name} did best. Training its settings on {sweep.fresh_seeds} fresh seed(s), in {name}.")
+    job = runner.job(request, name, company=False)
+    run = runner.run(job, request, name, None)
+    with job.holding([run]):
+        failures = job.train([run], shown=False)
+        run.write()
+    scores: dict[int, float | None] = {}
+    for journal, curve in zip(run.journals, runner.folder.curves(name, sweep.metric), strict=True):
+        score = mean_score([curve])
+        scores[journal.config.seed] = score if math.isfinite(score) and journal not in failures else None
+        if journal in failures:
+            say(f"Warning: the winner failed on seed {journal.config.seed}. {failures[journal]}")
+    return scores

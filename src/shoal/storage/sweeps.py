@@ -1,0 +1,182 @@
+"""A sweep's folder. Beside its trials, one file says what was asked for and how far it has come."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from shoal.settings import axes, syntax
+from shoal.storage import code, files, migrations, run
+from shoal.storage.run import SWEEP_FILE, RunFolder
+from shoal.support.errors import UsageError
+
+FORMAT = 1
+RETRAINED = "retrained-"
+_OWN_FILES = ("trial-*", f"{RETRAINED}*", "trials.csv", "copies.csv", "best.yaml", "report.html", "optuna.db")
+Values = dict[str, Any]
+"""Of the settings that vary."""
+Curve = list[tuple[int, float]]
+"""The step and score of each evaluation. A score that is not a number is minus infinity."""
+
+
+@dataclass
+class Trial:
+    number: int
+    values: Values
+    """Those that it started with."""
+    batch: int = 0
+    """Trials of one batch train together."""
+    status: Literal["waiting", "done", "stopped", "failed"] = "waiting"
+    cause: str | None = None
+    step: int | None = None
+    score: float | None = None
+    """At its last evaluation, as the mean over its seeds."""
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number}"
+
+
+@dataclass
+class Copy:
+    """In population-based training, `trial` took the learner of `source`, and went on with `values`."""
+
+    step: int
+    trial: int
+    source: int
+    values: Values
+
+
+@dataclass
+class Sweep:
+    method: Literal["grid", "search", "pbt"]
+    count: int
+    fresh_seeds: int
+    given: dict[str, Any]
+    vary: dict[str, axes.Axis]
+    resolved: dict[str, Any] = field(default_factory=dict)
+    """Every setting of the first trial, so that a later change of a default cannot reach those that have not begun."""
+    trials: list[Trial] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    winner: dict[str, Any] | None = None
+    """It is set once everything has been written."""
+
+    @property
+    def metric(self) -> str:
+        return f"eval/{self.resolved['eval.metric']}"
+
+    def waiting(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status == "waiting"]
+
+    def values_now(self, trial: Trial) -> Values:
+        return next((copy.values for copy in reversed(self.copies) if copy.trial == trial.number), trial.values)
+
+    def lineage(self, trial: Trial) -> tuple[Trial, list[Copy]]:
+        """The trial that its learner began in, and the copies that it went through, in order."""
+        number, copies = trial.number, list[Copy]()
+        for copy in reversed(self.copies):
+            if copy.trial == number and (not copies or copy.step < copies[0].step):
+                number, copies = copy.source, [copy, *copies]
+        return self.trials[number], copies
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each trial."""
+        return [
+            {"trial": trial.number, **self.values_now(trial)}
+            | {name: getattr(trial, name) for name in ("status", "score", "step", "cause")}
+            for trial in self.trials
+        ]
+
+
+def mean_score(curves: list[Curve], step: float = math.inf) -> float:
+    """Over seeds, of each one's first evaluation from `step` on, or else of its last."""
+    scores = [
+        next((score for at, score in curve if at >= step), curve[-1][1]) if curve else -math.inf for curve in curves
+    ]
+    return fmean(scores) if scores else -math.inf
+
+
+class SweepFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).absolute()
+
+    def exists(self) -> bool:
+        return (self.path / SWEEP_FILE).is_file()
+
+    def check_free(self) -> None:
+        if RunFolder(self.path).exists():
+            raise UsageError(f"{self.path} already holds a run. Choose another --out.")
+        RunFolder(self.path).check_free()
+        for path in (path for pattern in _OWN_FILES for path in self.path.glob(pattern) if run.holds_work(path)):
+            raise UsageError(
+                f"{self.path} already holds {path.name}, which a sweep would overwrite. Choose another --out."
+            )
+
+    def curves(self, name: str, metric: str) -> list[Curve]:
+        """Of each seed of the run called `name`."""
+        folder = RunFolder(self.path / name)
+        logs = [seed.metrics() for seed in folder.seeds()] if folder.exists() else []
+        return [[(line["step"], -math.inf if line[metric] is None else line[metric]) for line in log] for log in logs]
+
+    def write(self, name: str, content: bytes) -> None:
+        files.replace(self.path / name, content)
+
+    def save(self, sweep: Sweep) -> None:
+        """Settings are kept as they would be typed, since JSON lacks some of their types."""
+        document = {
+            "format_version": FORMAT,
+            "run_format": run.FORMAT,
+            **vars(sweep),
+            "given": _as_text(sweep.given),
+            "vary": {key: str(axis) for key, axis in sweep.vary.items()},
+            "resolved": _as_text(sweep.resolved),
+            "trials": [vars(trial) | {"values": _as_text(trial.values)} for trial in sweep.trials],
+            "copies": [vars(copy) | {"values": _as_text(copy.values)} for copy in sweep.copies],
+            "code": code.record(_every_value(sweep), self.path),
+        }
+        self.write(SWEEP_FILE, json.dumps(document, indent=1, allow_nan=False).encode())
+
+    def load(self) -> Sweep:
+        try:
+            document = json.loads((self.path / SWEEP_FILE).read_bytes())
+            if (version := document.pop("format_version")) <= FORMAT:
+                return self._from(document)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise UsageError(f"{self.path / SWEEP_FILE} is damaged: {error!r:.200}") from None
+        raise UsageError(
+            f"{self.path} has format version {version}, but this shoal reads only up to {FORMAT}. Upgrade shoal."
+        )
+
+    def _from(self, document: dict[str, Any]) -> Sweep:
+        named, run_format = document.pop("code"), document.pop("run_format")
+
+        def moved(value: Any) -> Any:
+            return code.relocated(value, named, self.path)
+
+        def settings(texts: dict[str, str]) -> dict[str, Any]:
+            return {key: moved(syntax.parse(text, key)) for key, text in texts.items()}
+
+        def axis(key: str, text: str) -> axes.Axis:
+            found = axes.read(key, text)
+            return axes.Choices(tuple(map(moved, found.values))) if isinstance(found, axes.Choices) else found
+
+        resolved = settings(document["resolved"])
+        return dataclasses.replace(
+            Sweep(**document),
+            given=settings(document["given"]),
+            vary={key: axis(key, text) for key, text in document["vary"].items()},
+            resolved=migrations.implied_settings(run_format, resolved) | resolved,
+            trials=[Trial(**trial | {"values": settings(trial["values"])}) for trial in document["trials"]],
+            copies=[Copy(**copy | {"values": settings(copy["values"])}) for copy in document["copies"]],
+        )
+
+
+def _as_text(settings: dict[str, Any]) -> dict[str, str]:
+    return {key: syntax.show(value) for key, value in settings.items()}
+
+
+def _every_value(sweep: Sweep) -> list[Any]:
+    return [*sweep.given.values(), *(value for axis in sweep.vary.values() for value in axis.extremes)]

@@ -1,0 +1,420 @@
+"""Grids, searches and populations."""
+
+import csv
+import json
+import os
+import random
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from families import FAMILIES, ON_PYTHON
+from support import (
+    QUIET,
+    assert_close_weights,
+    assert_same_run,
+    in_browser,
+    lines,
+    sim,
+    start,
+    toy,
+    train,
+    wait_until,
+    words,
+)
+
+import shoal
+from shoal.api.sweeps import pbt
+from shoal.cli import main
+from shoal.settings import axes, catalogue
+from shoal.storage.checkpoints import Checkpoint
+from shoal.storage.run import RunFolder
+from shoal.storage.sweeps import Copy, Sweep, SweepFolder, Trial
+from shoal.support.errors import TooLarge
+from shoal.training import memory
+from shoal.training.placement import Placement
+from shoal.training.trainer import Trainer
+
+SMALL = "net.hidden=[4] num_envs=4 algo.rollout_length=4 algo.minibatches=1 algo.epochs=1 eval.episodes=8"
+KILLS = int(os.environ.get("SHOAL_KILLS", 1))
+
+
+def sweep(algorithm, env, settings, vary, out, **options):
+    return shoal.sweep(algorithm, env, words(f"{QUIET} {settings}"), vary, out=out, **{"fresh_seeds": 0} | options)
+
+
+def rows(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The placement of each group of seeds that is trained."""
+    seen, load = [], Trainer.load
+    monkeypatch.setattr(Trainer, "load", lambda self, *arguments: seen.append(arguments[0]) or load(self, *arguments))
+    return seen
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    vary = {"algo.lr": [1e-6, 0.1], "algo.entropy": np.array([0, 0.01])}
+    settings = f"{SMALL} steps=640 eval.every=320 devices=2 eval.absolute_episodes=16"
+    return sweep("ppo", toy("Cue"), settings, vary, tmp_path_factory.mktemp("grid"), fresh_seeds=4)
+
+
+def test_a_grid_finds_the_rate_that_learns_and_scores_it_on_fresh_seeds(grid):
+    table, best = rows(grid.path / "trials.csv"), grid.summary
+    assert [(row["algo.lr"], row["algo.entropy"]) for row in table] == [
+        (rate, entropy) for rate in ("1e-06", "0.1") for entropy in ("0.0", "0.01")
+    ]
+    assert [float(row["score"]) for row in table] == [
+        lines(grid.path / f"trial-{n}")[-1]["eval/return"] for n in range(4)
+    ]
+    assert best["values"]["algo.lr"] == 0.1 and best["fresh_seeds"] == [1, 2, 3, 4]
+    fresh = [lines(grid.path / f"retrained-{best['trial']}/seed-{seed}")[-1]["eval/return"] for seed in (1, 2, 3, 4)]
+    assert best["fresh_scores"] == fresh and best["score"] == pytest.approx(np.mean(fresh))
+    assert shoal.evaluate(grid.path / "trial-1")["return"] == float(table[1]["score"])
+
+
+def test_best_yaml_trains_the_winner_again(grid, tmp_path, monkeypatch):
+    again, trial = shoal.train(config=grid.path / "best.yaml", out=tmp_path), f"trial-{grid.summary['trial']}"
+    assert RunFolder(again.path).settings() == RunFolder(grid.path / trial).settings()
+    assert_close_weights(again.path, grid.path / trial)
+    monkeypatch.delenv("SHOAL_TRUST")
+    for command in (lambda: shoal.train(config=grid.path / "best.yaml"), lambda: shoal.resume(grid.path)):
+        with pytest.raises(shoal.UsageError, match="--trust"):
+            command()
+
+
+def test_the_page_and_the_other_commands_take_the_folder(grid, tmp_path, capsys):
+    title, text, widths = in_browser(grid.path / "report.html", tmp_path)
+    assert title.startswith("A grid of 4 points") and "Fresh seeds" in text and len(widths) == 3 and min(widths) > 500
+    assert shoal.resume(grid.path) == grid and "already complete" in capsys.readouterr().err
+    report = shoal.report(grid.path, tmp_path / "a.html", baseline=grid.path / "trial-0")
+    assert [row["seeds"] for row in report.tables["Final scores"]] == ["1"] * 4 and "Trials" in report.tables
+    assert {row["against"] for row in report.tables["Probability of improvement"]} == {
+        "ppo algo.entropy=0.0 algo.lr=1.0e-06"
+    }
+    for command, message in (
+        (shoal.evaluate, "Name one of its trials"),
+        (lambda out: shoal.train(out=out), "holds a sweep"),
+    ):
+        with pytest.raises(shoal.UsageError, match=message):
+            command(grid.path)
+
+
+COUNTS = ("step", "train/critic_updates", "train/actor_updates", "train/updates", "train/rl:0/critic_updates")
+VARIED = {
+    "ppo": {"algo.lr": [1e-3, 1e-2, 0.03]},
+    "sac": {"algo.warmup_steps": [0, 30, 150]},
+    "td3": {"algo.warmup_steps": [8, 24], "algo.tau": [0.5]},
+    "r2d2": {"algo.updates_per_step": [0.05, 0.3], "algo.warmup_steps": [0, 60]},
+    "es": {"algo.sigma": [0.1, 0.3]},
+    "erl": {"algo.warmup_generations": [0, 1]},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("request_", "vary"),
+    [*((FAMILIES[name], VARIED[name]) for name in FAMILIES), (ON_PYTHON["sac"], VARIED["td3"])],
+    ids=[*FAMILIES, "python"],
+)
+def test_each_point_equals_its_settings_trained_alone(request_, vary, tmp_path):
+    algorithm, env, settings = request_
+    settings = " ".join(word for word in settings.split() if word.partition("=")[0] not in vary)
+    settings += " steps=96 eval.every=48"
+    for trial in sweep(algorithm, env, settings, vary, tmp_path / "sweep").trials:
+        own, path = " ".join(f"{key}={trial[key]}" for key in vary), tmp_path / f"sweep/trial-{trial['trial']}"
+        alone = train(algorithm, env, f"{settings} {own}", tmp_path / f"alone-{trial['trial']}").path
+        ours, theirs = ([[line.get(name) for name in COUNTS] for line in lines(run)] for run in (path, alone))
+        assert ours == theirs
+        assert_close_weights(path, alone)
+
+
+@pytest.mark.slow
+def test_numbers_share_a_program_and_shapes_follow_one_another(tmp_path, loads):
+    settings = "num_envs=4 algo.rollout_length=4 steps=16 num_seeds=2 devices=2 eval.episodes=1"
+    result = sweep("ppo", toy("Cue"), settings, {"algo.lr": [0.1, 0.2, 0.3], "net.hidden": [[2], [3]]}, tmp_path)
+    assert loads == [Placement(devices=2, seeds=6)] * 2
+    assert shoal.load(tmp_path / "trial-3/seed-1").params["actor"]["head"]["kernel"].shape == (3, 3)
+    seeds = shoal.resume(tmp_path / "trial-3").seeds
+    assert result.trials[3]["score"] == np.mean([seed.metrics[-1]["eval/return"] for seed in seeds])
+    assert list(shoal.report(tmp_path, tmp_path / "a.html").tables["Final scores"][0].values())[1:3] == [
+        "ppo algo.lr=0.1 net.hidden=[2]",
+        "2",
+    ]
+
+
+class Early(shoal.PPO):
+    def __init__(self, config, spec):
+        super().__init__(config, spec)
+        self.clip = self.settings.clip
+
+    def intrinsic_reward(self, state, rollout, clock):
+        return state, 0.0, {"early": self.clip, "late": self.config.algo.entropy}
+
+
+@pytest.mark.slow
+def test_a_coefficient_that_an_algorithm_compiles_in_gets_programs_of_its_own(tmp_path, loads):
+    result = sweep(Early, toy("Cue"), f"{SMALL} steps=16", {"algo.clip": [0.25, 0.5], "algo.entropy": [1, 2]}, tmp_path)
+    seen = [(line["train/intrinsic/early"], line["train/intrinsic/late"]) for line in result.metrics]
+    assert seen == [(0.25, 1), (0.25, 2), (0.5, 1), (0.5, 2)] and len(loads) == 2
+
+
+def test_what_does_not_fit_in_memory_is_split(tmp_path, loads, monkeypatch):
+    def check_state(shapes, replay, devices, seeds):
+        if seeds > 2:
+            raise TooLarge
+
+    monkeypatch.setattr(memory, "check_state", check_state)
+    result = sweep("ppo", toy("Cue"), f"{SMALL} steps=16", {"algo.lr": [0.1, 0.2, 0.3, 0.4]}, tmp_path)
+    assert [each.seeds for each in loads] == [2, 2] and {trial["status"] for trial in result.trials} == {"done"}
+
+
+def test_a_trial_that_diverges_fails_alone(tmp_path, capsys):
+    arguments = ["sweep", "ppo", toy("Cue"), *f"{QUIET} {SMALL} steps=64 algo.optimiser=sgd".split(), "--json"]
+    assert main([*arguments, "--vary", "algo.lr=[1e30,0.1]", "--fresh-seeds", "0", "--out", str(tmp_path)]) == 0
+    failed, done = json.loads(capsys.readouterr().out)["trials"]
+    assert (failed["status"], done["status"], done["step"]) == ("failed", "done", 64) and "non-finite" in failed[
+        "cause"
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_trial_whose_environment_crashes_fails_alone(workers, tmp_path):
+    settings = f"{SMALL} steps=32 env.at=3 workers={workers}"
+    result = sweep("ppo", sim("Awkward"), settings, {"env.fault": ["raise", None], "algo.lr": [0.1, 0.2]}, tmp_path)
+    assert [trial["status"] for trial in result.trials] == ["failed", "failed", "done", "done"]
+    assert "failed in step" in rows(tmp_path / "trials.csv")[0]["cause"]
+
+
+def test_if_every_trial_fails_that_is_an_error_and_a_resume_tries_them_again(tmp_path, capsys):
+    with pytest.raises(shoal.TrainingError, match=r"No trial ended.*non-finite"):
+        sweep("ppo", toy("Counter"), f"{SMALL} env.nan_at=1", {"algo.lr": [0.1, 0.2]}, tmp_path)
+    assert main(["resume", str(tmp_path)]) == 1 and capsys.readouterr().err.count("trial-1 failed") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "Say what to vary"),
+        ("--vary algo.lr", "KEY=VALUES"),
+        ("--vary algo.lr=[0.1] --vary algo.lr=[0.2]", "once for each key"),
+        ("--vary algo.lrr=[0.1]", "Did you mean 'algo.lr'"),
+        ("--vary env.wind=[1,2]", "env.wind"),
+        ("--vary algo.lr=[]", "is empty"),
+        ("--vary algo.lr=0.1,0.2", "Write a list"),
+        ("--vary algo.lr=[0.1,1e-1]", "twice"),
+        ("--vary algo.lr=[0.1,0.2", "not valid YAML"),
+        ("--vary algo.lr=[0.1,-1]", "With algo.lr=-1: Bad value"),
+        ("--vary algo.lr=[0.1] algo.lr=0.2", "both set and varied"),
+        ("--vary algo.lr=[0.1] schedule.algo.lr=[[0,1]]", "replaces it"),
+        ("--vary net.core_size=[4,8]", "no effect"),
+        ("--vary devices=[1,2]", "cannot be varied"),
+        ("--vary algo.lr=0.1..0.2", "needs --trials"),
+        ("--vary algo.lr=0.2..0.1 --trials 4", "reversed"),
+        ("--vary algo.lr=0.1..0.1 --trials 4", "empty"),
+        ("--vary algo.lr=0...2 --trials 4", "Write a list"),
+        ("--vary algo.lr=log:0..1 --trials 4", "above 0"),
+        ("--vary algo.lr=log:1..inf --trials 4", "Write a list"),
+        ("--vary algo.gamma=0.5..1.001 --trials 1", "less than or equal to 1"),
+        ("--vary algo.epochs=1..2.5 --trials 2", "algo.epochs"),
+        ("--vary algo.epochs=1..3 --trials 4", "only 3 points"),
+        ("--vary algo.lr=0.1..1 --trials 0", "from 1 to 1,024"),
+        ("--vary algo.lr=0.1..1 --trials 4 --pbt 4", "only one"),
+        ("--vary algo.lr=0.1..1 --pbt 1", "from 2 to"),
+        ("--vary algo.epochs=1..3 --pbt 4", "only float algo.*"),
+        ("--vary algo.lr=0.1..1 --pbt 4 num_seeds=2", "one seed"),
+        ("--vary algo.lr=0.1..1 --pbt 4 eval.every=1e9", "Set eval.every"),
+        (f"--vary seed=[{','.join(map(str, range(600)))}] --vary algo.lr=[1,2]", "at most 1,024"),
+        ("--vary algo.lr=[0.1,0.2] algo.rollout_length=1e9 num_envs=1000", "memory is free"),
+    ],
+    ids=lambda text: text[:50],
+)
+def test_a_mistake_is_refused_with_nothing_written(arguments, message, tmp_path, capsys):
+    assert main(["sweep", "ppo", toy("Cue"), *arguments.split(), "--out", str(tmp_path / "new/sweep")]) == 2
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_sweep_overwrites_nothing_and_resumes_only_as_it_began(grid, tmp_path):
+    (tmp_path / "best.yaml").write_text("mine")
+    for out, options, message in (
+        (tmp_path, {}, "holds best.yaml"),
+        (grid.path, {}, "holds a sweep"),
+        (grid.path / "trial-0", {}, "holds a run"),
+        (grid.path, {"resume": True}, r"steps was 640.*--vary algo.lr was"),
+    ):
+        with pytest.raises(shoal.UsageError, match=message):
+            sweep("ppo", toy("Cue"), SMALL, {"algo.lr": [0.1]}, out, **options)
+    with pytest.raises(shoal.UsageError, match="cannot change"):
+        shoal.resume(grid.path, {"steps": 1000})
+
+
+def test_ranges_cover_their_values_evenly():
+    shares = (np.arange(6000) + 0.5) / 6000
+    assert (
+        np.unique([axes.read("a", "-1..1").at(share) for share in shares], return_counts=True)[1].tolist() == [2000] * 3
+    )
+    decades = np.floor(np.log10([axes.read("a", "log:1e-4..1e-1").at(share) for share in shares]))
+    assert np.unique(decades, return_counts=True)[1].tolist() == [2000] * 3
+    assert len({axes.read("a", "0.999..0.9999").at(share) for share in shares}) == 6000
+
+
+def interrupted_at(count):
+    def listener(line, heard=[]):  # noqa: B006
+        heard.append(line)
+        if len(heard) == count:
+            raise KeyboardInterrupt
+
+    return listener
+
+
+@pytest.mark.slow
+def test_trials_that_have_not_begun_keep_the_defaults_that_the_sweep_began_with(tmp_path, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        sweep(
+            "ppo",
+            toy("Cue"),
+            f"{SMALL} steps=16",
+            {"net.activation": ["tanh", "elu"]},
+            tmp_path,
+            on_metrics=interrupted_at(1),
+        )
+    monkeypatch.setitem(catalogue.presets()["ppo"].settings, "algo.lr", 0.5)
+    shoal.resume(tmp_path)
+    assert RunFolder(tmp_path / "trial-1").settings()["algo.lr"] == 1e-3
+
+
+@pytest.mark.slow
+def test_a_search_finds_the_few_rates_that_learn_stops_poor_trials_and_can_grow(tmp_path):
+    import optuna
+
+    request = ("ppo", toy("Cue"), f"{SMALL} steps=640 eval.every=160", {"algo.lr": "log:1e-24..0.3"}, tmp_path / "a?b")
+    first = sweep(*request, trials=16)
+    assert first.summary["when_chosen"] > 4.5
+    more = sweep(*request, trials=24, resume=True)
+    assert more.trials[:16] == first.trials and len({trial["algo.lr"] for trial in more.trials}) == 24
+    assert {trial["step"] for trial in more.trials if trial["status"] == "stopped"} <= {160, 320}
+    learnt = [trial["algo.lr"] > 3e-3 for trial in more.trials]
+    assert sum(learnt[:16]) <= 2 and sum(learnt[16:]) >= 2, "TPE prefers what has worked"
+    assert any(trial["status"] == "stopped" for trial in more.trials)
+    shutil.copy(more.path / "optuna.db", tmp_path)
+    study = optuna.load_study(study_name="sweep", storage=f"sqlite:///{tmp_path}/optuna.db")
+    assert [(trial.params["algo.lr"], trial.value) for trial in study.trials] == [
+        (trial["algo.lr"], trial["score"]) for trial in more.trials
+    ]
+
+
+def population(scores):
+    trials = [Trial(number, {"algo.lr": 2.0**number}, score=score) for number, score in enumerate(scores)]
+    return Sweep("pbt", len(trials), 0, {}, {"algo.lr": axes.read("", "1.0..512")}, {"seed": 0}, trials)
+
+
+def test_the_worst_fifth_copies_the_best_fifth_within_the_range():
+    members = population([5, None, 0, 4, 3, 6, 2, 1, 9, 8])
+    copies = [copy for step in range(200) for copy in pbt.exploit(members, members.trials, step)]
+    assert {(copy.trial, copy.source) for copy in copies} == {(1, 8), (1, 9), (2, 8), (2, 9)} and len(copies) == 400
+    factors = {
+        source: [copy.values["algo.lr"] / 2**source for copy in copies if copy.source == source] for source in (8, 9)
+    }
+    assert [min(factors[8]), max(factors[8]), max(factors[9])] == pytest.approx([0.8, 1.2, 1], abs=0.01)
+    tied = population([1] * 10)
+    assert not pbt.exploit(tied, tied.trials, 1)
+
+
+def test_the_winners_ancestors_become_a_schedule():
+    members = population([0] * 4)
+    members.copies = [Copy(10, 1, 2, {"algo.lr": 5}), Copy(20, 0, 1, {"algo.lr": 6}), Copy(30, 1, 3, {"algo.lr": 7})]
+    assert pbt.as_schedules(members, members.trials[0]) == {
+        "seed": 2,
+        "algo.lr": 4,
+        "schedule.algo.lr": [[0, 4], [9, 4], [10, 5], [19, 5], [20, 6]],
+    }
+
+
+@pytest.mark.slow
+def test_a_population_ends_with_most_members_solving_the_task(tmp_path):
+    settings = f"{SMALL} steps=3200 eval.every=320 checkpoint.keep=10"
+    result = sweep("ppo", toy("Cue"), settings, {"algo.lr": "log:1e-20..0.1"}, tmp_path, pbt=12, fresh_seeds=1)
+    assert sum(trial.values["algo.lr"] > 1e-3 for trial in SweepFolder(tmp_path).load().trials) <= 2
+    assert sum(trial["score"] > 4.5 for trial in result.trials) >= 9 and result.summary["score"] > 4.5
+    last = rows(tmp_path / "copies.csv")[-1]
+    copier, copied = (tmp_path / f"trial-{last[column]}" for column in ("trial", "copied"))
+    assert RunFolder(copier).settings()["algo.lr"] == float(last["algo.lr"])
+    step = int(last["step"])
+    ours, theirs = (Checkpoint(run, step).arrays("state") for run in (copier, copied))
+    assert all(np.array_equal(ours[name], theirs[name]) for name in ours if name.startswith("algorithm."))
+    assert not np.array_equal(ours["roots"], theirs["roots"])
+    logged = next(line["eval/return"] for line in lines(copier) if line["step"] == step)
+    assert shoal.evaluate(copier, checkpoint=step)["return"] == logged
+    assert "Each setting's path" in in_browser(tmp_path / "report.html", tmp_path)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("request_", "key"),
+    [(FAMILIES["r2d2"], "algo.lr"), (FAMILIES["erl"], "algo.sigma"), (ON_PYTHON["sac"], "algo.tau")],
+)
+def test_other_families_train_as_populations(request_, key, tmp_path):
+    algorithm, env, settings = request_
+    result = sweep(algorithm, env, f"{settings} steps=400 eval.every=100", {key: "0.01..0.5"}, tmp_path, pbt=3)
+    assert all(trial["status"] == "done" and trial["step"] >= 400 for trial in result.trials)
+    assert rows(tmp_path / "copies.csv")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method",
+    [
+        "--vary algo.lr=[1e-3,1e-2,1e30]",
+        "--vary algo.lr=log:1e-4..0.1 --pbt 4",
+        "--vary algo.lr=log:1e-4..1 --trials 10",
+    ],
+    ids=["grid", "pbt", "search"],
+)
+def test_kills_at_random_moments_change_nothing(method, tmp_path):
+    settings = f"{QUIET} {SMALL} steps={640 * KILLS + 1280} eval.every=160 checkpoint.keep=1 --fresh-seeds 1"
+    command, rng = ["sweep", "ppo", toy("Cue"), *f"{settings} {method}".split(), "--out"], random.Random(method)
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    assert main([*command, str(whole)]) == 0
+
+    def progress():
+        return sum(path.stat().st_size for path in killed.glob("*/metrics.jsonl"))
+
+    for _ in range(KILLS):
+        reached, process = progress(), start(*command, killed, "--resume")
+        wait_until(lambda reached=reached: progress() > reached, process)
+        time.sleep(rng.uniform(0, 0.3))
+        process.kill()
+        process.communicate()
+        assert not (killed / "report.html").exists()
+    result = shoal.resume(killed)
+    for name in {"trials.csv", "copies.csv", "best.yaml"} & {path.name for path in whole.iterdir()}:
+        assert (killed / name).read_text() == (whole / name).read_text()
+    for trial in result.trials:
+        ours, theirs = (folder / f"trial-{trial['trial']}" for folder in (killed, whole))
+        assert_same_run(ours, theirs) if trial["status"] == "done" else np.testing.assert_equal(
+            lines(ours), lines(theirs)
+        )
+
+
+@pytest.mark.slow
+def test_a_kill_while_a_copy_replaces_a_checkpoint_changes_nothing(tmp_path, monkeypatch):
+    request = ("ppo", toy("Cue"), f"{SMALL} steps=480 eval.every=160 checkpoint.keep=1", {"algo.lr": "log:1e-4..0.1"})
+    whole, rename = sweep(*request, tmp_path / "whole", pbt=4).path, Path.rename
+
+    def rename_and_die(path, target):
+        rename(path, target)
+        if target.name == "320.replaced-tmp":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", rename_and_die)
+        sweep(*request, tmp_path / "killed", pbt=4)
+    for number in range(len(shoal.resume(tmp_path / "killed").trials)):
+        assert_same_run(tmp_path / f"killed/trial-{number}", whole / f"trial-{number}")
