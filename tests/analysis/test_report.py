@@ -210,17 +210,17 @@ def test_a_bootstrap_over_many_seeds_takes_little_memory():
 
 def test_labels_show_what_was_chosen_and_not_what_follows_from_it(tmp_path):
     def run(name, given, **others):
-        settings = {"net.hidden": [4], "critic.hidden": [4], "steps": 10, "eval.every": 1, "net.core": "none"}
+        settings = {"net.hidden": [4], "critic.hidden": [4], "episodes": 10, "eval.every": 1, "net.core": "none"}
         fake_run(tmp_path / name, 1, 0, given=list(given), **settings | given | others)
 
     run("a", {})
     run("b", {"net.hidden": [8]}, **{"critic.hidden": [8]})
-    run("c", {"steps": 20}, **{"eval.every": 2})
+    run("c", {"episodes": 20}, **{"eval.every": 2})
     run("d", {"net.core": "gru"}, **{"net.core_size": 64})
     run("e", {}, **{"algo.lr": None})
     assert [method for _, method in seeds_by_method(shoal.report(tmp_path, tmp_path / "a.html"))][::4] == [
-        "ppo algo.lr=0.1 net.core=none net.hidden=[4] steps=10",
-        "ppo algo.lr=null net.core=none net.hidden=[4] steps=10",
+        "ppo algo.lr=0.1 episodes=10 net.core=none net.hidden=[4]",
+        "ppo algo.lr=null episodes=10 net.core=none net.hidden=[4]",
     ]
 
 

@@ -20,7 +20,9 @@ def test_a_coefficient_moves_as_numpy_interpolates_and_is_exact_at_its_points():
     rng = np.random.default_rng(0)
     for count in (1, 2, 5):
         points = np.stack([np.sort(rng.choice(100, count, replace=False)), rng.random(count)]).astype(np.float32)
-        found = jax.vmap(lambda step, points=points: scheduled({"x": points, "y": 1.0}, step))(np.arange(110.0))
+        found = jax.vmap(lambda step, points=points: scheduled({"x": jax.numpy.asarray(points), "y": 1.0}, step))(
+            np.arange(110.0)
+        )
         np.testing.assert_allclose(found["x"], np.interp(np.arange(110), *points), rtol=1e-5)
         assert found["x"][points[0].astype(int)].tolist() == points[1].tolist() and "y" not in found
 

@@ -18,7 +18,7 @@ from shoal.contracts.types import Tree
 from shoal.storage import arrays as stored_arrays
 from shoal.storage import migrations
 from shoal.storage.run import checkpoint_steps
-from shoal.support.errors import TrainingError, UsageError, describe
+from shoal.support.errors import NotSaved, UsageError, describe
 
 FORMAT = 2
 """Of a checkpoint. A resumed run writes the present one, whatever its folder's format."""
@@ -87,13 +87,13 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
     try:
         stored_arrays.write(folder / f"{step}.new-tmp", {item: stored for item, (stored, _) in packed.items()}, index)
     except (OSError, ValueError) as error:  # The array store reports a full disk as a ValueError.
-        raise TrainingError(
+        raise NotSaved(
             f"Could not write the checkpoint for step {step:,}. Is the disk full? {describe(error)}"
         ) from error
     try:  # All items are written alike, so reading the smallest shows that this place keeps them.
         Checkpoint(run, step, f"{step}.new-tmp").arrays(min(arrays, key=lambda item: _size(arrays[item])))
     except UsageError as error:
-        raise TrainingError(f"The checkpoint for step {step:,} cannot be read back. {error}") from error
+        raise NotSaved(f"The checkpoint for step {step:,} cannot be read back. {error}") from error
     # A step's name only ever comes and goes by renaming, so it never stands for half a checkpoint.
     replaced = folder / f"{step}.replaced-tmp"
     if (folder / str(step)).exists():

@@ -34,6 +34,10 @@ class TrainingError(RuntimeError):
     """
 
 
+class NotSaved(TrainingError):
+    """A checkpoint could not be written, which is no fault of the run's."""
+
+
 class Diverged(TrainingError):
     """One seed met a non-finite number. Any others can go on."""
 

@@ -64,8 +64,8 @@ class Collector(Protocol):
         A JAX environment always gives its info, and a Python one gives what `request` asks for.
         """
 
-    def restart(self) -> None:
-        """Forgets whatever `steps` keeps outside its state."""
+    def restart(self, count: int) -> None:
+        """Comes before `steps` in `count` environments, and forgets whatever that keeps outside its state."""
 
     def close(self) -> None: ...
 

@@ -197,7 +197,7 @@ class CompiledCollector:
             playing, transitions = self._stretch(playing, behaviour, uniform)
             yield transitions
 
-    def restart(self) -> None:
+    def restart(self, count: int) -> None:
         """Everything is in the state."""
 
     def close(self) -> None:

@@ -126,10 +126,10 @@ class HostCollector:
         self._count = 0
 
     def init(self, key: Array, count: int) -> None:
-        self._count = count
+        """Nothing can be checkpointed."""
 
-    def restart(self) -> None:
-        self._ended = None
+    def restart(self, count: int) -> None:
+        self._count, self._ended = count, None
 
     def steps(self, state: None, behaviour: Behaviour, key: Array, length: int) -> tuple[None, Transition]:
         self._training = batch = self._training or _Batch(self._pool, "Environment", self._policy, self._count)

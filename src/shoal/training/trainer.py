@@ -86,7 +86,7 @@ class Trainer:
         if stage is not self._stage:
             self._stage.collector.close()
         self._stage = stage
-        stage.collector.restart()
+        stage.collector.restart(self._algorithm.config.num_envs)
 
     def _policies_of(self, state: State) -> dict[str, Weights]:
         return Checked(self._algorithm).policies(state.algorithm, self.weights)

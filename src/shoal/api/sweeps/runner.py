@@ -18,7 +18,7 @@ from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Curve, Sweep, SweepFolder, Trial, mean_score
 from shoal.support.console import say
-from shoal.support.errors import UsageError, describe
+from shoal.support.errors import NotSaved, TrainingError, UsageError, describe
 
 
 class Runner:
@@ -88,14 +88,16 @@ class Runner:
         """A fault that only these trials have ends them, and the sweep goes on."""
         try:
             yield
-        except (UsageError, jax.errors.JaxRuntimeError) as error:
+        except NotSaved:
+            raise
+        except (UsageError, TrainingError, jax.errors.JaxRuntimeError) as error:
             # A mistake before any training, or in a folder that holds work, is the user's to mend first.
             begun = any(RunFolder(self.folder.path / trial.name).exists() for trial in trials)
             if isinstance(error, UsageError) and (begun or not self.folder.exists()):
                 raise
             self.close()
             for trial in (trial for trial in trials if trial.status == "waiting"):
-                self.fail(trial, str(error) if isinstance(error, UsageError) else describe(error))
+                self.fail(trial, describe(error) if isinstance(error, jax.errors.JaxRuntimeError) else str(error))
             self.save()
 
     def fail(self, trial: Trial, cause: str) -> None:

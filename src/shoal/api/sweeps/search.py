@@ -1,7 +1,7 @@
 """A search: points spread evenly, and then those that Optuna's TPE proposes (Bergstra et al. 2011).
 
-Trials below the median stop early (Golovin et al. 2017). The sweep's own record is the truth, and the study is made
-from it, so a kill can neither lose a trial nor repeat one.
+Trials no better than the median stop early (Golovin et al. 2017). The sweep's own record is the truth, and the study
+is made from it, so a kill can neither lose a trial nor repeat one.
 """
 
 import contextlib
@@ -88,14 +88,14 @@ def _rungs(config: Config) -> list[int]:
 
 
 def _stop_the_poor(runner: Runner, trials: list[Trial], step: int) -> None:
-    """Those below the median of every trial that has come this far. Tied ones go on, as when none has learnt yet."""
+    """Those no better than the median of all that have come this far. One that ties with the best goes on."""
     arrived = [trial for trial in runner.sweep.trials if trial.status != "failed" and (trial.step or 0) >= step]
     scores = {trial.number: mean_score(runner.curves(trial), step) for trial in arrived}
     if len(scores) >= _FEWEST_TO_JUDGE:
-        median = statistics.median(scores.values())
+        median, best = statistics.median(scores.values()), max(scores.values())
         for trial in trials:
-            if scores[trial.number] < median:
-                trial.status, trial.cause = "stopped", f"Below the median, {median:.4g}, at step {step:,}."
+            if scores[trial.number] <= median and scores[trial.number] < best:
+                trial.status, trial.cause = "stopped", f"No better than the median, {median:.4g}, at step {step:,}."
 
 
 def _add_trials(runner: Runner) -> None:
