@@ -7,34 +7,47 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 from etils import epath
 
 Arrays = dict[str, np.ndarray]
 _CHUNK_BYTES = 2**23
 
 
-def _writer() -> ocp.PyTreeCheckpointHandler:
-    """Writes a file for each chunk, from this process alone. Orbax's usual database would be built whole in memory."""
-    handlers = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
-        (jax.Array, ocp.type_handlers.ArrayHandler()),
-    )
-    alone = ocp.options.MultiprocessingOptions(active_processes={0})
-    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=handlers, multiprocessing_options=alone)
-
-
 def write(folder: Path, items: dict[str, Arrays], index: dict[str, Any]) -> None:
-    """A subfolder for each item, and `index` as JSON. The caller makes it appear whole, by renaming."""
+    """A subfolder for each item, and `index` as JSON. The caller makes it appear whole, by renaming.
+
+    Orbax reads these, but its own writer takes several times as long for a small one, and many seeds may be waiting.
+    """
     (folder / "index").mkdir(parents=True)
     with _aliases(folder) as plain:
         for item, arrays in items.items():
-            (folder / item).mkdir()
-            chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-            _writer().save(epath.Path(plain, folder.name, item), args=ocp.args.PyTreeSave(arrays, chunked))
+            for name, array in arrays.items():
+                _write_array(plain / folder.name / item / name, array)
+            (folder / item / "_METADATA").write_text(json.dumps(_described(arrays)))
     (folder / "index" / "metadata").write_text(json.dumps(index))
+
+
+def _write_array(path: Path, array: np.ndarray) -> None:
+    """A file for each chunk. Orbax's usual database would be built whole in memory."""
+    spec = {
+        "driver": "zarr",
+        "kvstore": {"driver": "file", "path": str(path)},
+        "metadata": {"compressor": {"id": "zstd", "level": 1}},
+        "store_data_equal_to_fill_value": True,  # So that a missing chunk is damage.
+    }
+    layout = tensorstore.ChunkLayout(chunk_elements=_CHUNK_BYTES // array.itemsize)
+    opening = tensorstore.open(spec, create=True, dtype=array.dtype, shape=array.shape, chunk_layout=layout)
+    opening.result().write(array, can_reference_source_data_indefinitely=True).result()
+
+
+def _described(arrays: Arrays) -> dict[str, Any]:
+    """As orbax describes a flat dictionary of NumPy arrays."""
+    value = {"value_type": "np.ndarray", "skip_deserialize": False}
+    tree = {str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value} for name in arrays}
+    return {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}
 
 
 def read(item: Path) -> Arrays:

@@ -90,10 +90,11 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
         raise NotSaved(
             f"Could not write the checkpoint for step {step:,}. Is the disk full? {describe(error)}"
         ) from error
-    try:  # All items are written alike, so reading the smallest shows that this place keeps them.
-        Checkpoint(run, step, f"{step}.new-tmp").arrays(min(arrays, key=lambda item: _size(arrays[item])))
-    except UsageError as error:
-        raise NotSaved(f"The checkpoint for step {step:,} cannot be read back. {error}") from error
+    if not checkpoint_steps(run):
+        try:  # All items are written alike, so the first's smallest shows that this place keeps them.
+            Checkpoint(run, step, f"{step}.new-tmp").arrays(min(arrays, key=lambda item: _size(arrays[item])))
+        except UsageError as error:
+            raise NotSaved(f"The checkpoint for step {step:,} cannot be read back. {error}") from error
     # A step's name only ever comes and goes by renaming, so it never stands for half a checkpoint.
     replaced = folder / f"{step}.replaced-tmp"
     if (folder / str(step)).exists():
