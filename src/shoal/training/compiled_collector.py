@@ -27,7 +27,7 @@ from shoal.training import collector, keys
 from shoal.training.collector import PlayedEpisodes, Totals
 from shoal.training.compiling import Program
 
-_LONGEST_STRETCH = 32
+_LONGEST_STRETCH = 128
 _MOST_STRETCH_BYTES = 2**26
 
 
@@ -71,10 +71,21 @@ class _Attempt(NamedTuple):
     dropped: Array
 
 
+class _Stretch(NamedTuple):
+    playing: _Playing
+    running: Array
+    length: Array
+    rows: Transition
+
+
 class _Generation(NamedTuple):
     playing: _Playing
     totals: Totals
     kept: Transition | None
+
+
+def _with_row(rows: Transition, index: Array, row: Transition) -> Transition:
+    return jax.tree.map(lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, index, 0), rows, row)
 
 
 def without_suite_state(environments: PerEnv) -> PerEnv:
@@ -112,6 +123,7 @@ class CompiledCollector:
         self.spec = env.spec
         self._env, self._policy, self._drops = env, policy, drops
         self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
+        self._no_noise = np.full(self._noise_shape, -1, np.float32)
         self._begin = Program(lambda key: _Playing(self._reset(key, info=True), self._fresh_carry(self.width)))
         self._stretch = Program(self._play_stretch)
 
@@ -166,10 +178,7 @@ class CompiledCollector:
             playing, totals, kept = generation
             time = playing.episode.time[0]
             playing, transition = step(playing)
-            if kept is not None:
-                kept = jax.tree.map(
-                    lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, time, 0), kept, transition
-                )
+            kept = None if kept is None else _with_row(kept, time, transition)
             return _Generation(playing, totals.add(transition), kept)
 
         playing = _Playing(self._reset(key), self._fresh_carry(len(key)))
@@ -183,19 +192,21 @@ class CompiledCollector:
     def play(
         self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
     ) -> Iterator[Transition]:
-        return self._play(behaviour, seeds, itertools.repeat(np.full(self._noise_shape, -1, np.float32)))
+        return self._play(behaviour, seeds, wanted, itertools.repeat(self._no_noise))
 
     def play_at_random(self, behaviour: Behaviour) -> Iterator[Transition]:
         """`play`, with random legal actions in place of the policy's. It is the same compiled program."""
         rng = np.random.default_rng(0)
         noise = (rng.random(self._noise_shape, np.float32) for _ in itertools.count())
-        return self._play(behaviour, np.arange(self.width), noise)
+        return self._play(behaviour, np.arange(self.width), np.ones(self.width, bool), noise)
 
-    def _play(self, behaviour: Behaviour, seeds: np.ndarray, noise: Iterator[np.ndarray]) -> Iterator[Transition]:
+    def _play(
+        self, behaviour: Behaviour, seeds: np.ndarray, running: Any, noise: Iterator[Any]
+    ) -> Iterator[Transition]:
         playing = self._begin(keys.from_seeds(seeds))
         for uniform in noise:
-            playing, transitions = self._stretch(playing, behaviour, uniform)
-            yield transitions
+            playing, running, _, rows = self._stretch(playing, running, behaviour, uniform)
+            yield rows
 
     def restart(self, count: int) -> None:
         """Everything is in the state."""
@@ -203,12 +214,23 @@ class CompiledCollector:
     def close(self) -> None:
         """Nothing is held."""
 
-    def _play_stretch(self, playing: _Playing, behaviour: Behaviour, uniform: Array) -> Any:
+    def _play_stretch(self, playing: _Playing, running: Array, behaviour: Behaviour, uniform: Array) -> _Stretch:
+        """It stops once no episode is `running`, and leaves the other rows blank."""
         limit = self.spec.time_limit
         step_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(playing.episode.timestep))
         longest = max(1, min(_LONGEST_STRETCH, _MOST_STRETCH_BYTES // step_bytes))
-        length = math.ceil(limit / math.ceil(limit / longest))  # So that little is played past the limit.
-        return jax.lax.scan(lambda playing, row: self._step(playing, behaviour, uniform=row), playing, uniform[:length])
+        length = math.ceil(limit / math.ceil(limit / longest))
+        step = jax.jit(lambda playing, row: self._step(playing, behaviour, uniform=row))
+
+        def advance(stretch: _Stretch) -> _Stretch:
+            playing, transition = step(stretch.playing, uniform[stretch.length])
+            rows = _with_row(stretch.rows, stretch.length, transition)
+            return _Stretch(playing, stretch.running & ~transition.after.done, stretch.length + 1, rows)
+
+        start = _Stretch(
+            playing, running, jnp.int32(0), trees.zeros(step.eval_shape(playing, uniform[0])[1], (length,))
+        )
+        return jax.lax.while_loop(lambda stretch: (stretch.length < length) & stretch.running.any(), advance, start)
 
     def _fresh_carry(self, count: int) -> Carry:
         return trees.repeat(self._policy.initial_carry(), count)

@@ -69,6 +69,7 @@ class Cycle:
             return part if collector.compiled else Program(part, quick_to_run(threads))
 
         self._ask, self._tell = staged(self.ask), staged(self.tell)
+        self._iterate = jax.jit(self.__call__)  # So that it is traced once, for any number of seeds.
 
     def init(self, base_keys: Array, borrowed: Weights, coefficients: Coefficients) -> State:
         algorithm = Checked(with_coefficients(self._algorithm, coefficients))
@@ -95,17 +96,16 @@ class Cycle:
 
     def chunk(self, state: State, until: WideStep, most: Array) -> tuple[State, tuple[Array, Report]]:
         """Iterates until the step count reaches `until`, or `most` times. Gives the count and the reports."""
-        iterate = jax.jit(self.__call__)  # So that finding the report's shape does not trace it a second time.
 
         def unfinished(chunk: _Chunk) -> Array:
             return (chunk.iterations < most) & parallel.across_seeds(_is_before(chunk.state.step, until))
 
         def advance(chunk: _Chunk) -> _Chunk:
-            state, report = iterate(chunk.state)
+            state, report = self._iterate(chunk.state)
             reports = jax.tree.map(lambda rows, row: rows.at[chunk.iterations].set(row), chunk.reports, report)
             return _Chunk(state, chunk.iterations + 1, reports)
 
-        _, report = iterate.eval_shape(state)
+        _, report = self._iterate.eval_shape(state)
         end = jax.lax.while_loop(
             unfinished, advance, _Chunk(state, jnp.int32(0), trees.zeros(report, (MOST_ITERATIONS,)))
         )

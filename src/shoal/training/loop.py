@@ -152,11 +152,10 @@ class Loop:
             self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
 
     def _finish(self) -> None:
-        def summarise(place: int, journal: Journal) -> scoring.Summary:
-            return scoring.summarise(journal.progress, journal.best_policies, self._evaluator, journal.config)
+        def finish(place: int, journal: Journal) -> None:
+            journal.finish(scoring.summarise(journal.progress, journal.best_policies, self._evaluator, journal.config))
 
-        for place, summary in self._each(summarise, self._live).items():
-            self._live[place].finish(summary)
+        self._each(finish, self._live)
 
     def _policies(self) -> list[dict[str, Weights]]:
         policies = self._trainer.policies()

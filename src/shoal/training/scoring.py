@@ -9,8 +9,6 @@ from shoal.training import keys
 from shoal.training.evaluation import Evaluator
 from shoal.training.progress import Evaluation, Progress
 
-Summary = dict[str, Any]
-
 
 class Outcome(NamedTuple):
     evaluation: Evaluation
@@ -31,10 +29,12 @@ def evaluate(policies: dict[str, Weights], evaluator: Evaluator, config: Config,
     return Outcome({"step": step, **winning, "scores": scores}, line)
 
 
-def summarise(progress: Progress, best_policies: dict[str, Weights], evaluator: Evaluator, config: Config) -> Summary:
+def summarise(
+    progress: Progress, best_policies: dict[str, Weights], evaluator: Evaluator, config: Config
+) -> dict[str, Any]:
     latest, best, metric = progress.latest, progress.best, str(config.eval.metric)
     assert latest and best
-    summary: Summary = {
+    summary: dict[str, Any] = {
         name: {"step": entry["step"], "return": entry["return"], metric: entry["score"], "policy": entry["policy"]}
         for name, entry in (("final", latest), ("best", best))
     }
