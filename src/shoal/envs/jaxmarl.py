@@ -1,5 +1,6 @@
 """JaxMARL's tasks by name, and which adapter suits each."""
 
+import math
 from typing import Any
 
 import jaxmarl
@@ -43,17 +44,30 @@ def make_jaxmarl(task: str, options: dict[str, Any]) -> Any:
         raise UsageError("This task needs the package 'jaxrobotarium', which JaxMARL does not bring. Install that.")
     elif task == "LearnedPolicyEnemySMAX" and not {"policy", "params"} <= options.keys():
         raise UsageError("This task needs the enemy's network and weights. Build it in a factory of your own.")
-    elif task in _KITCHENS and isinstance(layout := options.get("layout"), str):
-        if layout not in _KITCHENS[task]:
-            raise unknown("Overcooked layout", layout, _KITCHENS[task])
-        options = options | {"layout": _KITCHENS[task][layout]}
     if task in _KITCHENS:
-        refuse_unknown(options, keywords_of(tasks.Overcooked if task == "overcooked" else tasks.OvercookedV2))
+        return _kitchen(task, options)
     env = jaxmarl.make(task, **options)
     if isinstance(env, tasks.SimpleMPE):  # It takes any keyword without a word, and stores those that it knows.
         named = keywords_of(type(env))
         refuse_unknown(options, sorted({*named, *vars(env)}))
         _warn_ignored([name for name in options if name not in named and vars(env)[name] is not options[name]])
+    return env
+
+
+def _kitchen(task: str, options: dict[str, Any]) -> Any:
+    kind = tasks.Overcooked if task == "overcooked" else tasks.OvercookedV2
+    refuse_unknown(options, [*keywords_of(kind), "shaped_reward"])
+    if isinstance(layout := options.get("layout"), str):
+        if layout not in _KITCHENS[task]:
+            raise unknown("Overcooked layout", layout, _KITCHENS[task])
+        options = options | {"layout": _KITCHENS[task][layout]}
+    weight = options.get("shaped_reward", 0)
+    if type(weight) not in (int, float) or not math.isfinite(weight):
+        raise UsageError(
+            f"env.shaped_reward is the weight of the shaped reward, a number like 1 or 0.5, not {weight!r}."
+        )
+    env = jaxmarl.make(task, **{name: value for name, value in options.items() if name != "shaped_reward"})
+    env.shaped_reward_weight = weight  # For the adapter.
     return env
 
 

@@ -258,6 +258,12 @@ class Kitchen(JaxMarl):
         space = super().declared(agent)  # A wrapper's may be another.
         return spaces.Box(0, 1) if getattr(space, "shape", None) == self.task.observation_space(agent).shape else space
 
+    def conclude(self, timestep: TimeStep, state: Any) -> TimeStep:
+        if not (weight := getattr(self.task, "shaped_reward_weight", 0)):
+            return timestep
+        shaped = jnp.stack([timestep.info[f"shaped_reward.{agent}"] for agent in self.players().values()])
+        return timestep._replace(reward=timestep.reward + weight * shaped)
+
 
 class Navigation(JaxMarl):
     knows_endings = True
