@@ -35,7 +35,7 @@ from shoal import (
 from shoal.algorithms import PopulationSettings, TD3Learner, TD3LearnerSettings
 from shoal.networks import Architecture, DeterministicPolicy, QCritic
 from shoal.ops import trees
-from shoal.settings import Config, Count, Horizon, NonNegative
+from shoal.settings import Config, Count, Fraction, Horizon, NonNegative
 
 Fitness = Float[Array, " player"]
 
@@ -52,6 +52,8 @@ class ERLSettings(TD3LearnerSettings, PopulationSettings):
     """TD3 learners, each with its own critics."""
     actor_episodes: Count = 1
     """Episodes that each actor plays in a generation."""
+    actor_averaging: Fraction = 1.0
+    """How far each actor moves toward the actors' mean before its updates. At 0 they drift apart."""
     member_noise: NonNegative = 0.0
     """Deviation of the noise on the members' actions, in half-ranges."""
     mix: Literal["always", "compete"] = "always"
@@ -66,6 +68,10 @@ class ERLSettings(TD3LearnerSettings, PopulationSettings):
 
     def derived_values(self, config: Config) -> dict[str, Any]:
         return {"algo.elites": self.elites or max(1, self.population // 4)}
+
+    def unused_keys(self, config: Config) -> dict[str, str]:
+        alone = {"algo.actor_averaging": "there is only one actor"} if self.actors == 1 else {}
+        return super().unused_keys(config) | alone
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         super().check_run(config, spec)
@@ -119,6 +125,7 @@ class ERL(Algorithm):
             spec.time_limit,
             global_state=settings.centralised,
             frames_once=config.conventions > 1,
+            n_step=settings.n_step,
         )
         # The collector gives all weights equally many episodes, so those that need more are passed more than once.
         each = math.gcd(settings.episodes, settings.actor_episodes)
@@ -200,7 +207,9 @@ class ERL(Algorithm):
             agent, key = own
             return self.learner().learn(statistics, agent, replay, key, ready)
 
-        agents, learning = jax.lax.map(learn, (state.agents, jax.random.split(clock.key, settings.actors)))
+        agents, learning = jax.lax.map(
+            learn, (self._averaged(state.agents), jax.random.split(clock.key, settings.actors))
+        )
 
         metrics = ops.fitness_metrics(members) | {
             "sigma": Latest(search.std),
@@ -213,6 +222,14 @@ class ERL(Algorithm):
             own = trees.take(learning, index) | {"return": Mean(jnp.nan_to_num(earned), jnp.isfinite(earned))}
             metrics |= {f"rl:{index}/{name}": value for name, value in own.items()}
         return ERLState(search, statistics, agents, replay), metrics
+
+    def _averaged(self, agents: Any) -> Any:
+        """The centre is a mean of networks, which does what they do only while their weights stay close."""
+        if self.settings.actors == 1:
+            return agents
+        share = self.settings.actor_averaging
+        params = jax.tree.map(lambda each: each + share * (each.mean(0) - each), agents.actor.params)
+        return agents._replace(actor=agents.actor._replace(params=params))
 
     def _selection(self, members: Fitness, actors: Fitness) -> Fitness:
         """The weight of each member, and then of each actor, in the centre's update."""

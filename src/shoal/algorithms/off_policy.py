@@ -56,6 +56,8 @@ class LearnerSettings(GradientSettings):
     """Clip on the gradient norm of the actor, and of the critics together."""
     gamma: Fraction = 0.99
     """Discount factor."""
+    n_step: Count = 1
+    """Rewards in a target before it bootstraps."""
     tau: Fraction = 0.01
     """How far target networks move toward the trained ones at each of their updates."""
 
@@ -204,6 +206,7 @@ class OffPolicy(Algorithm):
             self.settings.rollout_length,
             global_state=self.settings.centralised,
             frames_once=config.conventions > 1,
+            n_step=self.settings.n_step,
         )
 
     @abstractmethod

@@ -104,17 +104,18 @@ class SACLearner(Learner):
         sample = distribution.from_noise(noise)
         return jnp.tanh(sample), distribution.log_prob(sample)
 
-    def critic_target(self, statistics: Weights, agent: Agent, after: TimeStep, noise: Array) -> Array:
+    def critic_target(self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array) -> Array:
         """Equation 6: r + gamma (min Q'(s', a') - alpha log pi(a'|o')). A dead agent earns nothing for its entropy."""
+        after = batch.after
         action, log_prob = self.sample(agent.actor.params, statistics, after, noise)
         next_q = self.critic.values(agent.targets | statistics, after, action).min(0)
         next_value = next_q - self.alpha(agent) * jnp.where(after.alive, log_prob, 0)
-        return ops.td_target(after, next_value, self.settings.gamma)
+        return batch.target(next_value, self.settings.gamma)
 
     def update_critics(
         self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array
     ) -> tuple[Agent, Metrics]:
-        target = self.critic_target(statistics, agent, batch.after, noise)
+        target = self.critic_target(statistics, agent, batch, noise)
 
         def loss(critics: Tree) -> tuple[Array, Metrics]:
             q = self.critic.values({"critics": critics, **statistics}, batch.before, batch.action)

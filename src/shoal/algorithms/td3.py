@@ -81,16 +81,16 @@ class TD3Learner(Learner):
         """pi(o), in [-1, 1]."""
         return jnp.tanh(self.policy.forward(weights, timestep).heads["head"])
 
-    def critic_target(self, statistics: Weights, agent: Agent, after: TimeStep, noise: Array) -> Array:
+    def critic_target(self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array) -> Array:
         """r + gamma min Q'(s', a'), with a' the target actor's action plus noise."""
-        settings, targets = self.settings, agent.targets | statistics
+        settings, targets, after = self.settings, agent.targets | statistics, batch.after
         action = smoothed(self.action(targets, after), noise, settings.target_noise, settings.target_noise_clip)
-        return ops.td_target(after, self.critic.values(targets, after, action).min(0), settings.gamma)
+        return batch.target(self.critic.values(targets, after, action).min(0), settings.gamma)
 
     def update_critics(
         self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array
     ) -> tuple[Agent, Metrics]:
-        target = self.critic_target(statistics, agent, batch.after, noise)
+        target = self.critic_target(statistics, agent, batch, noise)
 
         def loss(critics: Tree) -> tuple[Array, Metrics]:
             q = self.critic.values({"critics": critics, **statistics}, batch.before, batch.action)

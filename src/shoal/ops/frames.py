@@ -89,7 +89,10 @@ class FrameReplay(NamedTuple):
     @property
     def usable(self) -> Int[Array, ""]:
         """How many of the newest rows still have both frames. The first came at most two to an environment earlier."""
-        earliest = self.steps.rows.after.observation - 2 * len(self.frames.latest)
+        rows, in_one_step = self.steps.rows, 2 * len(self.frames.latest)
+        earliest = rows.after.observation - in_one_step
+        if rows.following is not None:  # Its `after` may be far ahead. A later row's `before` is at most this far back.
+            earliest = rows.before.observation - 2 * in_one_step
         return (self.frames.holds(earliest) & (jnp.arange(self.steps.capacity) < self.size)).sum()
 
     def sample(self, key: Array, shape: tuple[int, ...]) -> Int[Array, "..."]:

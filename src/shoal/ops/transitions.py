@@ -1,29 +1,34 @@
-"""Uniform replay of single steps."""
+"""Uniform replay of steps."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Bool
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.spaces import ArraySpec, Box
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import EnvSpec, TimeStep, Transition
-from shoal.ops import frames, trees
+from shoal.ops import frames, returns, trees
 from shoal.ops.frames import FrameReplay, Frames
+from shoal.ops.lookahead import Following, LookaheadReplay, Recent
 from shoal.ops.replay import Ring
 
-ReplayState = Ring | FrameReplay
+_FLAG: Any = ArraySpec((), "bool")
+ReplayState = Ring | FrameReplay | LookaheadReplay
 
 
-@stored_as("before", "action", "after")
+@stored_as("before", "action", "after", "following")
 class Batch(NamedTuple):
     """Replayed steps, with axes `batch agent`.
 
     Args:
         before: What the agents saw: `observation`, `alive`, and `action_mask` and `global_state` where they are kept.
         action: What they did. Continuous actions are scaled to [-1, 1].
-        after: The same fields from before any reset, with `reward` and `terminated`.
+        after: The same fields from before any reset, with `reward` and `terminated`. With an `n_step` above 1, it
+            is up to that many steps later, and has no `reward`.
+        following: Then, the `rewards` on the way there, and their `count`.
 
     Example:
         >>> buffer = ops.ReplayBuffer(spec, 100, num_envs=2, length=4)
@@ -35,6 +40,16 @@ class Batch(NamedTuple):
     before: TimeStep
     action: Array
     after: TimeStep
+    following: Following | None = None
+
+    def target(self, next_value: Float[Array, "*batch agent"], gamma: float) -> Float[Array, "*batch agent"]:
+        """r_t + ... + gamma^(m-1) r_{t+m-1} + gamma^m (1 - terminated) V(`after`), where that is m steps later."""
+        if self.following is None:
+            return returns.td_target(self.after, next_value, gamma)
+        rewards, count = self.following
+        earned = (gamma ** jnp.arange(rewards.shape[-2])[:, None] * rewards).sum(-2)
+        discount: Any = gamma ** count[..., None]
+        return returns.td_target(self.after._replace(reward=earned), next_value, discount)
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,7 @@ class ReplayBuffer:
         length: Steps of each in each addition.
         global_state: Whether to keep that too.
         frames_once: If false, an image is stored with both steps that it belongs to.
+        n_step: How many rewards each step keeps, for `Batch.target`. A step enters once those have been collected.
 
     Example:
         >>> buffer = ops.ReplayBuffer(spec, capacity=100, num_envs=2, length=4)
@@ -65,6 +81,7 @@ class ReplayBuffer:
     length: int
     global_state: bool = False
     frames_once: bool = True
+    n_step: int = 1
 
     def init(self) -> ReplayState:
         """The state with no steps."""
@@ -72,38 +89,55 @@ class ReplayBuffer:
         seen = TimeStep(
             jax.tree.map(lambda leaf: ArraySpec((agents, *leaf.shape), leaf.dtype), spec.observation),
             ArraySpec((agents,)),
-            ArraySpec((), "bool"),
+            _FLAG,
+            _FLAG,
             alive=ArraySpec((agents,), "bool"),
             action_mask=ArraySpec(spec.full_mask.shape, "bool"),
             global_state=spec.global_state if self.global_state else None,
         )
         action = ArraySpec((agents, *spec.action.action_shape), "float32" if isinstance(spec.action, Box) else "int32")
-        if not (self.frames_once and frames.has_images((spec.observation, seen.global_state))):
-            return Ring.empty(self._row(seen, action, seen), self.capacity)
-        numbered, at_once = frames.numbered(seen, frames.NUMBER), 2 * self.num_envs * self.length
-        return FrameReplay(
-            Ring.empty(self._row(numbered, action, numbered), self.capacity),
-            Frames.empty(seen, self.num_envs, self.capacity, spec.time_limit, at_once),
-        )
+        images = None
+        if self.frames_once and frames.has_images((spec.observation, seen.global_state)):
+            at_once = 2 * self.num_envs * (self.length + 2 * (self.n_step - 1))
+            images = Frames.empty(seen, self.num_envs, self.capacity, spec.time_limit, at_once)
+            seen = frames.numbered(seen, frames.NUMBER)
+        following: Any = Following(*trees.zeros((ArraySpec((self.n_step, agents)), ArraySpec((), "int32"))))
+        ring = Ring.empty(self._row(seen, action, seen, following if self.n_step > 1 else None), self.capacity)
+        rows = ring if images is None else FrameReplay(ring, images)
+        if self.n_step == 1:
+            return rows
+        step = self._kept(Transition(seen, _FLAG, {}, action, {}, seen))
+        return LookaheadReplay(rows, Recent(*trees.zeros((step, _FLAG), (self.n_step - 1, self.num_envs))))
 
     def add(self, replay: ReplayState, steps: Transition, real: Bool[Array, "time env"] | None = None) -> ReplayState:
         """The state with the collected `steps` in it, or only those that are `real`."""
-        steps = steps if self.global_state else steps.without_global_state()
-        kept = None if real is None else real.ravel()
-        if isinstance(replay, Ring):
-            return replay.add(self._rows(steps), kept)
-        images, steps = replay.frames.add(steps, real)
-        return FrameReplay(replay.steps.add(self._rows(steps), kept), images)
+        rows, recent = replay if isinstance(replay, LookaheadReplay) else (replay, None)
+        ring, images = rows if isinstance(rows, FrameReplay) else (rows, None)
+        steps, following = steps if self.global_state else steps.without_global_state(), None
+        if images is not None:
+            images, steps = images.add(steps, real)
+        if recent is not None:
+            recent = recent._replace(real=recent.real & (ring.additions > 0))  # A resume may have emptied the buffer.
+            real = jnp.ones_like(steps.first) if real is None else real
+            recent, steps, following, real = recent.add(self._kept(steps), real)
+        action = self.spec.action.to_unit(steps.action) if isinstance(self.spec.action, Box) else steps.action
+        new = trees.merge_axes(self._row(steps.before, action, steps.after, following), 2)
+        ring = ring.add(new, None if real is None else real.ravel())
+        rows = ring if images is None else FrameReplay(ring, images)
+        return rows if recent is None else LookaheadReplay(rows, recent)
 
     def sample(self, replay: ReplayState, key: Array, batch_size: int) -> Batch:
         """Steps drawn uniformly, with replacement."""
         return replay.take(replay.sample(key, (batch_size,)))
 
-    def _rows(self, steps: Transition) -> Batch:
-        action = self.spec.action.to_unit(steps.action) if isinstance(self.spec.action, Box) else steps.action
-        return trees.merge_axes(self._row(steps.before, action, steps.after), 2)
+    def _kept(self, steps: Transition) -> Transition:
+        before, after = steps.before._replace(info=None), steps.after._replace(info=None)
+        return steps._replace(before=before, after=after, carry={}, extras={})
 
-    def _row(self, before: TimeStep, action: Any, after: TimeStep) -> Batch:
+    def _row(self, before: TimeStep, action: Any, after: TimeStep, following: Following | None) -> Batch:
         unused = ["truncated", "info", *(["action_mask"] if isinstance(self.spec.action, Box) else [])]
         dropped: Any = dict.fromkeys(unused)
-        return Batch(before._replace(reward=None, terminated=None, **dropped), action, after._replace(**dropped))
+        # So that a one-step target is an error with these rows, rather than wrong.
+        after = after._replace(reward=None) if following else after
+        before = before._replace(reward=None, terminated=None, **dropped)
+        return Batch(before, action, after._replace(**dropped), following)

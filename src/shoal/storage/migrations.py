@@ -11,7 +11,7 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {}
     if version < 2:
         implied |= {"conventions": 1, "eval.info": [], "non_finite": "stop"}
-        implied |= {"preset": None} | _optimiser(stored)
+        implied |= {"preset": None} | _optimiser(stored) | _replay(stored)
         implied |= {"matmul_precision": "default", "deterministic_kernels": False}
         implied |= {f"{net}.image_axis": 0 for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"}
     return implied
@@ -22,6 +22,12 @@ def _optimiser(stored: dict[str, Any]) -> dict[str, Any]:
     if "algo.lr" not in stored or imports.is_reference(str(stored.get("algorithm"))):
         return {}
     return {"algo.optimiser": "adamw" if "algo.strategy" in stored else "adam"}
+
+
+def _replay(stored: dict[str, Any]) -> dict[str, Any]:
+    if "algo.tau" not in stored or imports.is_reference(str(stored.get("algorithm"))):
+        return {}
+    return {"algo.n_step": 1} | ({"algo.actor_averaging": 0.0} if stored.get("algo.actors", 1) > 1 else {})
 
 
 def checkpoint_notes(stored: dict[str, Any]) -> dict[str, Any]:
