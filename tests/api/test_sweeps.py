@@ -93,7 +93,8 @@ def test_the_page_and_the_other_commands_take_the_folder(grid, tmp_path, capsys)
     title, text, widths = in_browser(grid.path / "report.html", tmp_path)
     assert title.startswith("A grid of 4 points") and "Fresh seeds" in text and len(widths) == 3 and min(widths) > 500
     assert shoal.resume(grid.path) == grid and "already complete" in capsys.readouterr().err
-    report = shoal.report(grid.path, tmp_path / "a.html", baseline=grid.path / "trial-0")
+    report = shoal.report(grid.path, tmp_path / "a.html", baseline=grid.path / "trial-0", export=tmp_path)
+    assert ">0.001<" in (figure := (tmp_path / "settings.svg").read_text()) and "mathdefault" not in figure
     assert [row["seeds"] for row in report.tables["Final scores"]] == ["1"] * 4 and "Trials" in report.tables
     assert {row["against"] for row in report.tables["Probability of improvement"]} == {
         "ppo algo.entropy=0.0 algo.lr=1.0e-06"

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogFormatter
 
 from shoal.analysis.pages import Section
 from shoal.analysis.tables import as_csv
@@ -118,6 +118,13 @@ def _scale(axis: Axis) -> str | None:
     return "log" if (axis.log if isinstance(axis, Range) else low > 0 and high >= 10 * low) else "linear"
 
 
+def _plain_numbers(ticks: Any) -> None:
+    """A logarithmic scale would write its numbers as mathematics, which pages leave as text."""
+    if ticks.get_scale() == "log":
+        ticks.set_major_formatter("{x:g}")
+        ticks.set_minor_formatter(LogFormatter())
+
+
 def _place(axis: Axis, value: Any) -> int:
     return list(map(syntax.show, axis.extremes)).index(syntax.show(value))
 
@@ -129,6 +136,7 @@ def _against_each(sweep: Sweep, best: Trial | None) -> Section:
     for axes, (key, axis) in zip(panels, sweep.vary.items(), strict=True):
         scale = _scale(axis)
         axes.set(xlabel=key, ylabel=sweep.metric, xscale=scale or "linear")
+        _plain_numbers(axes.xaxis)
         if not scale:
             axes.set_xticks(range(len(axis)), map(_short, axis.extremes), rotation=20, ha="right")
             axes.set_xlim(-0.5, len(axis) - 0.5)
@@ -180,6 +188,7 @@ def _paths(sweep: Sweep, best: Trial | None) -> Section:
             axes.step([*steps, max(last.step or 0, steps[-1])], [*values, values[-1]], where="post", **style)
         axes.set(xlabel="environment steps", ylabel=key, yscale=_scale(axis), xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        _plain_numbers(axes.yaxis)
     caption = "Each member's value, which jumps when it copies another. The thick line follows the winner's ancestors."
     return Section("paths", "Each setting's path", caption, figure)
 
