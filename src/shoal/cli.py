@@ -40,9 +40,13 @@ def _report_result(result: Any) -> None:
 
 def _report_sweep(result: Any) -> None:
     best, statuses = result.summary, collections.Counter(trial["status"] for trial in result.trials)
-    fresh = [score for score in best["fresh_scores"] if score is not None]
-    basis = f"{len(fresh)} of {len(best['fresh_seeds'])} fresh seeds" if best["fresh_seeds"] else "fresh episodes"
-    scores = [] if best["score"] is None else [f"{best['score']:.4g} on {basis}"]
+    basis = f"{len(best['fresh_seeds'])} fresh seed(s)" if best["fresh_seeds"] else "fresh episodes"
+    failed = best["fresh_scores"].count(None)
+    scores = (
+        [f"failed on {failed} of {basis}"] * bool(failed)
+        if best["score"] is None
+        else [f"{best['score']:.4g} on {basis}"]
+    )
     print(f"{result.path}: {', '.join(f'{count} {status}' for status, count in statuses.items())}")
     print(f"Best: trial-{best['trial']}, with {syntax.as_words(best['values'])}")
     print(f"{best['metric']}:", ", ".join([*scores, f"{best['when_chosen']:.4g} when it was chosen"]))

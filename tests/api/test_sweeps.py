@@ -405,13 +405,14 @@ def test_kills_at_random_moments_change_nothing(method, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_kill_while_a_copy_replaces_a_checkpoint_changes_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("renamed", ["320.replaced-tmp", "320"])
+def test_a_kill_while_a_copy_replaces_a_checkpoint_changes_nothing(renamed, tmp_path, monkeypatch):
     request = ("ppo", toy("Cue"), f"{SMALL} steps=480 eval.every=160 checkpoint.keep=1", {"algo.lr": "log:1e-4..0.1"})
     whole, rename = sweep(*request, tmp_path / "whole", pbt=4).path, Path.rename
 
     def rename_and_die(path, target):
         rename(path, target)
-        if target.name == "320.replaced-tmp":
+        if target.name == renamed and target.with_name("320.replaced-tmp").exists():
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

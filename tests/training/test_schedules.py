@@ -1,5 +1,7 @@
 """Settings that change during a run."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -69,7 +71,7 @@ def test_replay_carries_on_into_a_stage_with_longer_episodes(algorithm, env, set
 
 
 def test_a_stage_keeps_its_own_time_limit_after_a_resume(tmp_path):
-    settings = f"{SMALL} env.limit=4 schedule.env.limit=[[0,2]] steps=16"
+    settings = f"{SMALL} env.limit=4 schedule.env.limit=[[0,2]] schedule.env.time_limit=[[99,3]] steps=16"
     run = train("ppo", toy("Constant"), settings, tmp_path).path
     assert [(line["train/length"], line["eval/length"]) for line in shoal.resume(run, {"steps": 32}).metrics] == [
         (2, 4)
@@ -127,6 +129,20 @@ def test_a_coefficient_that_is_compiled_in_is_found_and_cannot_have_a_schedule(t
     assert tracing.uses(shoal.make_algorithm(Hoarder, Counter, {"net.hidden": [2]})).compiled_in == {"lr", "clip"}
     with pytest.raises(shoal.UsageError, match="Hoarder reads it before training"):
         train(Hoarder, Counter, "net.hidden=[2] schedule.algo.lr=[[0,0.1],[9,0.2]]", tmp_path)
+
+
+class Cached(shoal.algorithms.TD3):
+    @functools.cached_property
+    def kept(self):
+        return super().learner()
+
+    def learner(self):
+        return self.kept
+
+
+@pytest.mark.slow
+def test_so_is_one_in_a_part_that_is_cached():
+    assert {"lr", "tau"} <= tracing.uses(shoal.make_algorithm(Cached, Counter, {"env.continuous": True})).compiled_in
 
 
 @pytest.mark.slow

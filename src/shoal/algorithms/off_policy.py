@@ -237,6 +237,6 @@ class OffPolicy(Algorithm):
     ) -> tuple[OffPolicyState, Metrics]:
         replay = self.buffer.add(state.replay, steps)
         statistics = ops.update_statistics(state.statistics, steps.before)
-        ready = replay.size >= self.settings.warmup_steps
+        ready = replay.size >= jnp.maximum(self.settings.warmup_steps, 1)
         agent, metrics = self.learner().learn(statistics, state.agent, replay, clock.key, ready)
         return OffPolicyState(agent, statistics, replay), metrics | {"buffer_size": Latest(replay.usable)}

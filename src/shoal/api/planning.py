@@ -82,7 +82,7 @@ def plan(
         "env.team_reward": env.team_reward,
     }
     config = schema.updated(config, draft.derived() | found | completing.open_values(config, spec.metrics))
-    config = config.model_copy(update={"schedule": staged.derived() | config.schedule})
+    config = config.model_copy(update={"schedule": config.schedule | staged.derived()})
     algorithm = contract.build(request.kind, config, spec)
     algorithm.check()
     for later in schema.along_schedules(config):

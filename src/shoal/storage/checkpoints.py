@@ -110,8 +110,10 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
 def recover(run: Path) -> None:
     """Puts back a checkpoint that made way for another of its step, unless that other one arrived."""
     for replaced in run.glob("checkpoints/*.replaced-tmp"):
-        arrived = replaced.with_suffix("").exists()
-        replaced.rename(replaced.with_suffix(".old-tmp" if arrived else ""))
+        if replaced.with_suffix("").exists():
+            shutil.rmtree(replaced)
+        else:
+            replaced.rename(replaced.with_suffix(""))
 
 
 class Checkpoint:

@@ -4,6 +4,7 @@ One that the algorithm reads before it is traced, as in `__init__`, is compiled 
 matters once training has begun. Changing either would do nothing, in silence.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -68,6 +69,12 @@ def uses(algorithm: Algorithm) -> Uses:
     coefficients = coefficients_of(config.algo)
     watched = config.model_copy(update={"algo": _watched(config.algo, read)})
     algorithm = contract.build(type(algorithm), watched, algorithm.spec)
+    weights = functools.partial(jax.eval_shape, contract.Checked(algorithm).init_weights, keys.base_keys(0)[0])
+    for early_call in (algorithm.check, weights):  # What these read matters only if they leave something behind.
+        attributes, read_before = dict(vars(algorithm)), set(read)
+        early_call()
+        if all(value is attributes.get(name) for name, value in vars(algorithm).items()):
+            read &= read_before
     cycle = Cycle(algorithm, CompiledCollector(_Blank(algorithm.spec), algorithm.policy))
     state = jax.eval_shape(cycle.init, keys.base_keys(0), {}, coefficients)
 

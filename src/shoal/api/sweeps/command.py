@@ -35,8 +35,8 @@ class SweepResult(Result):
         path: The sweep's folder.
         metrics: Every trial's lines, each with its `trial`.
         summary: Of the winner: its `trial`, its `values`, and its `score`. That is the mean of `fresh_scores`, one for
-            each of the `fresh_seeds`. Without any, it is `on_fresh_episodes`, the score of the trial's own best policy.
-            `when_chosen` is the score that it won with, which flatters it.
+            each of the `fresh_seeds`, or `None` if one failed. Without any, it is `on_fresh_episodes`, the score of the
+            trial's own best policy. `when_chosen` is the score that it won with, which flatters it.
         seeds: Empty.
         trials: The rows of `trials.csv`.
 
@@ -185,8 +185,6 @@ def _begin(sweep: Sweep, points: Points) -> None:
     for key in sweep.vary:
         if any(f"schedule.{key}" in plan.settings for plan in plans) and key.startswith("algo."):
             raise UsageError(f"Varying {key} has no effect, because schedule.{key} replaces it. Keep one.")
-    if sweep.method != "grid" and plans[0].settings.get("checkpoint.replay") is False:
-        raise UsageError("Trials pause in their checkpoints, where checkpoint.replay=false would empty their replay.")
     trials = [Trial(number, values) for number, values in enumerate(starting)]
     points.assign_batches(trials, plans)
     if sweep.method == "pbt" and any(trial.batch for trial in trials):
@@ -229,15 +227,17 @@ def _continue(
         return _result(sweep, folder, path)
     if len(sweep.trials) == sweep.count and all(trial.status == "failed" for trial in sweep.trials):
         sweep.trials = [dataclasses.replace(trial, status="waiting", cause=None) for trial in sweep.trials]
+    sweep.given |= changes
     points = Points(sweep, factory)
     points.keep_defaults()
-    points.overrides |= changes
     return _carry_out(sweep, folder, path, points, on_metrics)
 
 
 def _carry_out(
     sweep: Sweep, folder: SweepFolder, path: Path, points: Points, on_metrics: Listener | None
 ) -> SweepResult:
+    if sweep.method != "grid" and not points.first_request().config.checkpoint.replay:
+        raise UsageError("Trials pause in their checkpoints, where checkpoint.replay=false would empty their replay.")
     continuing = folder.exists()
     with RunFolder(folder.path).locked(), contextlib.closing(Runner(sweep, folder, points, on_metrics)) as runner:
         if not continuing:

@@ -45,14 +45,13 @@ def at(sweep: Sweep, shares: np.ndarray) -> Values:
 class Points:
     def __init__(self, sweep: Sweep, factory: Source | None) -> None:
         self._sweep, self.factory = sweep, factory
-        self.overrides: dict[str, Any] = {}
-        """What lies over the sweep's own settings."""
+        self._old_defaults: dict[str, Any] = {}
         self._environments: dict[str, Staged] = {}
         self._kinds: list[_Kind] = []
         self._available: int | None = None
 
     def request(self, values: Values) -> Request:
-        return requests.further_request(self._sweep.given | self.overrides | syntax.flatten(values))
+        return requests.further_request(self._old_defaults | self._sweep.given | syntax.flatten(values))
 
     def first_request(self) -> Request:
         """With the first of each list, and the low end of each range."""
@@ -84,7 +83,8 @@ class Points:
         then, first = self._sweep.resolved, self._sweep.trials[0].values
         now = self.plan(first).settings
         changed = [key for key in then if key in now and syntax.show(then[key]) != syntax.show(now[key])]
-        self.overrides = syntax.without({key: then[key] for key in changed}, "devices", *first) | self.overrides
+        self._old_defaults = {key: then[key] for key in changed if key != "devices"}
+        self._old_defaults |= {key: None for key in now if key.startswith("schedule.") and key not in then}
 
     def kind(self, plan: Plan) -> int:
         """A number that is the same for runs that differ only in what reaches the program as data."""

@@ -9,7 +9,7 @@ from shoal.api.sweeps import pbt
 from shoal.api.sweeps.runner import Runner
 from shoal.settings import syntax
 from shoal.storage.run import RunFolder
-from shoal.storage.sweeps import RETRAINED, Trial, mean_score
+from shoal.storage.sweeps import RETRAINED, Sweep, Trial, mean_score
 from shoal.support.console import say
 
 
@@ -29,13 +29,11 @@ def confirm(runner: Runner, trial: Trial) -> dict[str, Any]:
     settings = folder.settings() | (pbt.as_schedules(sweep, trial) if sweep.method == "pbt" else {})
     runner.folder.write("best.yaml", syntax.dump(settings).encode())
     scores = _retrain(runner, trial, settings) if sweep.fresh_seeds else {}
-    finite = [score for score in scores.values() if score is not None]
     absolute = [(seed.summary() or {}).get("absolute") or {} for seed in folder.seeds()]
-    replayed: list[Any] = [entry.get(sweep.resolved["eval.metric"]) for entry in absolute]
-    on_fresh_episodes = None if None in replayed else fmean(replayed)
+    on_fresh_episodes = _mean([entry.get(sweep.resolved["eval.metric"]) for entry in absolute])
     return {
         "trial": trial.number,
-        "score": (fmean(finite) if finite else None) if scores else on_fresh_episodes,
+        "score": _mean(list(scores.values())) if scores else on_fresh_episodes,
         "fresh_seeds": list(scores),
         "fresh_scores": list(scores.values()),
         "on_fresh_episodes": on_fresh_episodes,
@@ -43,12 +41,24 @@ def confirm(runner: Runner, trial: Trial) -> dict[str, Any]:
     }
 
 
+def _mean(scores: list[Any]) -> float | None:
+    """`None` if any is missing, since a mean of those that survived would flatter."""
+    return None if None in scores else fmean(scores)
+
+
+def _first_fresh_seed(sweep: Sweep) -> int:
+    """Past any that a trial could have, also if the search grows."""
+
+    def highest(key: str) -> int:
+        return max(sweep.vary[key].extremes) if key in sweep.vary else sweep.resolved[key]
+
+    return highest("seed") + (sweep.count if sweep.method == "pbt" else highest("num_seeds"))
+
+
 def _retrain(runner: Runner, trial: Trial, settings: dict[str, Any]) -> dict[int, float | None]:
     """Each seed's last score, or `None` if it failed."""
     sweep, name = runner.sweep, f"{RETRAINED}{trial.number}"
-    first_trials = sweep.trials if sweep.method == "pbt" or {"seed", "num_seeds"} & sweep.vary.keys() else [trial]
-    configs = [runner.request(each).config for each in first_trials]
-    fresh = {"seed": max(config.seed + config.num_seeds for config in configs), "num_seeds": sweep.fresh_seeds}
+    fresh = {"seed": _first_fresh_seed(sweep), "num_seeds": sweep.fresh_seeds}
     machine = {key: value for key, value in runner.request(trial).given.items() if key in ("devices", "workers")}
     request = requests.further_request(syntax.without(settings, "devices") | fresh | machine, tune=False)
     say(f"{trial.name} did best. Training its settings on {sweep.fresh_seeds} fresh seed(s), in {name}.")
