@@ -83,6 +83,7 @@ def test_best_yaml_trains_the_winner_again(grid, tmp_path, monkeypatch):
     again, trial = shoal.train(config=grid.path / "best.yaml", out=tmp_path), f"trial-{grid.summary['trial']}"
     assert RunFolder(again.path).settings() == RunFolder(grid.path / trial).settings()
     assert_close_weights(again.path, grid.path / trial)
+    assert "time_limit" not in (grid.path / "best.yaml").read_text(), "another environment would be cut short"
     monkeypatch.delenv("SHOAL_TRUST")
     for command in (lambda: shoal.train(config=grid.path / "best.yaml"), lambda: shoal.resume(grid.path)):
         with pytest.raises(shoal.UsageError, match="--trust"):
@@ -353,6 +354,7 @@ def test_a_population_ends_with_most_members_solving_the_task(tmp_path):
     assert not np.array_equal(ours["roots"], theirs["roots"])
     logged = next(line["eval/return"] for line in lines(copier) if line["step"] == step)
     assert shoal.evaluate(copier, checkpoint=step)["return"] == logged
+    assert {row["seeds"] for row in shoal.report(tmp_path, tmp_path / "a.html").tables["Final scores"]} == {"1"}
     assert "Each setting's path" in in_browser(tmp_path / "report.html", tmp_path)[1]
 
 

@@ -1,6 +1,7 @@
 """The sections of `shoal report`. A run's score is its last evaluation."""
 
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -145,8 +146,10 @@ def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | N
             parts = map(float, column[name]) if name in column else (None,) * 3
             values |= dict(zip((heading, f"{heading} low", f"{heading} high"), parts, strict=True))
             text = _with_interval(column[name]) if name in column else ""
+            text += " (unfinished)" * any(run.summary is None for run in tasks.get(heading, {}).get(name, ()))
             cells[heading] = Best(text) if name in column and column[name].value == highest.get(heading) else text
-        table.append(cells)
+        short = [re.sub(r"^\S*/(?=[^/]+\.py:)", "", heading) for heading in cells]  # Without a file's folders.
+        table.append(dict(zip(short if len(set(short)) == len(cells) else cells, cells.values(), strict=True)))
         numbers.append(values)
     caption = f"IQM of the last {metric} over seeds, [95% interval]. The highest of each task is bold."
     return Section("table", "Table", caption, None, numbers, table, shown=False)

@@ -83,8 +83,10 @@ def _candidates(root: Path, notes: list[str]) -> Iterator[Path]:
         if any(entry.name in _SIGNS_OF_A_RUN for entry in entries):
             yield path
             inner = [entry for entry in inner if entry.name != "checkpoints"]
-        if any(entry.name == SWEEP_FILE for entry in entries):  # Its winner's fresh seeds are no trial.
-            inner = [entry for entry in inner if not entry.name.startswith(RETRAINED)]
+        if any(entry.name == SWEEP_FILE for entry in entries):
+            retrained = [entry for entry in inner if entry.name.startswith(RETRAINED)]
+            notes += [f"{entry} is no trial of its sweep, and is left out unless it is named." for entry in retrained]
+            inner = [entry for entry in inner if entry not in retrained]
         waiting += reversed(inner)
 
 

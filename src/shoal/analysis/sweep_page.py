@@ -73,6 +73,7 @@ def sections(sweep: Sweep, folder: SweepFolder) -> Iterator[Section]:
     ranked = sorted(
         rows, key=lambda row: (row["status"] != "done", math.inf if row["score"] is None else -row["score"])
     )
+    ranked.sort(key=lambda row: not best or row["trial"] != best.number)
     caption = f"A score is the last {sweep.metric}, as the mean over the trial's seeds."
     yield Section("trials", "Trials", caption, None, rows, [_shown(row) for row in ranked])
     if sweep.copies:
@@ -96,7 +97,7 @@ def _winner(sweep: Sweep, best: Trial) -> Section:
 
     if winner["fresh_seeds"]:
         each = ", ".join("failed" if score is None else f"{score:.4g}" for score in winner["fresh_scores"])
-        add(f"Fresh seeds, trained with best.yaml: the mean of {each}", winner["score"])
+        add(f"Fresh seeds, trained with best.yaml, which scored {each}", winner["score"])
     if winner["on_fresh_episodes"] is not None:
         add("Fresh episodes, played by this trial's best policy", winner["on_fresh_episodes"])
     add("The episodes that chose it, which flatter it", winner["when_chosen"])

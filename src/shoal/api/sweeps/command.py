@@ -222,9 +222,10 @@ def _continue(
     sweep: Sweep, path: Path, changes: dict[str, Any], factory: Source | None, on_metrics: Listener | None
 ) -> SweepResult:
     folder = SweepFolder(path)
-    if sweep.winner:
+    if sweep.winner and all((folder.path / name).exists() for name in ("best.yaml", "report.html", "trials.csv")):
         say(f"{folder.path} is already complete.")
         return _result(sweep, folder, path)
+    sweep.winner = None
     if len(sweep.trials) == sweep.count and all(trial.status == "failed" for trial in sweep.trials):
         sweep.trials = [dataclasses.replace(trial, status="waiting", cause=None) for trial in sweep.trials]
     sweep.given |= changes

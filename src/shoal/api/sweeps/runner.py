@@ -49,9 +49,11 @@ class Runner:
         return self.folder.curves(trial.name, self.sweep.metric)
 
     def request(self, trial: Trial) -> Request:
-        # A population's members have seeds of their own. Elsewhere, trials differ in nothing but what is varied.
-        seed = {"seed": self.sweep.resolved["seed"] + trial.number} if self.sweep.method == "pbt" else {}
-        return self.points.request(self.sweep.values_now(trial) | seed)
+        values, shared = self.sweep.values_now(trial), self.sweep.resolved
+        if self.sweep.method == "pbt":  # Members copy each other, so no report may pool them as independent seeds.
+            label = f"{shared['label'] or shared['algorithm']} (member {trial.number} of a population)"
+            values = values | {"seed": shared["seed"] + trial.number, "label": label}
+        return self.points.request(values)
 
     def job(self, request: Request, name: str, company: bool) -> Job:
         """One that can train the run called `name`. If the last one can, nothing is traced or compiled again."""

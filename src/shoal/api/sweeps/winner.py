@@ -26,9 +26,10 @@ def choose(runner: Runner) -> Trial | None:
 def confirm(runner: Runner, trial: Trial) -> dict[str, Any]:
     """Writes `best.yaml`, and trains it on seeds that no trial has had."""
     sweep, folder = runner.sweep, RunFolder(runner.folder.path / trial.name)
-    settings = folder.settings() | (pbt.as_schedules(sweep, trial) if sweep.method == "pbt" else {})
-    runner.folder.write("best.yaml", syntax.dump(settings).encode())
-    scores = _retrain(runner, trial, settings) if sweep.fresh_seeds else {}
+    # Only what was chosen, so that whatever follows from it still does when the file is built upon.
+    chosen = runner.points.request(pbt.as_schedules(sweep, trial) if sweep.method == "pbt" else trial.values).given
+    runner.folder.write("best.yaml", syntax.dump(chosen | {"devices": folder.settings()["devices"]}).encode())
+    scores = _retrain(runner, trial, chosen) if sweep.fresh_seeds else {}
     absolute = [(seed.summary() or {}).get("absolute") or {} for seed in folder.seeds()]
     on_fresh_episodes = _mean([entry.get(sweep.resolved["eval.metric"]) for entry in absolute])
     return {
@@ -59,8 +60,7 @@ def _retrain(runner: Runner, trial: Trial, settings: dict[str, Any]) -> dict[int
     """Each seed's last score, or `None` if it failed."""
     sweep, name = runner.sweep, f"{RETRAINED}{trial.number}"
     fresh = {"seed": _first_fresh_seed(sweep), "num_seeds": sweep.fresh_seeds}
-    machine = {key: value for key, value in runner.request(trial).given.items() if key in ("devices", "workers")}
-    request = requests.further_request(syntax.without(settings, "devices") | fresh | machine, tune=False)
+    request = requests.further_request(settings | fresh)
     say(f"{trial.name} did best. Training its settings on {sweep.fresh_seeds} fresh seed(s), in {name}.")
     job = runner.job(request, name, company=False)
     run = runner.run(job, request, name, None)
