@@ -59,5 +59,6 @@ def notices(schedules: Mapping[str, Schedule], given: Mapping[str, Any], steps: 
     for key, points in of_section(schedules, "algo").items():
         if given.get(key, points[0][1]) != points[0][1]:
             yield f"Warning: {key}={syntax.show(given[key])} has no effect, because schedule.{key} replaces it."
-    if late := [start for start in stages(schedules) if start >= steps]:
+    asked = {key: points for key, points in schedules.items() if f"schedule.{key}" in given}
+    if late := [start for start in stages(asked) if start >= steps]:
         yield f"Warning: the budget ends before the stage that begins at step {late[0]:,}."

@@ -1,6 +1,7 @@
 """Progress on standard error: a bar on a terminal, and elsewhere one line for each evaluation."""
 
 import sys
+from collections.abc import Mapping
 from typing import Self
 
 from rich.console import Console
@@ -11,7 +12,7 @@ from shoal.support.console import say
 
 class Display:
     def __init__(self, total: int, step: int, shown: bool) -> None:
-        self._shown = shown
+        self._shown, self._warned = shown, set[str]()
         self._bar = Progress(
             BarColumn(),
             TextColumn("{task.completed:,.0f}/{task.total:,.0f} steps"),
@@ -32,6 +33,12 @@ class Display:
     def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
+
+    def warn(self, warnings: Mapping[str, str], seed: int | None) -> None:
+        """Of each kind once, however many seeds show it."""
+        for kind in sorted(warnings.keys() - self._warned) if self._shown else ():
+            self._warned.add(kind)
+            say(f"Warning: {'' if seed is None else f'on seed {seed}, '}{warnings[kind]}")
 
     def advanced(self, step: int, speed: float) -> None:
         self._bar.update(self._task, completed=step, speed=f"{speed:,.0f} steps/s")

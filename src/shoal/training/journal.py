@@ -14,6 +14,7 @@ from shoal.storage.run import RunFolder
 from shoal.training import snapshot
 from shoal.training.coefficients import coefficients_of
 from shoal.training.cycle import State
+from shoal.training.health import Health
 from shoal.training.progress import Progress
 from shoal.training.scoring import Outcome
 
@@ -26,7 +27,7 @@ class Journal:
         self.damaged: set[int] = set()
         """The steps of checkpoints that could not be read."""
         self.best_policies: Weights = {}
-        self._origin = time.perf_counter()
+        self._origin, self.health = time.perf_counter(), Health(config)
 
     def restore(self, step: int, shapes: State, weights: Weights) -> State:
         """Takes up the checkpoint at `step`. `shapes` and `weights` say how a state and a policy are laid out."""
@@ -46,6 +47,9 @@ class Journal:
     def opened(self, start: int) -> Iterator[None]:
         """Discards whatever was written after `start`, the step that training went on from, and opens the loggers."""
         self.folder.rewind(start, self.progress.logged_step, self.damaged)
+        self.health = Health(self.config)
+        for line in self.folder.metrics() if self.folder.writes else ():
+            self.health.see(line)
         with contextlib.ExitStack() as stack:
             wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step, self._listener)
             self._loggers = [stack.enter_context(contextlib.closing(logger)) for logger in wanted]

@@ -88,7 +88,7 @@ class Loop:
                 self._save()
                 raise
         if finished:
-            self._finish()
+            self._finish(display)
         return self._failures
 
     def _logged_before(self, step: int) -> Seeds:
@@ -140,6 +140,7 @@ class Loop:
         for place, outcome in self._each(score, seeds).items():
             first = functools.partial(save, place) if between_intervals else None
             lines.append(seeds[place].log(policies[place], outcome, first))
+            self._warn(seeds[place], seeds[place].health.see(lines[-1]), display)
         self._unsaved = not between_intervals
         if lines:
             mean = np.array([line["eval/return"] for line in lines], float).mean()
@@ -151,11 +152,17 @@ class Loop:
             _at_once(lambda place, journal: journal.save(states[place], policies[place]), self._live)
             self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
 
-    def _finish(self) -> None:
+    def _finish(self, display: Display) -> None:
         def finish(place: int, journal: Journal) -> None:
             journal.finish(scoring.summarise(journal.progress, journal.best_policies, self._evaluator, journal.config))
 
         self._each(finish, self._live)
+        for journal in self._live.values():
+            assert journal.progress.latest and journal.progress.best
+            self._warn(journal, journal.health.at_the_end(journal.progress.latest, journal.progress.best), display)
+
+    def _warn(self, journal: Journal, warnings: dict[str, str], display: Display) -> None:
+        display.warn(warnings, journal.config.seed if journal.folder.path.name.startswith("seed-") else None)
 
     def _policies(self) -> list[dict[str, Weights]]:
         policies = self._trainer.policies()

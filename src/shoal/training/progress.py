@@ -9,7 +9,7 @@ from shoal.contracts.types import Latest
 from shoal.training.reports import Report
 
 Evaluation = dict[str, Any]
-"""`step`, the winning `policy` with its `score` and `return`, and every policy's `scores`."""
+"""`step`, the winning `policy` with its `score`, standard `error` and `return`, and every policy's `scores`."""
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shoal.contracts.types import Weights
 from shoal.settings.sections import Config
 from shoal.storage import selection
@@ -18,7 +20,8 @@ class Outcome(NamedTuple):
 
 def evaluate(policies: dict[str, Weights], evaluator: Evaluator, config: Config, step: int) -> Outcome:
     seeds = keys.episode_seeds(config.seed, config.eval.episodes)
-    means = {name: evaluator.means(evaluator.scores(weights, seeds)) for name, weights in policies.items()}
+    episodes = {name: evaluator.scores(weights, seeds) for name, weights in policies.items()}
+    means = {name: evaluator.means(each) for name, each in episodes.items()}
     scores = {name: values[str(config.eval.metric)] for name, values in means.items()}
     winner = selection.choose_policy(None, list(policies), scores)
     line = {f"eval/{metric}": value for metric, value in means[winner].items()}
@@ -26,7 +29,13 @@ def evaluate(policies: dict[str, Weights], evaluator: Evaluator, config: Config,
         own = means[selection.choose_policy(name, list(policies), scores)]
         line |= {f"eval/{name}/{metric}": value for metric, value in own.items()}
     winning = {"policy": winner, "score": scores[winner], "return": means[winner]["return"]}
-    return Outcome({"step": step, **winning, "scores": scores}, line)
+    error = _standard_error(episodes[winner][str(config.eval.metric)])
+    return Outcome({"step": step, **winning, "error": error, "scores": scores}, line)
+
+
+def _standard_error(scores: np.ndarray) -> float:
+    known = scores[np.isfinite(scores)]
+    return float(known.std() / np.sqrt(len(known))) if len(known) else 0.0
 
 
 def summarise(

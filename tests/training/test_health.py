@@ -1,0 +1,50 @@
+"""A run that is going nowhere says so once, and a healthy one says nothing."""
+
+import pytest
+from support import toy, train, words
+
+import shoal
+from shoal.api import requests
+from shoal.training.health import Health
+
+
+def warnings(evaluated, trained=None, entropies=None, error=0.0, algorithm="ppo"):
+    settings = {"algorithm": algorithm, "environment": "a/b"} | words("steps=1e6 eval.metric=return")
+    health, found = Health(requests.request(settings).config), []
+    for index, score in enumerate(evaluated):
+        line = {"step": (index + 1) * 10**5, "eval/return": score, "train/return": (trained or evaluated)[index]}
+        line |= {"train/entropy": entropies[index]} if entropies else {}
+        found += [(index, kind, message) for kind, message in health.see(line).items()]
+    last, best = ({"step": 1, "score": score, "error": error} for score in (evaluated[-1], max(evaluated)))
+    return found + [("end", *warning) for warning in health.at_the_end(last, best).items()]
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        ({"evaluated": [0] * 6}, [(2, "reward")]),
+        ({"evaluated": [-200] * 6}, [(2, "reward")]),
+        ({"evaluated": [0] * 4, "trained": [0.1] * 4, "entropies": [1.3, 0.9, 0.5, 0.4]}, [(2, "entropy")]),
+        ({"evaluated": [100, 2700, 1200]}, [("end", "collapse")]),
+        ({"evaluated": [-1200, -150, -900], "error": 20}, [("end", "collapse")]),
+        ({"evaluated": [0, 0, 0, 2], "trained": [0.01, 0.01, 0.1, 1]}, []),
+        ({"evaluated": [500] * 5, "entropies": [0.6, 0.2, 0.1, 0.1, 0.1]}, []),
+        ({"evaluated": [-20] * 5, "trained": [-90, -20, -20, -20, -20]}, []),
+        ({"evaluated": [0.2, 0.05, -0.1], "error": 0.1}, []),
+        ({"evaluated": [-1200, -150, -220]}, []),
+    ],
+)
+def test_each_sign_is_told_from_its_healthy_neighbour(run, expected):
+    assert [found[:2] for found in warnings(**run)] == expected
+
+
+@pytest.mark.parametrize(("algorithm", "key"), [("ppo", "entropy"), ("r2d2", "epsilon_min"), ("es", "sigma")])
+def test_the_setting_to_try_is_one_that_the_algorithm_has(algorithm, key):
+    assert f"a higher algo.{key} " in warnings([0] * 3, algorithm=algorithm)[0][2]
+
+
+@pytest.mark.slow
+def test_a_run_warns_once_for_all_its_seeds_and_not_again_when_resumed(tmp_path, capsys):
+    train("ppo", toy("Counter"), "env.reward=0 net.hidden=[2] algo.epochs=1 steps=7e4 num_seeds=2", tmp_path)
+    shoal.resume(tmp_path, {"steps": 80_000})
+    assert capsys.readouterr().err.count("Warning: on seed 0, episodes still meet no reward") == 1
