@@ -9,6 +9,7 @@ from support import QUIET, assert_same_run, lines, sim, toy, train
 
 import shoal
 from shoal.cli import main
+from shoal.settings import catalogue
 from shoal.storage.run import checkpoint_steps
 
 SMALL = "net.hidden=[4] num_envs=4 algo.rollout_length=4 algo.minibatches=1 algo.epochs=1 eval.episodes=2 eval.every=32"
@@ -255,3 +256,13 @@ def test_an_environment_that_changes_folder_moves_no_path(finished, tmp_path, mo
         assert main(command) == 0
     assert (tmp_path / "a.h5").exists() and checkpoint_steps(tmp_path / "run") == [32, 64]
     assert not list((tmp_path / "assets").iterdir())
+
+
+def test_the_command_that_began_a_run_continues_it_after_the_defaults_have_changed(finished, tmp_path, monkeypatch):
+    run = shutil.copytree(finished, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/96")
+    (run / "summary.json").unlink()
+    monkeypatch.setitem(catalogue.presets()["ppo"].settings, "algo.gamma", 0.5)
+    monkeypatch.setattr(catalogue, "tuned", lambda *names: {"algo.clip": 0.9, "schedule.algo.lr": [[0, 1.0]]})
+    train("ppo", f"{finished.parent}/task.py:Task", f"{SMALL} steps=96 checkpoint.keep=3", run, resume=True)
+    assert_same_run(run, finished)

@@ -1,6 +1,7 @@
 """`train` and `resume`: from what the user asked for to a job, and from a finished job to its result."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -66,9 +67,9 @@ def train(
     if out is not None and not continuing:
         RunFolder(out).check_free()
     given = requests.gather(algorithm, env, settings, config, trust)
-    if out is not None and continuing:  # The command that started it may be older than these settings.
-        given = RunFolder(out).implied_settings() | given
     request = requests.request(given)
+    if out is not None and continuing:
+        request = _with_its_defaults(request, RunFolder(out))
     if cluster := Cluster.find(coordinator, num_processes, process_id):
         _join(cluster, request.config, out)
     path = Path(out) if out is not None else results.new_path(request.config.algorithm, request.config.environment)
@@ -169,6 +170,18 @@ def _join(cluster: Cluster, config: Config, out: str | Path | None) -> None:
     if out is None:
         raise UsageError(f"Several processes need the same --out, on a file system that they share. {remedy}")
     cluster.join(config.devices)
+
+
+def _with_its_defaults(request: requests.Request, folder: RunFolder) -> requests.Request:
+    """The command that started a run continues it, whatever has become of shoal's defaults and tuned values since."""
+    saved = folder.settings()
+    if syntax.show(saved["algorithm"]) != syntax.show(request.config.algorithm) and not imports.is_unnamed(
+        saved["algorithm"]
+    ):
+        return request  # It will be refused, and the other algorithm's settings would only confuse that.
+    later_schedules = {key: None for key in request.tuned if key.startswith("schedule.") and key not in saved}
+    kept = requests.further_request(syntax.without(folder.defaults(), "devices") | later_schedules | request.given)
+    return dataclasses.replace(kept, given=request.given)
 
 
 def _refuse_changes(folder: RunFolder, settings: dict[str, Any]) -> None:

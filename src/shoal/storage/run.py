@@ -192,10 +192,9 @@ class RunFolder:
             implied, *stored
         )
 
-    def implied_settings(self) -> dict[str, Any]:
-        """Those that came after its format, at the values that keep its behaviour."""
-        settings = self.settings()
-        return {key: settings[key] for key in migrations.implied_settings(self.description["format_version"], settings)}
+    def defaults(self) -> dict[str, Any]:
+        """The settings that its user left to shoal, as they were then."""
+        return syntax.without(self.settings(), *self.description.get("given", ()))
 
     def summary(self) -> dict[str, Any] | None:
         """`None` until the run has finished."""
