@@ -62,3 +62,12 @@ def test_a_stored_recording_opens_and_replays(path, tmp_path):
     replayed = shoal.record(path.with_suffix(""), tmp_path / "a.h5", replay=path)
     np.testing.assert_allclose(xarray.open_dataset(replayed).hidden, xarray.open_dataset(path).hidden, atol=1e-4)
     assert shoal.principal_components(path, 2).trajectories.shape == (3, 5, 2)
+
+
+@pytest.mark.slow
+def test_a_stored_sweep_reports_and_resumes_to_its_pinned_numbers(tmp_path):
+    """It is a population that was stopped half way. `sweep-v1.resumed.csv` is how its release ended it."""
+    copy = shutil.copytree(TESTS / "fixtures/sweep-v1", tmp_path / "sweep")
+    assert shoal.report(copy, tmp_path / "a.html").tables["Who copied whom"]
+    shoal.resume(copy)
+    assert (copy / "trials.csv").read_text() == (TESTS / "fixtures/sweep-v1.resumed.csv").read_text()

@@ -189,10 +189,11 @@ def test_a_trial_that_diverges_fails_alone(tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_trial_whose_environment_crashes_fails_alone(workers, tmp_path):
-    settings = f"{SMALL} steps=32 env.at=3 workers={workers}"
-    result = sweep("ppo", sim("Awkward"), settings, {"env.fault": ["raise", None], "algo.lr": [0.1, 0.2]}, tmp_path)
-    assert [trial["status"] for trial in result.trials] == ["failed", "failed", "done", "done"]
-    assert "failed in step" in rows(tmp_path / "trials.csv")[0]["cause"]
+    settings = f"{SMALL} steps=320 eval.every=160 env.time_limit=5 env.fault=raise workers={workers}"
+    result = sweep("ppo", sim("Awkward"), settings, {"env.at": [3, 60, 999], "algo.lr": [0.1, 0.2]}, tmp_path)
+    assert [trial["status"] for trial in result.trials] == ["failed"] * 4 + ["done"] * 2
+    assert all("the pump burst" in row["cause"] for row in rows(tmp_path / "trials.csv")[:4])
+    assert [trial["step"] for trial in result.trials[2:]] == [160, 160, 320, 320]
 
 
 def test_if_every_trial_fails_that_is_an_error_and_a_resume_tries_them_again(tmp_path, capsys):
