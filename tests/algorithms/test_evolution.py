@@ -208,3 +208,19 @@ def test_a_gradient_strategy_follows_its_equation(name, optimiser):
     rig.iterate()
     expected = centre + 0.03 * ascent if optimiser == "sgd" else adamw_first_step(centre, -ascent, 0.03, 0.005)
     np.testing.assert_allclose(rig.learner.search.mean, expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.0, 0.25, 1.0])
+def test_erls_actors_move_toward_their_mean_before_they_learn(share):
+    settings = (
+        f"env.continuous=true net.hidden=[3] algo.population=4 algo.elites=2 algo.actors=2 algo.actor_averaging={share}"
+    )
+    rig = Rig("erl_es", toy("Constant"), f"{settings} algo.updates=1 algo.buffer_size=100")
+    agents = rig.learner.agents
+    apart = jax.tree.map(lambda each: jnp.stack([0 * each[0], 0 * each[1] + 8]), agents.actor.params)
+    rig.state = rig.state._replace(
+        algorithm=rig.learner._replace(agents=agents._replace(actor=agents.actor._replace(params=apart)))
+    )
+    rig.iterate()  # Still the warm-up, so nothing else moves them.
+    assert rig.learner.agents.actor.params["head"]["bias"].ravel().tolist() == [4 * share, 8 - 4 * share]

@@ -247,3 +247,20 @@ def test_mujoco_warns_on_standard_error_and_leaves_no_file(early, tmp_path):
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     assert "unstable" in done.stderr and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["overcooked", "overcooked_v2"])
+def test_overcooked_adds_its_shaped_reward_at_the_weight_given(task):
+    def rewards(weight):
+        env = shoal.make_env(f"jaxmarl/{task}", shaped_reward=weight)
+
+        def step(state, key):
+            state, timestep = env.step(state, jax.random.randint(key, (2,), 0, 6), key)
+            return state, (timestep.reward, jnp.stack([timestep.info[f"shaped_reward.agent_{n}"] for n in (0, 1)]))
+
+        keys = jax.random.split(jax.random.PRNGKey(0), 399)
+        return jax.lax.scan(step, env.reset(keys[0])[0], keys)[1]
+
+    (plain, shaped), (mixed, _) = rewards(0), rewards(0.5)
+    assert shaped.any() and (mixed == plain + 0.5 * shaped).all()

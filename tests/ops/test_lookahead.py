@@ -67,7 +67,7 @@ def test_images_are_those_of_the_right_steps_as_the_buffer_wraps(request_, longe
         (episode, time), (same, later) = (
             np.asarray(step.observation[:, 0, 0, :2]).T for step in (batch.before, batch.after)
         )
-        assert episode.all() and (episode == same).all() and (time + batch.following.count == later).all()
+        assert episode.all() and (episode == same).all() and (time + batch.following.span == later).all()
 
 
 @pytest.mark.slow

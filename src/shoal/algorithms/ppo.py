@@ -102,7 +102,7 @@ class PPOSettings(GradientSettings):
 
     def notices(self, config: Config) -> Iterator[str]:
         if self.lr_decay and self.decay_steps < config.steps:
-            yield f"The learning rate reaches zero at step {self.decay_steps:,} (algo.decay_steps), before the budget ends."
+            yield f"The learning rate reaches zero at algo.decay_steps={self.decay_steps}, before the budget ends."
 
     def derived_values(self, config: Config) -> dict[str, Any]:
         return {"algo.decay_steps": self.decay_steps or config.steps}

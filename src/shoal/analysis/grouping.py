@@ -120,6 +120,7 @@ def method_called(name: str | Path, tasks: Tasks) -> str:
         if str(name) and any(run.path.resolve().is_relative_to(os.path.realpath(name)) for run in runs)
     }
     if len(inside) != 1:
-        remedy = f"Give a folder with one method's runs among those reported, or a name: {', '.join(map(repr, methods[:20]))}."
+        names = ", ".join(map(repr, methods[:20]))
+        remedy = f"Give a folder with one method's runs among those reported, or a name: {names}."
         raise unknown("baseline", name, methods, remedy)
     return inside.pop()

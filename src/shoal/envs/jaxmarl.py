@@ -66,7 +66,7 @@ def _kitchen(task: str, options: dict[str, Any]) -> Any:
         raise UsageError(
             f"env.shaped_reward is the weight of the shaped reward, a number like 1 or 0.5, not {weight!r}."
         )
-    env = jaxmarl.make(task, **{name: value for name, value in options.items() if name != "shaped_reward"})
+    env: Any = jaxmarl.make(task, **{name: value for name, value in options.items() if name != "shaped_reward"})
     env.shaped_reward_weight = weight  # For the adapter.
     return env
 

@@ -11,13 +11,13 @@ from shoal.contracts.types import Transition, Tree
 from shoal.ops import trees
 
 
-@stored_as("rewards", "count")
+@stored_as("rewards", "span")
 class Following(NamedTuple):
     """What an episode paid from one step on."""
 
     rewards: Float[Array, "*batch n agent"]
-    """Zero after the first `count`."""
-    count: Int[Array, "*batch"]
+    """Zero after the first `span`."""
+    span: Int[Array, "*batch"]
     """It is below n where the episode ended sooner."""
 
 
@@ -35,12 +35,12 @@ class Recent(NamedTuple):
         ahead = jnp.arange(length)[:, None] + jnp.arange(n)
         # An episode can also end unannounced, when environments restart on a resume or in a new stage.
         goes_on = ~steps.after.done[ahead[:, :-1]] & ~steps.first[ahead[:, 1:]] & real[ahead[:, 1:]]
-        count = 1 + jnp.cumprod(goes_on, 1).sum(1)
+        span = 1 + jnp.cumprod(goes_on, 1).sum(1)
         rewards = jnp.moveaxis(steps.after.reward[ahead], 1, 2)
-        rewards = jnp.where((jnp.arange(n) < count[..., None])[..., None], rewards, 0)
-        last = trees.take(steps.after, (ahead[:, :1] + count - 1, jnp.arange(real.shape[1])))
+        rewards = jnp.where((jnp.arange(n) < span[..., None])[..., None], rewards, 0)
+        last = trees.take(steps.after, (ahead[:, :1] + span - 1, jnp.arange(real.shape[1])))
         complete = trees.take(steps, slice(length))._replace(after=last)
-        return trees.take(Recent(steps, real), slice(length, None)), complete, Following(rewards, count), real[:length]
+        return trees.take(Recent(steps, real), slice(length, None)), complete, Following(rewards, span), real[:length]
 
 
 @stored_as("rows", "recent")

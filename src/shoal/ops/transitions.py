@@ -28,7 +28,7 @@ class Batch(NamedTuple):
         action: What they did. Continuous actions are scaled to [-1, 1].
         after: The same fields from before any reset, with `reward` and `terminated`. With an `n_step` above 1, it
             is up to that many steps later, and has no `reward`.
-        following: Then, the `rewards` on the way there, and their `count`.
+        following: Then, the `rewards` on the way there, and their `span`.
 
     Example:
         >>> buffer = ops.ReplayBuffer(spec, 100, num_envs=2, length=4)
@@ -46,9 +46,9 @@ class Batch(NamedTuple):
         """r_t + ... + gamma^(m-1) r_{t+m-1} + gamma^m (1 - terminated) V(`after`), where that is m steps later."""
         if self.following is None:
             return returns.td_target(self.after, next_value, gamma)
-        rewards, count = self.following
+        rewards, span = self.following
         earned = (gamma ** jnp.arange(rewards.shape[-2])[:, None] * rewards).sum(-2)
-        discount: Any = gamma ** count[..., None]
+        discount: Any = gamma ** span[..., None]
         return returns.td_target(self.after._replace(reward=earned), next_value, discount)
 
 
