@@ -1,53 +1,36 @@
 """A sweep's progress on standard error: a bar on a terminal, and elsewhere a line now and then."""
 
 import math
-import sys
 import time
 from collections import defaultdict
 from datetime import timedelta
 from statistics import fmean
-from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import TextColumn
 
 from shoal.settings.sections import Config
 from shoal.storage.log import Line
 from shoal.storage.sweeps import Sweep
 from shoal.support.console import say
+from shoal.training.display import Bar
 
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_FOR_A_ROUND_OF_LINES = 0.2
 """Seeds that train together log their first lines within this."""
 
 
-class SweepDisplay:
+class SweepDisplay(Bar):
     """Work is counted in trials' budgets. The winner's fresh seeds are the last of it."""
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._bar = Progress(
-            BarColumn(),
-            TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True),
-            disable=not sys.stderr.isatty(),
-            refresh_per_second=2,
-        )
+        super().__init__(TextColumn("{task.description}", markup=False))
         self._task = self._bar.add_task("compiling", total=1)
         self._latest: dict[int | None, dict[int, tuple[float, float]]] = defaultdict(dict)
         """For each trial and seed, the share of its budget that is spent, and its score. `None` is the winner."""
         self._work, self._said = 0.0, time.monotonic()
         self._started: float | None = None
         """When the first evaluation ended, so that compiling does not count in the time left."""
-
-    def __enter__(self) -> Self:
-        if not self._bar.disable:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
 
     def evaluated(self, trial: int | None, config: Config, line: Line) -> None:
         spent = min(1, max(line["step"] / config.steps, line["train/episodes"] / (config.episodes or math.inf)))
@@ -69,7 +52,7 @@ class SweepDisplay:
         if self._work and self._started:
             parts.append(f"about {timedelta(seconds=round((now - self._started) * left / self._work))} left")
         self._bar.update(self._task, completed=1 - left / whole, description=", ".join(parts))
-        if self._bar.disable and not (only_if_due and now - self._said < _SECONDS_BETWEEN_LINES):
+        if not self._drawn and not (only_if_due and now - self._said < _SECONDS_BETWEEN_LINES):
             self._said = now
             say(", ".join(parts))
 
