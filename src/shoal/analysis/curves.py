@@ -1,13 +1,19 @@
 """The learning curve that is saved in every run folder."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 
+def prepare() -> None:
+    """Matplotlib is slow to import, the more so when it first lists the fonts. Call this in a spare moment."""
+    importlib.import_module("matplotlib.figure")
+
+
 def save_learning_curve(metrics: list[dict[str, Any]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure  # Slow to import, and needed only as a run ends.
+    from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(6.4, 3.8))

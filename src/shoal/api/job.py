@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from shoal.analysis import curves
 from shoal.api import borrowing, planning, suitability
 from shoal.api.environments import check_fit, collector_for, start_audit
 from shoal.api.random_play import RandomPlay
@@ -154,7 +155,7 @@ class Job:
             for run in runs:
                 run.write()
 
-        driver = cohorts.Cohorts(self._trainer, self._evaluator, self.stop, self._try_at_random, write_folders, shown)
+        driver = cohorts.Cohorts(self._trainer, self._evaluator, self.stop, self._while_compiling, write_folders, shown)
         waiting = [journal for run in runs for journal in run.journals]
         pending = {journal for run in runs for journal in run.pending()}
         failures: cohorts.Failures = {}
@@ -177,12 +178,13 @@ class Job:
             run.conclude()
         return failures
 
-    def _try_at_random(self) -> None:
+    def _while_compiling(self) -> None:
         if self._untried:
             assert isinstance(self._collector, CompiledCollector)
             weights: Weights = next(iter(self._trainer.policies()[0].values()))
             self._random_play.in_jax(self._collector, self._evaluator.behaviour(weights))
             self._untried = False
+            curves.prepare()
         audit = self._random_play.audit
         if "env.team_reward" in self._given and self._env.team_reward and not audit.largest_reward:
             audit.warn(
