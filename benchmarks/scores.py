@@ -1,6 +1,7 @@
 """Trains rows of scores.yaml, and rewrites the table and curves in the docs: python benchmarks/scores.py [ROW ...]
 
 Each row's curves are kept in benchmarks/scores/, so the others need not be trained again. `table` trains none.
+A row's warnings are printed: one that meets its mark should have none.
 """
 
 import json
@@ -22,7 +23,9 @@ SHOWN = ("eval/win_rate", "eval/centre/return", "eval/rl/return")
 def run_row(name):
     algorithm, env, *settings = ROWS[name][0].split()
     algorithm = str(HERE.parent / algorithm) if ".py:" in algorithm else algorithm
-    run = train(" ".join([algorithm, env, DEFAULTS, *settings])).run
+    trained = train(" ".join([algorithm, env, DEFAULTS, *settings]))
+    run = trained.run
+    print(*(f"{name}: {line}\n" for line in trained.output.splitlines() if line.startswith("Warning")), sep="", end="")
     logs = [[json.loads(line) for line in log.read_text().splitlines()] for log in sorted(run.rglob("metrics.jsonl"))]
     keys = ["step", *([key for key in SHOWN if key in logs[0][0]] or ["eval/return"])]
     curves = [{key: [round(line[key], 3) for line in log] for key in keys} for log in logs]
