@@ -16,6 +16,7 @@ from shoal.contracts import spaces
 from shoal.contracts.layout import OutsideSpace
 from shoal.contracts.types import Behaviour, LastInfo, TimeStep, Transition
 from shoal.envs.python_env import PythonEnv
+from shoal.ops import trees
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError, describe, located, unknown
 from shoal.training import collector
@@ -65,7 +66,8 @@ class RandomPlay:
         outcome, clock = Outcome.start(batch.width), None
         for stretch in batch.play_at_random(behaviour):
             clock = clock or _Clock(self.budget.seconds)
-            self._add(outcome, slice(None), jax.tree.map(np.asarray, _without_policy(stretch)))
+            steps = jax.tree.map(np.asarray, _without_policy(stretch))
+            self._add(outcome, slice(None), trees.take(steps, slice(self.budget.steps - outcome.lengths.max())))
             if not outcome.running.any() or outcome.lengths.max() >= self.budget.steps or clock.is_out():
                 break
         self.audit.conclude()
