@@ -8,13 +8,13 @@ import shutil
 import time
 
 import pytest
-import tensorstore
 from families import FAMILIES
 from support import QUIET, assert_same_run, lines, start, toy, train, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import shoal
 from shoal.cli import main
+from shoal.storage import arrays
 from shoal.storage.run import checkpoint_steps
 
 pytestmark = pytest.mark.slow
@@ -85,7 +85,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(unfinished, whole, monkeypatch, c
 
     shutil.rmtree(unfinished / "checkpoints/192")
     with monkeypatch.context() as patch:
-        patch.setattr(tensorstore, "open", fail)
+        patch.setattr(arrays, "_write_array", fail)
         assert main(["resume", str(unfinished)]) == 1
     assert "Is the disk full" in capsys.readouterr().err and checkpoint_steps(unfinished) == [64, 128]
     assert_same_run(shoal.resume(unfinished).path, whole)
