@@ -13,6 +13,7 @@ import pytest
 from families import FAMILIES, ON_PYTHON
 from support import (
     QUIET,
+    TESTS,
     assert_close_weights,
     assert_same_run,
     in_browser,
@@ -88,6 +89,16 @@ def test_best_yaml_trains_the_winner_again(grid, tmp_path, monkeypatch):
     for command in (lambda: shoal.train(config=grid.path / "best.yaml"), lambda: shoal.resume(grid.path)):
         with pytest.raises(shoal.UsageError, match="--trust"):
             command()
+
+
+def test_code_in_any_part_of_a_stored_sweep_needs_trust(tmp_path, monkeypatch):
+    monkeypatch.delenv("SHOAL_TRUST")
+    folder = SweepFolder(shutil.copytree(TESTS / "fixtures/sweep-v1", tmp_path / "sweep"))
+    record = folder.load()
+    record.copies[-1].values["algo.optimiser"] = "optax:sgd"
+    folder.save(record)
+    with pytest.raises(shoal.UsageError, match="--trust"):
+        shoal.resume(folder.path)
 
 
 def test_the_page_and_the_other_commands_take_the_folder(grid, tmp_path, capsys):

@@ -25,11 +25,8 @@ class Health:
 
     def see(self, line: Line) -> dict[str, str]:
         """The warnings that this line is the first to call for, by kind."""
-        evaluated, trained, score = (
-            line["eval/return"],
-            line.get("train/return"),
-            line.get(f"eval/{self._config.eval.metric}"),
-        )
+        evaluated, trained = line.get("eval/return"), line.get("train/return")
+        score = line.get(f"eval/{self._config.eval.metric}")
         if evaluated is None or score is None:
             return {}
         if len(self._returns) < 2:
@@ -47,24 +44,20 @@ class Health:
         if not nothing or step < _FEWEST_STEPS:
             return
         name = next((name for name in _EXPLORING if hasattr(self._config.algo, name)), None)
-        remedy = f"a higher algo.{name} (it is {getattr(self._config.algo, name):g})" if name else "more exploration"
+        remedy = f"a higher algo.{name} (it is {getattr(self._config.algo, name)})" if name else "more exploration"
         if 0 <= entropy < self._highest_entropy / 2:
             fall = f"the policy's entropy has fallen from {self._highest_entropy:.2g} to {entropy:.2g}"
             yield "entropy", f"{fall} before it has earned any reward. Try {remedy}, or a lower algo.lr."
         elif line.get("train/return") == evaluated and step >= _LONG * self._config.steps:
             stuck = f"episodes still meet no reward after {step:,} steps: each returns {evaluated:g}"
-            yield (
-                "reward",
-                f"{stuck}. Try {remedy}, or begin with an easier task through schedule.env.*.",
-            )
+            yield "reward", f"{stuck}. Try {remedy}, or begin with an easier task through schedule.env.*."
 
     def at_the_end(self, last: Evaluation, best: Evaluation) -> dict[str, str]:
         if last["score"] is None or best["score"] is None:
             return {}
         chance = _STANDARD_ERRORS * math.hypot(last.get("error", 0), best.get("error", 0))
-        if best["score"] - last["score"] <= max(
-            chance, _FAR * max(abs(best["score"]), best["score"] - self._lowest_score)
-        ):
+        far = _FAR * max(abs(best["score"]), best["score"] - self._lowest_score)
+        if best["score"] - last["score"] <= max(chance, far):
             return {}
         algo = self._config.algo
         remedy = next((f"a lower algo.{name}" for name in ("sigma", "lr") if hasattr(algo, name)), "smaller updates")

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,12 @@ from typing import Any
 from shoal.analysis import pages, sweep_page
 from shoal.api import requests, results
 from shoal.api.results import Result
-from shoal.api.sweeps import grid, pbt, search, winner
+from shoal.api.sweeps import asking, grid, pbt, search, winner
 from shoal.api.sweeps.points import Points
 from shoal.api.sweeps.runner import Runner
-from shoal.api.trust import named_code, require_trust
+from shoal.api.trust import require_trust
 from shoal.envs.registry import Source
-from shoal.settings import axes, schema, syntax
+from shoal.settings import syntax
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Sweep, SweepFolder, Trial
@@ -24,7 +24,6 @@ from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError
 
 _METHODS = {"grid": grid, "search": search, "pbt": pbt}
-_MOST_FRESH_SEEDS = 128
 
 
 @dataclass(frozen=True)
@@ -93,23 +92,17 @@ def sweep(
     imports.forget_edited()
     if resume and out is None:
         raise UsageError("--resume needs --out, to know which sweep to continue.")
-    varied = _axes(vary or {}, syntax.flatten(settings or {}))
-    given = syntax.without(requests.gather(algorithm, env, settings, config, trust), *varied)
-    asked = Sweep(
-        *_method(trials, pbt), _count("--fresh-seeds", fresh_seeds, 0, _MOST_FRESH_SEEDS), _anywhere(given), varied
-    )
-    factory = env if callable(env) and "environment" not in varied else None
+    given = requests.gather(algorithm, env, settings, config, trust)
+    factory = env if callable(env) and "environment" not in (vary or {}) else None
+    asked = asking.read(given, syntax.flatten(settings or {}), vary or {}, trials, pbt, fresh_seeds)
     first = Points(asked, factory).first_request()
-    for key, axis in varied.items():
-        if isinstance(axis, axes.Range) and schema.is_float(first.kind.Settings, key):
-            varied[key] = axis.with_fractions()
     path = (
         Path(out) if out is not None else results.new_path(f"sweep-{first.config.algorithm}", first.config.environment)
     )
     folder = SweepFolder(path)
     if resume and folder.exists():
         stored = folder.load()
-        changes = _changes(stored, asked, folder)
+        changes = asking.changes(stored, asked, folder)
         return _continue(stored, path, changes, factory, on_metrics)
     folder.check_free()
     points = Points(asked, factory)
@@ -126,53 +119,12 @@ def resume_sweep(
         raise UsageError(
             f"{key} cannot change when a sweep is resumed. To extend a trial: shoal resume {path}/trial-0 steps=N"
         )
-    listed = [{key: value} for key, axis in stored.vary.items() for value in axis.extremes]
-    taken = [trial.values for trial in stored.trials]
-    for settings in (stored.given, stored.resolved, *listed, *taken):
-        require_trust(syntax.without(syntax.flatten(settings), *["environment"] * bool(env)), path, trust)
+    for settings in asking.every_part(stored):
+        require_trust(syntax.without(settings, *["environment"] * bool(env)), path, trust)
     if isinstance(env, str):
-        stored.given |= _anywhere({"environment": env})
+        stored.given |= asking.anywhere({"environment": env})
         stored.resolved["environment"] = stored.given["environment"]
     return _continue(stored, path, changes, env if callable(env) else None, on_metrics)
-
-
-def _count(flag: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most or value % 1:
-        raise UsageError(f"{flag} must be a whole number from {least} to {most:,}, not {value}.")
-    return int(value)
-
-
-def _method(trials: int | None, members: int | None) -> tuple[Any, int]:
-    if trials is not None and members is not None:
-        raise UsageError("--trials searches, and --pbt trains a population. Give only one.")
-    if members is not None:
-        return "pbt", _count("--pbt", members, 2, pbt.MOST_MEMBERS)
-    return ("grid", 0) if trials is None else ("search", _count("--trials", trials, 1, grid.MOST_TRIALS))
-
-
-def _axes(vary: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, axes.Axis]:
-    if not vary:
-        raise UsageError("Say what to vary, as in: --vary algo.lr=[1e-3,3e-3]")
-    found = {}
-    for key, values in syntax.flatten(vary).items():
-        if key in fixed:
-            raise UsageError(f"{key} is both set and varied. Keep one.")
-        if key in ("devices", "eval.metric"):
-            raise UsageError(f"{key} cannot be varied, since it must be the same for all trials.")
-        if isinstance(values, Iterable) and not isinstance(values, str):
-            values = [requests.storable(key, value) for value in values]
-        axis = axes.read(key, values)
-        if isinstance(axis, axes.Choices):
-            axis = axes.Choices(tuple(_anywhere({key: value})[key] for value in axis.values))
-        found[key] = axis
-    return found
-
-
-def _anywhere(settings: dict[str, Any]) -> dict[str, Any]:
-    """With paths that hold in any working folder."""
-    paths = {key: imports.absolute(reference) for key, reference in named_code(settings).items()}
-    parent = {"init.run": str(Path(settings["init.run"]).absolute())} if settings.get("init.run") else {}
-    return settings | paths | parent
 
 
 def _begin(sweep: Sweep, points: Points) -> None:
@@ -190,32 +142,6 @@ def _begin(sweep: Sweep, points: Points) -> None:
     if sweep.method == "pbt" and any(trial.batch for trial in trials):
         raise UsageError("The algorithm derives other settings from these, so its members could not copy each other.")
     sweep.resolved, sweep.trials = plans[0].settings, trials
-
-
-def _changes(stored: Sweep, asked: Sweep, folder: SweepFolder) -> dict[str, Any]:
-    """Those that a repeated command may make. Any other is refused."""
-
-    def identity(sweep: Sweep) -> dict[str, str]:
-        fixed = syntax.without(sweep.given, *results.MAY_CHANGE)
-        flags = {"the method": sweep.method, "--fresh-seeds": sweep.fresh_seeds}
-        varied = {f"--vary {key}": str(axis) for key, axis in sweep.vary.items()}
-        return {
-            key: "a Python object" if imports.is_unnamed(value) else syntax.show(value)
-            for key, value in (fixed | flags).items()
-        } | varied
-
-    then, now = identity(stored), identity(asked)
-    changed = [f"{key} was {then.get(key, 'not given')}" for key in then | now if then.get(key) != now.get(key)]
-    if asked.count < stored.count * (asked.method != "grid") or (asked.method == "pbt" and asked.count > stored.count):
-        changed.append(f"it has {stored.count} trials")
-    if changed:
-        raise UsageError(f"{folder.path} was started otherwise: {'; '.join(changed)}. Choose another --out.")
-    if asked.count > stored.count:
-        search.starting_points(asked, Points(asked, None))
-        stored.count, stored.winner = asked.count, None
-    return {
-        key: value for key, value in asked.given.items() if key not in syntax.without(asked.given, *results.MAY_CHANGE)
-    }
 
 
 def _continue(
