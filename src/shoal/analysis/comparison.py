@@ -145,7 +145,7 @@ def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | N
         for heading, column in columns.items():
             parts = map(float, column[name]) if name in column else (None,) * 3
             values |= dict(zip((heading, f"{heading} low", f"{heading} high"), parts, strict=True))
-            text = _with_interval(column[name]) if name in column else ""
+            text = _with_interval(column[name], column) if name in column else ""
             text += " (unfinished)" * any(run.summary is None for run in tasks.get(heading, {}).get(name, ()))
             cells[heading] = Best(text) if name in column and column[name].value == highest.get(heading) else text
         short = [re.sub(r"^\S*/(?=[^/]+\.py:)", "", heading) for heading in cells]  # Without a file's folders.
@@ -155,9 +155,9 @@ def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | N
     return Section("table", "Table", caption, None, numbers, table, shown=False)
 
 
-def _with_interval(estimate: Estimate) -> str:
-    """All three numbers to the same place, with three figures in the largest."""
-    largest = np.nanmax(np.abs(estimate))
+def _with_interval(estimate: Estimate, column: dict[str, Estimate]) -> str:
+    """Every number of a column to the same place, with three figures in the largest."""
+    largest = np.nanmax(np.abs(list(column.values())))
     places = int(np.clip(2 - np.floor(np.log10(largest)), 0, 8)) if largest >= 1 or 0 < largest < 0.1 else 2
     value, low, high = (f"{number:.{places}f}" for number in estimate)
     return value if np.isnan(estimate.low) else f"{value} [{low}, {high}]"
