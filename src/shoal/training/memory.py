@@ -50,7 +50,7 @@ def _require(needed: int, free: int, what: str, remedy: str) -> None:
         )
 
 
-def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, devices: int, seeds: int = 1) -> None:
+def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, devices: int, seeds: int) -> None:
     """The least that one iteration can take. It is only arithmetic, so it comes before anything is traced."""
     spec, rollout = algorithm.spec, algorithm.rollout
     # Each agent has a reward and an action too. On the host there are two time steps, and then their stacked copy.
@@ -69,7 +69,7 @@ def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, device
         _require(needed + count * _PYTHON_ENV_BYTES, free_on_host(), "One iteration", remedy)
 
 
-def check_state(shapes: Tree, replay: Tree, devices: int, seeds: int = 1) -> None:
+def check_state(shapes: Tree, replay: Tree, devices: int, seeds: int) -> None:
     """`replay` is the part of the training state that is replay buffers."""
     copies = _COPIES_WHILE_STACKING * seeds if seeds > 1 else devices
     needed, buffers = (trees.size_in_bytes(part) * copies for part in (shapes, replay))

@@ -12,7 +12,7 @@ from shoal.api.planning import Plan
 from shoal.api.requests import Request
 from shoal.api.staging import Staged
 from shoal.envs.registry import Source
-from shoal.settings import syntax
+from shoal.settings import schedules, syntax
 from shoal.storage.sweeps import Sweep, Trial, Values
 from shoal.support.errors import UsageError
 from shoal.training import cache, tracing
@@ -65,7 +65,8 @@ class Points:
         config = request.config
         self._available = self._available or find_devices(config.devices)
         cache.enable_cache()
-        made_from = syntax.show([config.environment, request.env_settings, config.conventions, _env_schedules(request)])
+        stages = schedules.of_section(config.schedule, "env")
+        made_from = syntax.show([config.environment, request.env_settings, config.conventions, stages])
         if made_from not in self._environments:
             self._environments[made_from] = Staged(request, self.factory or config.environment)
             self._environments[made_from].plain.close()
@@ -76,7 +77,9 @@ class Points:
         for key, axis in self._sweep.vary.items():
             for value in axis.extremes:
                 with _naming({key: value}):
-                    self.plan(around | {key: value}) if key.startswith("env") else self.request(around | {key: value})
+                    request = self.request(around | {key: value})
+                    if key.startswith("env"):  # Only the environment knows its own limits.
+                        self.plan_of(request)
 
     def keep_defaults(self) -> None:
         """Where a default is no longer what the sweep began with, the old value stays."""
@@ -117,15 +120,9 @@ class Points:
             )
 
 
-def _env_schedules(request: Request) -> dict[str, Any]:
-    return {key: points for key, points in request.config.schedule.items() if key.startswith("env.")}
-
-
 @contextlib.contextmanager
 def _naming(values: Values) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        if str(error).startswith("With "):
-            raise
         raise UsageError(f"With {syntax.as_words(values)}: {error}") from error

@@ -19,6 +19,7 @@ from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Curve, Sweep, SweepFolder, Trial, mean_score
 from shoal.support.console import say
 from shoal.support.errors import NotSaved, TrainingError, UsageError, describe
+from shoal.training.evaluation import as_json
 
 
 class Runner:
@@ -108,7 +109,7 @@ class Runner:
 
 
 class Batch:
-    """Trials that share a program. While it is entered, their folders are locked."""
+    """Trials that share a program. Train them inside `holding`, which locks their folders."""
 
     def __init__(self, runner: Runner, trials: list[Trial]) -> None:
         self._runner, self._trials = runner, trials
@@ -137,15 +138,13 @@ class Batch:
         for trial, run in zip(trials, runs, strict=True):
             run.write()
             curves = runner.curves(trial)
-            score = mean_score(curves, until or math.inf)
             trial.step = min(curve[-1][0] for curve in curves) if all(curves) else None
-            trial.score = score if math.isfinite(score) else None
+            trial.score = as_json(mean_score(curves, until or math.inf))
             if failed := [journal for journal in run.journals if journal in failures]:
                 seed = f"Seed {failed[0].config.seed}: " * (len(run.journals) > 1)
                 runner.fail(trial, f"{seed}{failures[failed[0]]}")
             elif not run.pending():
-                score = mean_score(curves)
-                trial.status, trial.score = "done", score if math.isfinite(score) else None
+                trial.status, trial.score = "done", as_json(mean_score(curves))
 
     def commit(self) -> None:
         self._runner.save()

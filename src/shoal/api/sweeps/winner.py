@@ -1,6 +1,5 @@
 """The best trial, and a score for it that had no part in choosing it."""
 
-import math
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +10,7 @@ from shoal.settings import syntax
 from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import RETRAINED, Sweep, Trial, mean_score
 from shoal.support.console import say
+from shoal.training.evaluation import as_json
 
 
 def choose(runner: Runner) -> Trial | None:
@@ -69,8 +69,7 @@ def _retrain(runner: Runner, trial: Trial, settings: dict[str, Any]) -> dict[int
         run.write()
     scores: dict[int, float | None] = {}
     for journal, curve in zip(run.journals, runner.folder.curves(name, sweep.metric), strict=True):
-        score = mean_score([curve])
-        scores[journal.config.seed] = score if math.isfinite(score) and journal not in failures else None
+        scores[journal.config.seed] = None if journal in failures else as_json(mean_score([curve]))
         if journal in failures:
             say(f"Warning: the winner failed on seed {journal.config.seed}. {failures[journal]}")
     return scores
