@@ -257,3 +257,19 @@ def test_only_filled_rows_are_saved_and_a_run_without_them_refills(tmp_path, cap
     assert "refilled" in capsys.readouterr().err
     assert [line["train/critic_updates"] for line in log] == [0, 8, 48, 88, 88, 96]
     assert ["train/actor_loss" in line for line in log] == [False, True, True, True, False, True]
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "td3"])
+def test_decay_scales_each_networks_step_by_what_is_left_of_the_budget(algorithm):
+    plain = "env.continuous=true algo.optimiser=sgd algo.updates=1 algo.actor_delay=1 algo.lr=0.1"
+    rig = Rig(algorithm, toy("Constant"), f"{SMALL} {plain} algo.lr_decay=true steps=400")
+    rig.iterate(3)
+    behaviour, steps = rig.collect()
+    tell = jax.jit(lambda step: rig.algorithm.tell(rig.learner, behaviour, steps, rig.clock._replace(step=step))[0])
+
+    def moved(step, name):
+        return np.subtract(*(trees.flatten(getattr(each.agent, name).params) for each in (tell(step), rig.learner)))
+
+    assert np.abs(moved(0.0, "critics")).max() > 1e-3 and moved(0.0, "actor").any()
+    np.testing.assert_allclose(moved(300.0, "critics"), moved(0.0, "critics") / 4, atol=1e-6)
+    assert not moved(500.0, "critics").any() and not moved(500.0, "actor").any()

@@ -67,7 +67,7 @@ class ERLSettings(TD3LearnerSettings, PopulationSettings):
         return self.population * self.episodes + self.actors * self.actor_episodes
 
     def derived_values(self, config: Config) -> dict[str, Any]:
-        return {"algo.elites": self.elites or max(1, self.population // 4)}
+        return super().derived_values(config) | {"algo.elites": self.elites or max(1, self.population // 4)}
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         alone = {"algo.actor_averaging": "there is only one actor"} if self.actors == 1 else {}
@@ -205,7 +205,7 @@ class ERL(Algorithm):
 
         def learn(own: tuple[Any, Array]) -> tuple[Any, Metrics]:
             agent, key = own
-            return self.learner().learn(statistics, agent, replay, key, ready)
+            return self.learner().at(clock).learn(statistics, agent, replay, key, ready)
 
         agents, learning = jax.lax.map(
             learn, (self._averaged(state.agents), jax.random.split(clock.key, settings.actors))

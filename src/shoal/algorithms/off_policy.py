@@ -1,8 +1,10 @@
 """What off-policy actor-critics share: replay, the warm-up, and the schedule of updates."""
 
+import copy
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +29,10 @@ from shoal import (
     stored_as,
 )
 from shoal.networks import NetworkPolicy, QCritic
-from shoal.settings import Config, Count, Fraction, GradientSettings, Horizon, Positive
+from shoal.settings import Config, Count, DecaySettings, Fraction, Horizon, Positive
 
 
-class LearnerSettings(GradientSettings):
+class LearnerSettings(DecaySettings):
     """The `algo.*` settings of any `Learner`.
 
     Example:
@@ -121,6 +123,15 @@ class Learner(ABC):
         )
         self.actor_optimiser = optimiser(settings.lr, separate=policy.network.separate)
         self.critic_optimiser = optimiser(settings.critic_lr, separate=critic.network.separate)
+
+    def at(self, clock: Clock) -> Self:
+        """This learner, with the learning rates that `algo.lr_decay` leaves at that time."""
+        later, share = copy.copy(self), self.settings.rate_share(clock.step)
+        later.actor_optimiser, later.critic_optimiser = (
+            replace(each, learning_rate=each.learning_rate * share)
+            for each in (self.actor_optimiser, self.critic_optimiser)
+        )
+        return later
 
     def init_weights(self, key: Array) -> Weights:
         """A new actor, critics and statistics."""
@@ -238,5 +249,5 @@ class OffPolicy(Algorithm):
         replay = self.buffer.add(state.replay, steps)
         statistics = ops.update_statistics(state.statistics, steps.before)
         ready = replay.size >= jnp.maximum(self.settings.warmup_steps, 1)
-        agent, metrics = self.learner().learn(statistics, state.agent, replay, clock.key, ready)
+        agent, metrics = self.learner().at(clock).learn(statistics, state.agent, replay, clock.key, ready)
         return OffPolicyState(agent, statistics, replay), metrics | {"buffer_size": Latest(replay.usable)}

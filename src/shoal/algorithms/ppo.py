@@ -3,7 +3,6 @@
 With independent critics it is IPPO (de Witt et al. 2020), and with a centralised one MAPPO (Yu et al. 2022).
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -31,10 +30,10 @@ from shoal import (
 )
 from shoal.networks import Architecture, StochasticPolicy, VCritic
 from shoal.ops import trees
-from shoal.settings import Config, Count, Fraction, GradientSettings, Horizon, NonNegative, Positive
+from shoal.settings import Config, Count, DecaySettings, Fraction, NonNegative, Positive
 
 
-class PPOSettings(GradientSettings):
+class PPOSettings(DecaySettings):
     """The `algo.*` settings of PPO.
 
     Example:
@@ -58,10 +57,6 @@ class PPOSettings(GradientSettings):
     """The actor's learning rate."""
     critic_lr: Positive | None = None
     """The critic's learning rate. Default: `algo.lr`."""
-    lr_decay: bool = False
-    """Lower both rates linearly to zero over `algo.decay_steps`."""
-    decay_steps: Horizon = 0
-    """The length of that decay. 0 stands for the run's first budget."""
     adam_epsilon: Positive = 1e-5
     """Added to the denominator of the Adam family's step."""
     max_grad_norm: Positive | None = 0.5
@@ -100,19 +95,10 @@ class PPOSettings(GradientSettings):
                 "Change num_envs, algo.minibatches or devices."
             )
 
-    def notices(self, config: Config) -> Iterator[str]:
-        if self.lr_decay and self.decay_steps < config.steps:
-            yield f"The learning rate reaches zero at algo.decay_steps={self.decay_steps}, before the budget ends."
-
-    def derived_values(self, config: Config) -> dict[str, Any]:
-        return {"algo.decay_steps": self.decay_steps or config.steps}
-
     def unused_keys(self, config: Config) -> dict[str, str]:
         reasons = super().unused_keys(config)
         if not _recurrent(config):
             reasons["algo.chunk_length"] = "no network is recurrent"
-        if not self.lr_decay:
-            reasons["algo.decay_steps"] = "algo.lr_decay is off"
         return reasons
 
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
@@ -284,7 +270,7 @@ class PPO(Algorithm):
         settings = self.settings
         state, reward, reward_metrics = self._rewards(state, rollout, clock)
         state, batch, carries = self._advantages(state, rollout, reward)
-        optimisers = self._optimisers(jnp.maximum(0, 1 - clock.step / settings.decay_steps) if settings.lr_decay else 1)
+        optimisers = self._optimisers(settings.rate_share(clock.step))
 
         def update(state: PPOState, minibatch: tuple[Array, Moments]) -> tuple[PPOState, Metrics]:
             chosen, advantages = minibatch

@@ -1,4 +1,5 @@
 from .algo import AlgoSettings as AlgoSettings
+from .algo import DecaySettings as DecaySettings
 from .algo import GradientSettings as GradientSettings
 from .algo import OptimiserName as OptimiserName
 from .fields import Code as Code

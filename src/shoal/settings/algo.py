@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
-from shoal.settings.fields import NamesCode, NonNegative, Section
+from shoal.settings.fields import Horizon, NamesCode, NonNegative, Section
 
 if TYPE_CHECKING:
     from shoal.contracts.types import EnvSpec
@@ -78,3 +78,33 @@ class GradientSettings(AlgoSettings):
         takes = {"adam": ["adam_epsilon"], "radam": ["adam_epsilon"], "adamw": ["adam_epsilon", "weight_decay"]}
         ignored = [name for name in takes["adamw"] if name not in takes.get(self.optimiser, ())]
         return super().unused_keys(config) | {f"algo.{name}": f"algo.optimiser is {self.optimiser}" for name in ignored}
+
+
+class DecaySettings(GradientSettings):
+    """`GradientSettings` with learning rates that can fall to zero over the run.
+
+    Example:
+        >>> shoal.settings.DecaySettings(lr_decay=True, decay_steps=1000).rate_share(250)
+        0.75
+    """
+
+    lr_decay: bool = False
+    """Lower the networks' learning rates linearly to zero over `algo.decay_steps`."""
+    decay_steps: Horizon = 0
+    """The length of that decay. 0 stands for the run's first budget."""
+
+    def rate_share(self, step: Any) -> Any:
+        """What to multiply a learning rate by at that step, which may be traced."""
+        left = 1 - step / self.decay_steps if self.lr_decay else 1
+        return left * (left > 0)
+
+    def notices(self, config: "Config") -> Iterator[str]:
+        yield from super().notices(config)
+        if self.lr_decay and self.decay_steps < config.steps:
+            yield f"The learning rate reaches zero at algo.decay_steps={self.decay_steps}, before the budget ends."
+
+    def unused_keys(self, config: "Config") -> dict[str, str]:
+        return super().unused_keys(config) | ({} if self.lr_decay else {"algo.decay_steps": "algo.lr_decay is off"})
+
+    def derived_values(self, config: "Config") -> dict[str, Any]:
+        return super().derived_values(config) | {"algo.decay_steps": self.decay_steps or config.steps}

@@ -27,7 +27,8 @@ def _optimiser(stored: dict[str, Any]) -> dict[str, Any]:
 def _replay(stored: dict[str, Any]) -> dict[str, Any]:
     if "algo.tau" not in stored or imports.is_reference(str(stored.get("algorithm"))):
         return {}
-    return {"algo.n_step": 1} | ({"algo.actor_averaging": 0.0} if stored.get("algo.actors", 1) > 1 else {})
+    averaging = {"algo.actor_averaging": 0.0} if stored.get("algo.actors", 1) > 1 else {}
+    return {"algo.n_step": 1, "algo.lr_decay": False, "algo.decay_steps": stored.get("steps", 0)} | averaging
 
 
 def checkpoint_notes(stored: dict[str, Any]) -> dict[str, Any]:
