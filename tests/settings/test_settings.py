@@ -10,7 +10,7 @@ from support import toy
 import shoal
 from shoal.api import requests
 from shoal.cli import main
-from shoal.settings import syntax
+from shoal.settings import catalogue, syntax
 
 BASE = ["ppo", toy("Counter")]
 CONTINUOUS = [toy("Counter"), "env.continuous=true"]
@@ -185,3 +185,11 @@ def test_listing_and_help_do_not_import_jax(command):
     )
     assert "rec_ippo" in done.stdout or "train" in done.stdout
     assert not [line for line in done.stderr.splitlines() if line.endswith(" jax")]
+
+
+def test_a_value_that_is_given_replaces_a_tuned_schedule(monkeypatch):
+    monkeypatch.setattr(catalogue, "tuned", lambda *names: {"schedule.algo.lr": [[0, 0.5], [9, 0.0]]})
+    asked = dict(zip(("algorithm", "environment"), BASE, strict=True))
+    assert requests.request(asked).config.algo.lr == 0.5
+    config = requests.request(asked | {"algo.lr": 0.25}).config
+    assert (config.algo.lr, config.schedule) == (0.25, {})

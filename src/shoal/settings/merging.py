@@ -43,6 +43,7 @@ def merge(
 
     config = validated({})
     tuned = catalogue.tuned(name or given["algorithm"], given["environment"]) if tune and config.tuned else {}
+    tuned = {key: tuned[key] for key in tuned if key in given or key.removeprefix("schedule.") not in given}
     return Merged(validated(tuned) if tuned else config, {key: tuned[key] for key in tuned if key not in given})
 
 
