@@ -187,3 +187,27 @@ def test_a_team_learns_each_kind_of_action(settings, tmp_path):
     train("ff_mappo", toy("Match"), f"{common} {settings}", tmp_path)
     scores = shoal.evaluate(tmp_path)
     assert scores["return"] / scores["length"] > 0.8
+
+
+@pytest.mark.parametrize(("deviation", "share"), [(0.01, 0.1), (0.5, 1)])
+def test_advantages_are_standardised_only_down_to_the_floor(deviation, share):
+    rig = Rig("ff_ippo", toy("Sacrifice"), f"{SMALL} algo.entropy=0 algo.advantage_floor=0.1")
+    batch, carries = prepared(rig)
+    moments = ppo.moments_of(batch.advantage, batch.before.alive)
+
+    @jax.jit
+    def gradient(deviation):
+        scaled = batch._replace(advantage=deviation * batch.advantage / moments.variance**0.5)
+        return ops.trees.flatten(gradients(rig.algorithm, rig.learner, scaled, carries)[0]["actor"])
+
+    assert np.abs(gradient(1.0)).max() > 1e-3
+    np.testing.assert_allclose(gradient(deviation), share * gradient(1.0), atol=1e-5)
+
+
+def test_without_any_reward_the_policy_keeps_exploring():
+    def entropy(settings):
+        rig = Rig("ff_ippo", toy("Counter"), f"{SMALL} env.reward=0 {settings}")
+        return rig.iterate(60).metrics["entropy"].total
+
+    assert entropy("") > 0.99 * np.log(3)
+    assert entropy("algo.advantage_floor=0") < entropy("")

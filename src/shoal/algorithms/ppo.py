@@ -75,6 +75,8 @@ class PPOSettings(DecaySettings):
     """Weight of the entropy bonus."""
     normalise_advantages: bool = True
     """Standardise advantages within each minibatch."""
+    advantage_floor: NonNegative = 0.0
+    """The least deviation that standardising divides by, so that it does not magnify the critic's noise."""
     scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
 
@@ -99,6 +101,8 @@ class PPOSettings(DecaySettings):
         reasons = super().unused_keys(config)
         if not _recurrent(config):
             reasons["algo.chunk_length"] = "no network is recurrent"
+        if not (self.normalise_advantages and self.scale_returns):
+            reasons["algo.advantage_floor"] = "it needs both algo.normalise_advantages and algo.scale_returns"
         return reasons
 
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
@@ -339,8 +343,9 @@ class PPO(Algorithm):
     ) -> tuple[dict[str, Tree], Metrics]:
         """On one minibatch, which may be split over devices. `advantages` are the moments of all of it."""
         if self.settings.normalise_advantages:
-            standardised = (batch.advantage - advantages.mean) / (jnp.sqrt(advantages.variance) + 1e-8)
-            batch = batch._replace(advantage=standardised)
+            floor = self.settings.advantage_floor if self.settings.scale_returns else 0
+            deviation = jnp.maximum(jnp.sqrt(advantages.variance), floor)
+            batch = batch._replace(advantage=(batch.advantage - advantages.mean) / (deviation + 1e-8))
         params = {"actor": state.actor.params, "critic": state.critic.params}
         params |= {"auxiliary": state.auxiliary.params} if state.auxiliary else {}
         weight = batch.before.alive / jnp.maximum(advantages.count, 1)

@@ -5,7 +5,7 @@ rec_ippo:
   settings:
     num_envs: 128
     net: {hidden: [64], core: gru, post: [64]}
-    algo: {epochs: 2}
+    algo: {epochs: 2, advantage_floor: 0.1}
 rec_mappo:
   about: Recurrent PPO for a team, with a centralised critic
   like: rec_ippo
@@ -16,6 +16,7 @@ ff_ippo:
   class: shoal.algorithms.ppo:PPO
   settings:
     num_envs: 128
+    algo: {advantage_floor: 0.1}
 ff_mappo:
   about: Feed-forward PPO for a team, with a centralised critic
   like: ff_ippo
@@ -27,7 +28,7 @@ ppo:
   settings:
     num_envs: 32
     net: {activation: tanh}
-    algo: {rollout_length: 64, lr: 1e-3, normalise_observations: true}
+    algo: {rollout_length: 64, lr: 1e-3, normalise_observations: true, advantage_floor: 0.1}
 rec_ppo:
   about: PPO with a recurrent core
   like: ppo

@@ -11,21 +11,27 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {}
     if version < 2:
         implied |= {"conventions": 1, "eval.info": [], "non_finite": "stop"}
-        implied |= {"preset": None} | _optimiser(stored) | _replay(stored)
+        implied |= {"preset": None} | ({} if _is_users(stored) else _optimiser(stored) | _learner(stored))
         implied |= {"matmul_precision": "default", "deterministic_kernels": False}
         implied |= {f"{net}.image_axis": 0 for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"}
     return implied
 
 
+def _is_users(stored: dict[str, Any]) -> bool:
+    """Such an algorithm may lack any setting. No preset reaches it, and the fields' own defaults change nothing."""
+    return imports.is_reference(str(stored.get("algorithm")))
+
+
 def _optimiser(stored: dict[str, Any]) -> dict[str, Any]:
-    """A user's own algorithm may have a learning rate without this setting."""
-    if "algo.lr" not in stored or imports.is_reference(str(stored.get("algorithm"))):
+    if "algo.lr" not in stored:
         return {}
     return {"algo.optimiser": "adamw" if "algo.strategy" in stored else "adam"}
 
 
-def _replay(stored: dict[str, Any]) -> dict[str, Any]:
-    if "algo.tau" not in stored or imports.is_reference(str(stored.get("algorithm"))):
+def _learner(stored: dict[str, Any]) -> dict[str, Any]:
+    if stored.get("algo.normalise_advantages") and stored.get("algo.scale_returns"):
+        return {"algo.advantage_floor": 0.0}
+    if "algo.tau" not in stored:
         return {}
     averaging = {"algo.actor_averaging": 0.0} if stored.get("algo.actors", 1) > 1 else {}
     return {"algo.n_step": 1, "algo.lr_decay": False, "algo.decay_steps": stored.get("steps", 0)} | averaging
