@@ -4,6 +4,33 @@
   settings:
     num_envs: 64
     algo: {epochs: 4, entropy: 0.03, gae_lambda: 0.9, lr_decay: true}
+- algorithms: ["*ppo"]
+  environments: ["rware/*"]
+  settings:
+    net: {hidden: [128, 128]}
+    algo: {rollout_length: 64, epochs: 2, lr: 1.5e-3, lr_decay: true}
+- algorithms: ["*ppo"]
+  environments: [jaxmarl/overcooked, jaxmarl/overcooked_v2]
+  settings:
+    algo: {lr: 1e-3, lr_decay: true}
+    schedule: {env.shaped_reward: [[0, 1], [2_000_000, 0]]}
+- algorithms: [ppo]
+  environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
+  settings:
+    num_envs: 16
+    algo: {rollout_length: 128, epochs: 10, minibatches: 8, lr: 1e-3, lr_decay: true, entropy: 0.005, gamma: 0.995, gae_lambda: 0.97}
+- algorithms: [ppo]
+  environments: ["gymnax/*-MinAtar"]
+  settings:
+    num_envs: 64
+    net: {activation: relu}
+    algo: {lr: 2e-3, lr_decay: true, entropy: 0.05}
+- algorithms: [sac]
+  environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
+  settings:
+    steps: 250_000
+    critic: {hidden: [128, 128]}
+    algo: {lr: 1.5e-3, critic_lr: 3e-3, lr_decay: true, gamma: 0.995, n_step: 2, tau: 0.02, warmup_steps: 5000}
 - algorithms: [masac, isac, sac, td3]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
   settings:
