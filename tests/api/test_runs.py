@@ -212,6 +212,15 @@ def test_code_that_only_the_folder_names_needs_trust(copy, monkeypatch, tmp_path
             shoal.load(copy)
 
 
+def test_a_repeated_command_trusts_only_the_code_that_it_names(copy, monkeypatch):
+    monkeypatch.delenv("SHOAL_TRUST")
+    assert run("steps=200", copy, resume=True).summary["final"]["step"] == 224
+    settings = copy / "config.yaml"
+    settings.write_text(settings.read_text().replace("encoder: mlp", "encoder: other.py:Net"))
+    with pytest.raises(shoal.UsageError, match=r"other\.py:Net.*--trust"):
+        run("steps=200", copy, resume=True)
+
+
 def test_an_environments_own_time_limit_follows_its_settings_in_eval(tmp_path):
     train("ppo", toy("Constant"), "net.hidden=[2] steps=1", tmp_path)
     assert shoal.evaluate(tmp_path, {"env.limit": 9})["length"] == 9

@@ -101,6 +101,19 @@ def test_code_in_any_part_of_a_stored_sweep_needs_trust(tmp_path, monkeypatch):
         shoal.resume(folder.path)
 
 
+def test_a_repeated_command_trusts_only_the_code_that_it_names(tmp_path, monkeypatch):
+    def again(**options):
+        sweep("ppo", toy("Cue"), f"{SMALL} steps=16", {"algo.lr": [0.1]}, tmp_path, resume=True, **options)
+
+    monkeypatch.delenv("SHOAL_TRUST")
+    again(), again()
+    record = SweepFolder(tmp_path).load()
+    record.trials[0].values["algo.optimiser"] = "optax:sgd"
+    SweepFolder(tmp_path).save(record)
+    with pytest.raises(shoal.UsageError, match=r"code that would be imported and run: algo\.optimiser=optax:sgd\. "):
+        again()
+
+
 def test_the_page_and_the_other_commands_take_the_folder(grid, tmp_path, capsys):
     title, text, widths = in_browser(grid.path / "report.html", tmp_path)
     assert title.startswith("A grid of 4 points") and "Fresh seeds" in text and len(widths) == 3 and min(widths) > 500

@@ -69,7 +69,7 @@ def train(
     given = requests.gather(algorithm, env, settings, config, trust)
     request = requests.request(given)
     if out is not None and continuing:
-        request = _with_its_defaults(request, RunFolder(out))
+        request = _with_its_defaults(request, RunFolder(out), trust)
     if cluster := Cluster.find(coordinator, num_processes, process_id):
         _join(cluster, request.config, out)
     path = Path(out) if out is not None else results.new_path(request.config.algorithm, request.config.environment)
@@ -172,7 +172,7 @@ def _join(cluster: Cluster, config: Config, out: str | Path | None) -> None:
     cluster.join(config.devices)
 
 
-def _with_its_defaults(request: requests.Request, folder: RunFolder) -> requests.Request:
+def _with_its_defaults(request: requests.Request, folder: RunFolder, trust: bool) -> requests.Request:
     """The command that started a run continues it, whatever has become of shoal's defaults and tuned values since."""
     saved = folder.settings()
     if syntax.show(saved["algorithm"]) != syntax.show(request.config.algorithm) and not imports.is_unnamed(
@@ -180,7 +180,9 @@ def _with_its_defaults(request: requests.Request, folder: RunFolder) -> requests
     ):
         return request  # It will be refused, and the other algorithm's settings would only confuse that.
     later_schedules = {key: None for key in request.tuned if key.startswith("schedule.") and key not in saved}
-    kept = requests.further_request(syntax.without(folder.defaults(), "devices") | later_schedules | request.given)
+    defaults = syntax.without(folder.defaults(), "devices", *request.given)
+    require_trust(defaults, folder.path, trust, vouched=[schema.flat(request.config)])
+    kept = requests.further_request(defaults | later_schedules | request.given)
     return dataclasses.replace(kept, given=request.given)
 
 

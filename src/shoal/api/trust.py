@@ -1,6 +1,7 @@
 """A run folder may have come from a stranger, so the code that it names is imported only on trust."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ def named_code(settings: dict[str, Any]) -> dict[str, str]:
     return merging.references(settings) | ({"environment": environment} if registry.names_code(environment) else {})
 
 
-def require_trust(settings: dict[str, Any], origin: Path, trust: bool) -> None:
-    """Refuses stored settings that would import code, unless the user vouches for them."""
-    code = named_code(settings)
+def require_trust(settings: dict[str, Any], origin: Path, trust: bool, vouched: Sequence[dict[str, Any]] = ()) -> None:
+    """Refuses stored settings that would import code, unless the user trusts them all or has `vouched` for those."""
+    own = [pair for each in vouched for pair in named_code(each).items()]
+    code = {key: reference for key, reference in named_code(settings).items() if (key, reference) not in own}
     if code and not trust and os.environ.get("SHOAL_TRUST") != "1":
         listed = ", ".join(f"{key}={reference}" for key, reference in code.items())
         raise UsageError(

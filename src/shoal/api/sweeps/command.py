@@ -15,7 +15,7 @@ from shoal.api.sweeps.points import Points
 from shoal.api.sweeps.runner import Runner
 from shoal.api.trust import require_trust
 from shoal.envs.registry import Source
-from shoal.settings import syntax
+from shoal.settings import schema, syntax
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Sweep, SweepFolder, Trial
@@ -103,6 +103,9 @@ def sweep(
     if resume and folder.exists():
         stored = folder.load()
         changes = asking.changes(stored, asked, folder)
+        vouched = [*asking.every_part(asked), schema.flat(first.config)]
+        for settings in asking.every_part(stored):
+            require_trust(settings, path, trust, vouched)
         return _continue(stored, path, changes, factory, on_metrics)
     folder.check_free()
     points = Points(asked, factory)
