@@ -171,6 +171,7 @@ class ES(Algorithm):
     Settings = ESSettings
     defaults = {"steps": 10_000_000, "net.hidden": [16, 16], "net.core_size": 16}
     deterministic = True
+    takes_turns = True
     settings: ESSettings
     policy: DeterministicPolicy
 

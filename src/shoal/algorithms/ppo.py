@@ -205,6 +205,7 @@ class PPO(Algorithm):
 
     Settings = PPOSettings
     defaults = {"num_envs": 64, "eval.greedy": False}
+    takes_turns = True
     data_parallel = True
     settings: PPOSettings
     policy: StochasticPolicy
@@ -218,7 +219,7 @@ class PPO(Algorithm):
     def policy_loss(self, ratio: Float[Array, "time sequence agent"], advantage: Array) -> Array:
         """The loss of each action, given its probability now over its probability when it was taken.
 
-        Take no mean: that is taken afterwards, over the living agents.
+        Take no mean: that is taken afterwards, over the living agents whose turn it was.
         """
         return clipped_surrogate(ratio, advantage, self.settings.clip)
 
@@ -287,7 +288,7 @@ class PPO(Algorithm):
         order = ops.shuffled_minibatches(clock.key, batch.first.shape[1], settings.epochs, settings.minibatches)
         # Measured for all minibatches at once, so that devices wait for each other only once in a gradient step.
         minibatches = jax.vmap(batch.sequences)(order)
-        advantages = jax.vmap(moments_of)(minibatches.advantage, minibatches.before.alive)
+        advantages = jax.vmap(moments_of)(minibatches.advantage, minibatches.before.choosing)
         state, metrics = jax.lax.scan(update, state, (order, advantages))
         # Statistics change last, so that the update sees observations exactly as the actor did.
         state = state._replace(statistics=ops.update_statistics(state.statistics, rollout.before))
@@ -324,7 +325,7 @@ class PPO(Algorithm):
 
         next_value = ops.next_values(value, after.truncated, value_after)
         advantage = ops.gae(
-            reward, value, next_value, after.terminated, after.done, settings.gamma, settings.gae_lambda
+            reward, value, next_value, after.terminated, after.done, settings.gamma, settings.gae_lambda, after.acting
         )
         batch = PPOBatch(
             before, first, action, after, extras["sample"], extras["log_prob"], value, advantage, value + advantage
@@ -348,18 +349,18 @@ class PPO(Algorithm):
             batch = batch._replace(advantage=(batch.advantage - advantages.mean) / (deviation + 1e-8))
         params = {"actor": state.actor.params, "critic": state.critic.params}
         params |= {"auxiliary": state.auxiliary.params} if state.auxiliary else {}
-        weight = batch.before.alive / jnp.maximum(advantages.count, 1)
+        weight = batch.before.choosing / jnp.maximum(advantages.count, 1)
         gradient = ops.grad(self._loss, has_aux=True)
         return ops.sum_over_devices(gradient(params, state.statistics, batch, carries, weight))
 
     def _loss(
         self, params: Weights, statistics: Weights, batch: PPOBatch, carries: dict[str, Carry], weight: Array
     ) -> tuple[Array, Metrics]:
-        """This device's part of equation 9. `weight` sums to one over the living agents on all devices."""
+        """This device's part of equation 9. `weight` sums to one over the agents that chose, on all devices."""
         settings, weights = self.settings, params | statistics
         output = self.policy.forward(weights, batch.before, carries["actor"], batch.first)
         distribution = self.policy.distribution(output.heads, batch.before.action_mask)
-        log_ratio = jnp.where(batch.before.alive, distribution.log_prob(batch.sample) - batch.log_prob, 0)
+        log_ratio = jnp.where(batch.before.choosing, distribution.log_prob(batch.sample) - batch.log_prob, 0)
         ratio = jnp.exp(log_ratio)
         auxiliary_loss = self.auxiliary_loss(params.get("auxiliary"), output.hidden, batch)
         if auxiliary_loss is not None and not jnp.ndim(auxiliary_loss):

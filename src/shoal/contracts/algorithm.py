@@ -58,6 +58,7 @@ class Algorithm(ABC):
         actions: The kinds of action space that it can learn. Others are refused.
         deterministic: Its policy has no distribution to sample from, so evaluation is always greedy.
         replays: Its state holds a replay buffer, so `checkpoint.replay` applies.
+        takes_turns: It can learn where agents take turns, since it heeds `TimeStep.acting`.
         data_parallel: `tell` sees only its device's environments, and keeps the devices alike with
             `ops.sum_over_devices`. A subclass that changes how the state is updated must declare it anew.
 
@@ -90,6 +91,7 @@ class Algorithm(ABC):
     actions: ClassVar[tuple[type, ...]] = (Discrete, MultiDiscrete, Box)
     deterministic: ClassVar[bool] = False
     replays: ClassVar[bool] = False
+    takes_turns: ClassVar[bool] = False
     data_parallel: ClassVar[bool] = False
 
     policy: Policy

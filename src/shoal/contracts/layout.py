@@ -177,8 +177,17 @@ class Layout:
         observations = _unscaled(self.observations) if conventions == 1 else self.observations
         return replace(self, observations=observations, conventions=conventions)
 
+    def of(self, agents: Sequence[int]) -> "Layout":
+        """Of those agents alone."""
+        names, observations, actions = (
+            tuple(each[agent] for agent in agents) for each in (self.agents, self.observations, self.actions)
+        )
+        kind = "single" if self.kind == "named" and len(agents) == 1 else self.kind
+        return replace(self, kind=kind, agents=names, observations=observations, actions=actions)
+
     @cached_property
-    def _alike(self) -> bool:
+    def alike(self) -> bool:
+        """Whether all agents' observations have one form."""
         return all(_unscaled(space) == _unscaled(self.observations[0]) for space in self.observations)
 
     @cached_property
@@ -189,7 +198,7 @@ class Layout:
     def observation(self) -> Any:
         """One agent's observation inside shoal. Unequal observations are flattened and padded with zeros."""
         encoded = [map_leaves(_encoded_spec, space) for space in self.observations]
-        if self._alike:
+        if self.alike:
             return map_leaves(lambda *specs: max(specs, key=lambda spec: spec.byte_scale), *encoded)
         return ArraySpec((max(sum(math.prod(leaf.shape) for _, leaf in leaves(spec)) for spec in encoded),))
 
@@ -245,7 +254,7 @@ class Layout:
                 raise OutsideSpace(f"an observation lacks the field {error}, which its space declares") from error
             except (ValueError, TypeError, AttributeError) as error:
                 raise OutsideSpace(f"an observation does not fit its space, {space} ({error})") from error
-            if self._alike:
+            if self.alike:
                 return encoded
             if self.conventions > 1:  # Flattening makes them floats, which networks do not scale.
                 encoded = map_leaves(

@@ -27,7 +27,7 @@ Metrics = dict[str, Any]
 """Each value is a `Mean`, a `Latest`, or a scalar to be averaged over iterations."""
 
 
-@stored_as("observation", "reward", "terminated", "truncated", "alive", "action_mask", "global_state", "info")
+@stored_as("observation", "reward", "terminated", "truncated", "alive", "action_mask", "global_state", "info", "acting")
 class TimeStep(NamedTuple):
     """What an environment reports after a reset or a step. Only `observation` is required.
 
@@ -40,6 +40,8 @@ class TimeStep(NamedTuple):
         action_mask: For each agent, the legal choices.
         global_state: What a centralised critic sees. Without it, the critic sees every agent's observation.
         info: Named values for recordings and metrics. Policies never see them.
+        acting: In a game of turns, for each agent, whether it is its turn. The actions and masks of those who wait
+            are ignored, and their rewards still count.
 
     Example:
         >>> shoal.TimeStep(jnp.zeros((2, 3)), reward=1.0, truncated=True).done
@@ -54,16 +56,22 @@ class TimeStep(NamedTuple):
     action_mask: Any = None
     global_state: Tree = None
     info: Tree = None
+    acting: Any = None
 
     @property
     def done(self) -> Any:
         """Whether the episode has ended in either way."""
         return self.terminated | self.truncated
 
+    @property
+    def choosing(self) -> Any:
+        """For each agent, whether its action counts: it is alive, and is not waiting for its turn."""
+        return self.alive if self.acting is None else self.alive & self.acting
+
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """An environment's description. It declares the first four fields, and shoal works out the others.
+    """An environment's description. It declares the first four fields and `teams`, and shoal works out the others.
 
     Args:
         num_agents: How many act at each step.
@@ -73,6 +81,8 @@ class EnvSpec:
         observation: The `shape` and `dtype` of each array that one agent sees.
         global_state: Likewise, if there is one.
         layout: How a suite arranges the same values.
+        teams: If agents oppose each other: for each team's name, the indices of its agents.
+        turns: Whether its time steps say who is `acting`.
 
     Example:
         >>> shoal.EnvSpec(2, shoal.Discrete(5), time_limit=100).full_mask.shape
@@ -86,6 +96,8 @@ class EnvSpec:
     observation: Tree = None
     global_state: Tree = None
     layout: Layout | None = None
+    teams: dict[str, tuple[int, ...]] | None = None
+    turns: bool = False
 
     @property
     def full_mask(self) -> np.ndarray:
@@ -128,6 +140,7 @@ class Control(NamedTuple):
             continuous actions.
         epsilon: The chance of a uniformly random legal action.
         silence: For each hidden unit, whether it is held at zero.
+        context: Anything else that the policy should be told, as a pytree of scalars.
 
     Example:
         >>> policy = shoal.DeterministicPolicy(networks.Architecture(hidden=(2,)), spec)
@@ -139,6 +152,7 @@ class Control(NamedTuple):
     noise: Any = None
     epsilon: Any = None
     silence: Any = None
+    context: Tree = None
 
 
 class Policy(Protocol):
@@ -213,7 +227,7 @@ class Behaviour(NamedTuple):
 
     Args:
         weights: For its policy, with a leading member axis for `WholeEpisodes`.
-        control: Its `noise` and `epsilon` are scalars, or have one entry for each environment.
+        control: Its `noise`, `epsilon` and `context` are scalars, or have one entry for each environment.
         starts: For `WholeEpisodes`: environments with the same number share a seed. By default none do.
 
     Example:

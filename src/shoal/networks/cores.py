@@ -28,14 +28,20 @@ class Core(nn.Module):
         inputs: Float[Array, "time*row feature"],
         first: Bool[Array, "time row"],
         silence: Bool[Array, " unit"] | None,
+        acting: Bool[Array, "time row"] | None = None,
     ) -> Carry:
-        """The carry after each step, with axes `time row unit`. It is zeroed before a step that is `first`."""
+        """The carry after each step, with axes `time row unit`. It is zeroed before a step that is `first`.
+
+        A row that is not `acting` keeps its carry.
+        """
         width = self.gates * self.size
         gain = self.gates**0.5  # So that each gate's block has the scale of an orthogonal matrix.
         driven = inputs @ weight(self, "input_kernel", (inputs.shape[-1], width), gain)
         bias = weight(self, "bias", (width,), 0)
         kernel = weight(self, "recurrent_kernel", (self.size, width), gain)
-        return kernels.unroll(self.cell, kernel, bias, carry, driven.reshape(*first.shape, width), first, silence)
+        return kernels.unroll(
+            self.cell, kernel, bias, carry, driven.reshape(*first.shape, width), first, silence, acting
+        )
 
     @nn.nowrap
     def initial_carry(self, rows: int) -> Carry:

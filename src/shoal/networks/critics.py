@@ -14,7 +14,7 @@ from shoal.ops import normalisation, trees
 class _Critic:
     """Gives one value for each agent. A centralised critic gives them all in one pass."""
 
-    def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool, action_size: int = 0) -> None:
+    def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool, context: int) -> None:
         self.centralised, self._spec, self._architecture = centralised, spec, architecture
         self._sees_state = centralised and spec.global_state is not None
         together = spec.num_agents if centralised else 1
@@ -25,7 +25,7 @@ class _Critic:
             spec.global_state if self._sees_state else spec.observation,
             agents=spec.num_agents // together,
             views=1 if self._sees_state else together,
-            context=together * action_size,
+            context=together * context,
         )
 
     def initial_carry(self) -> Carry:
@@ -61,7 +61,7 @@ class VCritic(_Critic):
     """
 
     def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool = False) -> None:
-        super().__init__(architecture, spec, centralised)
+        super().__init__(architecture, spec, centralised, context=int(spec.turns))
 
     def init(self, key: Array) -> Weights:
         """New weights."""
@@ -71,7 +71,10 @@ class VCritic(_Critic):
         self, weights: Weights, timestep: TimeStep, carry: Carry, first: Bool[Array, "time env"]
     ) -> tuple[Float[Array, "time env agent"], Carry]:
         """V along sequences that began from `carry`, and the carry after each step."""
-        output = self.network.apply(weights["critic"], self._view(weights, timestep), None, carry, first)
+        turn = None
+        if self._spec.turns:  # The same board is worth more to the player whose move it is.
+            turn = jnp.expand_dims(jnp.float32(timestep.acting), -2 if self.centralised else -1)
+        output = self.network.apply(weights["critic"], self._view(weights, timestep), turn, carry, first)
         return output.heads["head"].reshape(*first.shape, -1), output.carry
 
     def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
@@ -97,7 +100,7 @@ class QCritic(_Critic):
     """
 
     def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool = False, count: int = 2) -> None:
-        super().__init__(architecture, spec, centralised, action_size=spec.action.action_shape[0])
+        super().__init__(architecture, spec, centralised, context=spec.action.action_shape[0])
         self._count, self._real = count, spec.full_mask
 
     def init(self, key: Array) -> Weights:

@@ -74,7 +74,9 @@ class _Stack(nn.Module):
     heads: Sequence[Head]
 
     @nn.compact
-    def __call__(self, views: Tree, context: list[Array], carry: Carry, first: Any, silence: Array | None) -> Output:
+    def __call__(
+        self, views: Tree, context: list[Array], carry: Carry, first: Any, silence: Array | None, acting: Any = None
+    ) -> Output:
         rows = len(jax.tree.leaves(views)[0])
         x = jnp.concatenate([encode(self.net, trees.merge_axes(views, 2)).reshape(rows, -1), *context], -1)
         for index, width in enumerate(self.net.hidden):
@@ -82,7 +84,7 @@ class _Stack(nn.Module):
         if self.net.core == "none":
             x = hidden = x if silence is None else jnp.where(silence, 0, x)
         else:
-            carry = trees.merge_axes(_core(self.net, x.shape[-1], name="core")(carry, x, first, silence), 2)
+            carry = trees.merge_axes(_core(self.net, x.shape[-1], name="core")(carry, x, first, silence, acting), 2)
             x = hidden = carry["hidden"]
             for index, width in enumerate(self.net.post):
                 x = Hidden(width, self.net, name=f"post_{index}")(x)
@@ -184,6 +186,7 @@ class Network:
         first: Bool[Array, "time *env"] | None = None,
         silence: Bool[Array, " unit"] | None = None,
         capture: bool = False,
+        acting: Bool[Array, "time *env agent"] | None = None,
     ) -> Output:
         """The outputs for a batch.
 
@@ -195,6 +198,7 @@ class Network:
             first: With a core: where an episode starts, in the batch's shape.
             silence: Hidden units to hold at zero.
             capture: Also give every layer's output.
+            acting: In a game of turns. The core of an agent that waits stands still, and so takes in nothing.
         """
         if self._carry_shapes and (not carry or first is None):
             raise UsageError("A network with a core needs a `carry` and `first`. Pass both, or use net.core=none.")
@@ -206,15 +210,18 @@ class Network:
             contexts.append(jnp.broadcast_to(jnp.eye(self._agents), (*leading, self._agents)))
         memory = {name: carry[name] for name in self._carry_shapes} if carry else {}
         starts = jnp.broadcast_to(first[..., None], leading) if memory and first is not None else None
+        flags = starts, acting if memory else None
 
-        def run(params: Tree, views: Tree, contexts: list[Array], memory: Carry, starts: Any) -> Output:
+        def run(params: Tree, views: Tree, contexts: list[Array], memory: Carry, flags: Any) -> Output:
             shape = leading[:-1] if self.separate else leading
+            starts, acting = jax.tree.map(lambda each: each.reshape(shape[0], -1), flags)
             output, captured = self._stack.apply(
                 {"params": params},
                 *trees.merge_axes((views, contexts), len(shape)),
                 trees.merge_axes(memory, len(shape) - 1),
-                None if starts is None else starts.reshape(shape[0], -1),
+                starts,
                 silence,
+                acting,
                 capture_intermediates=capture,
                 mutable=["intermediates"],
             )
@@ -222,11 +229,11 @@ class Network:
             return trees.split_axis(output._replace(layers=layers), shape)
 
         if not self.separate:
-            return run(params, views, contexts, memory, starts)
+            return run(params, views, contexts, memory, flags)
         agent = len(leading) - 1
         # `vmap` would hand NumPy arrays unconverted to the layers' custom derivatives, which `jit` then refuses.
         params = jax.tree.map(jnp.asarray, params)
-        return jax.vmap(run, (0, agent, agent, agent - 1, agent), agent)(params, views, contexts, memory, starts)
+        return jax.vmap(run, (0, agent, agent, agent - 1, agent), agent)(params, views, contexts, memory, flags)
 
 
 def _layers(intermediates: dict[str, Any], rows: int, views: int) -> dict[str, Array | tuple[Array, ...]]:

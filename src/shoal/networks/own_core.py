@@ -38,18 +38,20 @@ class OwnCore(nn.Module):
         inputs: Float[Array, "time*row feature"],
         first: Bool[Array, "time row"],
         silence: Bool[Array, " unit"] | None,
+        acting: Bool[Array, "time row"] | None = None,
     ) -> Carry:
-        """The carry after each step. A step that is `first` starts from the initial one."""
+        """The carry after each step. A step that is `first` starts from the initial one. Only `acting` rows move."""
         form, initial = _form(self._kind(), self.size, self.inputs), self.initial_carry(first.shape[1])
 
-        def step(cell: nn.Module, carry: Carry, row: tuple[Array, Array]) -> tuple[Carry, Carry]:
-            inputs, first = row
-            carry = _silenced(trees.select(first, initial, carry), silence)
-            own, output = cell(jax.tree.unflatten(form.structure, [carry[name] for name in form.names]), inputs)
+        def step(cell: nn.Module, carry: Carry, row: tuple[Array, Array, Any]) -> tuple[Carry, Carry]:
+            inputs, first, acting = row
+            before = _silenced(trees.select(first, initial, carry), silence)
+            own, output = cell(jax.tree.unflatten(form.structure, [before[name] for name in form.names]), inputs)
             carry = _silenced(dict(zip(form.names, jax.tree.leaves(own), strict=True)) | {"hidden": output}, silence)
+            carry = carry if acting is None else trees.select(acting, carry, before)
             return carry, carry
 
-        cell, rows = self._kind()(features=self.size, name="cell"), (inputs.reshape(*first.shape, -1), first)
+        cell, rows = self._kind()(features=self.size, name="cell"), (inputs.reshape(*first.shape, -1), first, acting)
         if len(first) == 1:  # Outside a loop, its layers can be recorded.
             return trees.take(step(cell, carry, trees.take(rows, 0))[0], None)
         return nn.scan(step, variable_broadcast="params", split_rngs={"params": False})(cell, carry, rows)[1]

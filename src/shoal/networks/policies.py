@@ -67,7 +67,11 @@ class NetworkPolicy(ABC):
         context: Array | None = None,
     ) -> Output:
         """The network's outputs for a batch. If it is recurrent, the batch is a sequence with time leading."""
-        return self.network.apply(weights["actor"], self._input(weights, timestep), context, carry, first)
+        observation, acting = self._input(weights, timestep), self._acting(timestep)
+        return self.network.apply(weights["actor"], observation, context, carry, first, acting=acting)
+
+    def _acting(self, timestep: TimeStep) -> Array | None:
+        return timestep.acting if self.spec.turns else None
 
     def _input(self, weights: Weights, timestep: TimeStep) -> Tree:
         statistics, any_unit = weights.get("statistics"), self.architecture.any_unit
@@ -77,8 +81,9 @@ class NetworkPolicy(ABC):
         self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any = None, capture: bool = False
     ) -> Output:
         """The network's outputs for one step of one environment."""
-        observation, context = trees.take((self._input(weights, timestep), self.context(carry, timestep)), None)
-        output = self.network.apply(weights["actor"], observation, context, carry, jnp.zeros(1, bool), silence, capture)
+        inputs = self._input(weights, timestep), self.context(carry, timestep), self._acting(timestep)
+        (observation, context, acting), first = trees.take(inputs, None), jnp.zeros(1, bool)
+        output = self.network.apply(weights["actor"], observation, context, carry, first, silence, capture, acting)
         return trees.take(output, 0)
 
     def act(
@@ -112,6 +117,13 @@ class NetworkPolicy(ABC):
         else:
             uniform = Categorical(jnp.zeros(mask.shape), mask).sample(draw)
         return trees.select(jax.random.uniform(coin, (len(action),)) < epsilon, uniform, action)
+
+
+def captured_layers(policy: Any, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any) -> dict[str, Any]:
+    """The output of each layer at one step, if the policy is made of a network."""
+    if not isinstance(policy, NetworkPolicy):
+        return {}
+    return policy.perceive(weights, carry, timestep, silence, capture=True).layers
 
 
 def action_head(spec: EnvSpec, gain: float) -> Head:

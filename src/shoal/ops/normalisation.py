@@ -135,7 +135,7 @@ def statistics_in(weights: Weights) -> dict[str, Moments]:
 
 
 def update_statistics(statistics: dict[str, Moments], seen: TimeStep | Episodes) -> dict[str, Moments]:
-    """Adds observations to whichever statistics are kept. Dead agents and non-finite episodes do not count.
+    """Adds observations to whichever statistics are kept. Dead or waiting agents and non-finite episodes do not count.
 
     Args:
         statistics: What `statistics_in` gave.
@@ -155,7 +155,7 @@ def update_statistics(statistics: dict[str, Moments], seen: TimeStep | Episodes)
         finite = seen.moments._replace(count=seen.moments.count * seen.finite)
         return statistics | {"statistics": merge(statistics["statistics"], pool(finite))}
     sources = {
-        "statistics": (seen.observation, seen.alive),
+        "statistics": (seen.observation, seen.choosing),
         "state_statistics": (seen.global_state, seen.alive.any(-1)),
     }
     return {name: update_moments(moments, *sources[name]) for name, moments in statistics.items()}

@@ -66,6 +66,7 @@ def gae(
     done: Bool[Array, "time env"],
     gamma: float,
     lambda_: float,
+    acts_next: Bool[Array, "time env agent"] | None = None,
 ) -> Float[Array, "time env agent"]:
     """Generalised advantage estimation (Schulman et al. 2016).
 
@@ -79,6 +80,8 @@ def gae(
         done: Where an episode ended in either way.
         gamma: The discount factor.
         lambda_: The decay of the trace.
+        acts_next: In a game of turns, the `acting` after each step. Elsewhere gamma and lambda are 1, so the sums run
+            over each agent's own turns, with the rewards between them added up.
 
     Returns:
         The advantage of each step and agent.
@@ -90,14 +93,18 @@ def gae(
     """
     trees.require_alike(reward=reward.shape, value=value.shape, next_value=next_value.shape)
     trees.require_alike(reward_without_agents=reward.shape[:-1], terminated=terminated.shape, done=done.shape)
-    delta = reward + gamma * jnp.where(terminated[..., None], 0, next_value) - value
 
-    def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        delta, done = step
-        advantage = delta + gamma * lambda_ * jnp.where(done[..., None], 0, later)
+    def on_own_turn(factor: float, acts_next: Array | None) -> Array | float:
+        return factor if acts_next is None else jnp.where(acts_next, factor, 1)
+
+    delta = reward + on_own_turn(gamma, acts_next) * jnp.where(terminated[..., None], 0, next_value) - value
+
+    def back(later: Array, step: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+        delta, done, acts_next = step
+        advantage = delta + on_own_turn(gamma * lambda_, acts_next) * jnp.where(done[..., None], 0, later)
         return advantage, advantage
 
-    return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, done), reverse=True)[1]
+    return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, done, acts_next), reverse=True)[1]
 
 
 class _Filling(NamedTuple):
