@@ -112,7 +112,12 @@ def _same_step(ours, theirs, tolerance, where):
 
     same("the kind of ending", [ours.terminated, ours.truncated], [theirs.terminated, theirs.truncated])
     same("the reward", ours.reward, np.broadcast_to(theirs.reward, ours.reward.shape))
+    assert (ours.acting is None) == (theirs.acting is None), "only one side has turns"
+    if theirs.acting is not None:
+        same("whose turn it is", ours.acting, theirs.acting)
     for agent, expected in enumerate(theirs.observations):
+        if expected is None:
+            continue
         found = np.concatenate([leaf[agent].ravel() for leaf in jax.tree.leaves(ours.observation)])
         expected = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(expected)])
         same(f"agent {agent}'s observation", found, padded(expected, found.size))

@@ -34,7 +34,9 @@ def compare(id):
     suite, _, task = id.partition("/")
     with contextlib.closing(shoal.make_env(id)) as whole:
         limit = whole.spec.time_limit
-    (_gymnasium if suite == "gymnasium" else _pettingzoo)(id, task, limit)
+    if suite == "gymnasium":
+        return _gymnasium(id, task, limit)
+    (_pettingzoo if hasattr(importlib.import_module(task), "parallel_env") else _turns)(id, task, limit)
 
 
 def _gymnasium(id, task, limit):
@@ -119,6 +121,32 @@ def _pettingzoo(id, task, limit):
                 over = not native.agents
                 _same((ours.terminated, ours.truncated), (over and not cut, over and bool(cut)), "the ending")
                 _same(ours.alive, [agent in (native.agents or cut) for agent in agents], "who is alive")
+
+
+def _turns(id, task, limit):
+    """The suite's own loop pays each agent, at its turn, all that it has earned since its last."""
+    with (
+        contextlib.closing(importlib.import_module(task).env()) as native,
+        contextlib.closing(shoal.make_env(id)) as env,
+    ):
+        agents, rng = native.possible_agents, np.random.default_rng(0)
+        assert env.spec.layout.agents == tuple(agents) and env.spec.turns and limit == shoal.EnvSpec.time_limit
+        for seed in (1, 2, 3):
+            native.reset(seed=seed)
+            ours, owed = env.reset(seed), np.zeros(len(agents))
+            for agent in native.agent_iter():
+                seat, (seen, reward, terminated, truncated, _) = agents.index(agent), native.last()
+                _same(owed[seat], reward, "the reward")
+                _same((ours.terminated, ours.truncated), (terminated, truncated and not terminated), "the ending")
+                _same(ours.observation[seat], np.float32(seen["observation"]), f"{agent}'s observation")
+                owed[seat], action = 0, None
+                if not ours.done:
+                    _same(ours.acting, np.arange(len(agents)) == seat, "whose turn it is")
+                    _same(ours.action_mask[seat], seen["action_mask"] > 0, "the legal moves")
+                    action = rng.choice(np.flatnonzero(seen["action_mask"]))
+                    ours = env.step(np.full(len(agents), action))
+                    owed += ours.reward
+                native.step(action)
 
 
 def _same_team(native, spec, seen, ours):

@@ -20,6 +20,7 @@ class Seen(NamedTuple):
     alive: Any = True
     global_state: Any = None
     info: Any = {}
+    acting: Any = None
 
 
 class Reference:
@@ -329,6 +330,7 @@ class JaxMarl(Reference):
             [observation[agent] for agent in self._players],
             masks=masks and [masks[agent] for agent in self._players],
             global_state=observation["world_state"] if self._battle else None,
+            acting=[not masks[agent][-1] for agent in self._players] if self._task == "hanabi" else None,
         )
 
 
@@ -409,6 +411,47 @@ class Playground(Physics):
         super().__init__(EpisodeWrapper(registry.load(task, config), config.episode_length, config.action_repeat))
 
 
+class Pgx(Reference):
+    episodes, limit = 2, None
+
+    @staticmethod
+    def tasks():
+        import pgx
+
+        return list(pgx.available_envs())
+
+    def __init__(self, task, options):
+        import pgx
+
+        env = pgx.make(task)
+        self.agents, self.actions = (None,) * env.num_players, [env.num_actions] * env.num_players
+        self._reset, self._step = compiled(env.init), Stepper(lambda *inputs: (env.step(*inputs),))
+
+    def reset(self, key):
+        self._step.state = self._reset(key)
+        self._first = self._step.state.current_player
+        return self._seen(self._step.state)
+
+    def step(self, action, key):
+        self._step(action[self._seat(self._step.state)], key)
+        return self._seen(self._step.state)
+
+    def _seat(self, state):
+        return (state.current_player - self._first) % len(self.agents)
+
+    def _seen(self, state):
+        """pgx itself shows only the player to move."""
+        acting = np.arange(len(self.agents)) == self._seat(state)
+        return Seen(
+            [state.observation if acts else None for acts in acting],
+            np.roll(state.rewards, -self._first),
+            state.terminated,
+            state.truncated,
+            [state.legal_action_mask if acts else None for acts in acting],
+            acting=acting if len(acting) > 1 else None,
+        )
+
+
 REFERENCES = {
     "gymnax": Gymnax,
     "jumanji": Jumanji,
@@ -418,4 +461,5 @@ REFERENCES = {
     "smax": Smax,
     "brax": Brax,
     "playground": Playground,
+    "pgx": Pgx,
 }

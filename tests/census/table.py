@@ -16,6 +16,7 @@ PACKAGES = {
     "smax": ["jaxmarl"],
     "brax": ["brax", "mujoco"],
     "playground": ["playground", "mujoco"],
+    "pgx": ["pgx"],
     "gymnasium": ["gymnasium"],
     "pettingzoo": ["pettingzoo", "mpe2"],
 }
@@ -23,9 +24,9 @@ _INTRODUCTION = """# Census of the suites
 
 `make census` writes this page, and `ONLY="suite ..."` redoes some suites. It steps each task through shoal and through
 the suite's own API, with the same keys and actions, to the end of an episode. It compares who the agents are, their
-actions, observations, legal moves and rewards, the kind of ending, the final observation and the time limit. Brax,
-multi-agent Brax and Playground play the four steps before their limit, from a reset. `lbf` and `rware` have names
-without end, so theirs are samples. The census downloads nothing, and so a task whose data is absent is refused.
+turns, actions, observations, legal moves and rewards, the kind of ending, the final observation and the time limit.
+Brax, multi-agent Brax and Playground play the four steps before their limit, from a reset. `lbf` and `rware` have
+names without end, so theirs are samples. The census downloads nothing, and so a task whose data is absent is refused.
 """
 
 

@@ -22,6 +22,11 @@ def test_gymnax(task, ends_by_time):
     assert compare(f"gymnax/{task}")[0][-1].truncated == ends_by_time
 
 
+@pytest.mark.parametrize("task", ["connect_four", "leduc_holdem", "2048"])
+def test_pgx(task):
+    assert compare(f"pgx/{task}")[0][-1].terminated
+
+
 def test_settings_reach_gymnax_and_the_time_limit_replaces_its_own():
     assert len(play(shoal.make_env("gymnax/MemoryChain-bsuite", memory_length=10, num_bits=2))) == 1 + 11
     assert len(play(shoal.make_env("gymnax/Pendulum-v1", {"env.time_limit": 230}))) == 1 + 230

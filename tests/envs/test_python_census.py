@@ -34,6 +34,5 @@ def test_a_missing_package_is_refused_with_its_extra(id, missing, extra, monkeyp
         shoal.make_env(id)
 
 
-def test_a_game_of_turns_is_refused():
-    with pytest.raises(shoal.UsageError, match="game of turns"):
-        shoal.make_env("pettingzoo/pettingzoo.classic.tictactoe_v3")
+def test_a_game_of_turns_matches_its_suite():
+    python_suites.compare("pettingzoo/pettingzoo.classic.tictactoe_v3")

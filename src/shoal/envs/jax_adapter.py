@@ -10,6 +10,7 @@ from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
 from shoal.contracts.spaces import ArraySpec
 from shoal.contracts.types import EnvSpec, Tree
+from shoal.envs.rivals import Teams
 from shoal.support.errors import UsageError
 
 
@@ -17,16 +18,27 @@ class Adapter:
     """A suite's environment as an `Env`, with the facts that `JaxEnv` cannot work out."""
 
     metrics: tuple[str, ...] = ()
+    drawn_as = ".gif"
+    """The kind of file that its `animate` writes."""
+    waits_by_acting = False
+    """Those who wait have one legal action, which does nothing. So an algorithm that knows no turns can play too."""
+    self_play = False
+    """Whether one policy should play every seat, unless the user says otherwise."""
 
     def __init__(self, conventions: int) -> None:
         self.conventions, self.first_release = conventions, conventions == 1
 
-    def describe(self, layout: Layout, time_limit: int | None) -> None:
+    def describe(self, layout: Layout, time_limit: int | None, teams: Teams = None) -> None:
         """Sets the spec. The `time_limit` is the user's or the suite's, if either gave one."""
         self.layout = layout = layout.under(self.conventions)
         self.limit_is_default = time_limit is None
         self.spec = EnvSpec(
-            len(layout.agents), layout.action, time_limit or EnvSpec.time_limit, self.metrics, layout=layout
+            len(layout.agents),
+            layout.action,
+            time_limit or EnvSpec.time_limit,
+            self.metrics,
+            layout=layout,
+            teams=teams,
         )
 
     def shares_reward(self) -> bool:

@@ -50,6 +50,8 @@ class JaxEnv:
         _same_shapes("state", start[0], state)
         _same_shapes("observation", start[1].observation, timestep.observation)
         _same_shapes("global state", start[1].global_state, timestep.global_state)
+        if (start[1].acting is None) != (timestep.acting is None):
+            raise UsageError("In a game of turns, both `reset` and `step` must say who is `acting`.")
         self.shapes = ((state, jax.ShapeDtypeStruct((), jnp.int32)), timestep)
         """Of what `reset` and `step` return."""
         self.spec = _with_observations(self.spec, timestep)
@@ -99,6 +101,7 @@ class JaxEnv:
             _expect("action mask", jnp.asarray(mask, bool), full_mask.shape) & full_mask,
             global_state,
             {name: jnp.asarray(_raw(value)) for name, value in info.items() if value is not None},
+            None if timestep.acting is None else _expect("acting flags", jnp.asarray(timestep.acting, bool), (agents,)),
         )
 
     def _pooled(self, reward: Array) -> Array:
@@ -117,7 +120,8 @@ def _with_observations(spec: EnvSpec, timestep: TimeStep) -> EnvSpec:
     observation = jax.tree.map_with_path(describe, timestep.observation)
     scale = max((leaf.byte_scale for leaf in jax.tree.leaves(observation) if leaf.dtype == "uint8"), default=255)
     global_state = jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape, leaf.dtype, scale), timestep.global_state)
-    return dataclasses.replace(spec, observation=observation, global_state=global_state)
+    turns = timestep.acting is not None
+    return dataclasses.replace(spec, observation=observation, global_state=global_state, turns=turns)
 
 
 def _counting_from_zero(spec: EnvSpec, conventions: int) -> EnvSpec:

@@ -26,6 +26,7 @@ _FAMILIES: dict[str, type[adapters.JaxMarl]] = {
     "MABraxEnv": adapters.MultiAgentBrax,
     "Overcooked": adapters.Kitchen,
     "OvercookedV2": adapters.Kitchen,
+    "HanabiEnv": adapters.Hanabi,
     "JaxNav": adapters.Navigation,
     "CoinGame": adapters.Rounds,
     "InTheGrid": adapters.GridStorm,

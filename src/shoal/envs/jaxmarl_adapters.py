@@ -15,7 +15,7 @@ from jaxtyping import Array
 from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
 from shoal.contracts.types import EnvSpec, TimeStep, Tree
-from shoal.envs import gym_spaces, wrappers
+from shoal.envs import gym_spaces, rivals, wrappers
 from shoal.envs.jax_adapter import Adapter, any_key, merged, observation_spec, refuse_longer
 
 
@@ -49,7 +49,7 @@ class JaxMarl(Adapter):
         ]
         actions = tuple(gym_spaces.action(self.env.action_space(agent)) for agent in players.values())
         self._legal_moves = self.find_legal_moves(native, state)
-        self.describe(Layout("named", tuple(players), tuple(observations), actions), limit)
+        self.describe(Layout("named", tuple(players), tuple(observations), actions), limit, self.teams())
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         observation, state = self.env.reset(key)
@@ -123,6 +123,9 @@ class JaxMarl(Adapter):
         """shoal's name for each agent that learns, and the task's."""
         return {agent: agent for agent in self.env.agents}
 
+    def teams(self) -> rivals.Teams:
+        return None
+
     def by_agent(self, observation: Any) -> dict[str, Any]:
         return observation
 
@@ -162,6 +165,9 @@ class Particles(JaxMarl):
 
     overrun, knows_endings = 1, True
 
+    def teams(self) -> rivals.Teams:
+        return rivals.of_particles(list(self.players()))
+
     def shares_reward(self) -> bool:
         return (getattr(self.task, "local_ratio", None) == 0 and not self.first_release) or super().shares_reward()
 
@@ -189,11 +195,14 @@ class Battle(JaxMarl):
 
     overrun, knows_endings = 1, True
 
-    def sides(self, state: Any) -> list[Array]:
+    def teams(self) -> rivals.Teams:
+        return rivals.grouped(list(self.players()), lambda unit: unit.partition("_")[0])
+
+    def armies(self, state: Any) -> list[Array]:
         return jnp.split(state.unit_alive, [self.task.num_allies])
 
     def terminated(self, state: Any, done: Array, time: Array) -> Array:
-        allies, enemies = self.sides(state)
+        allies, enemies = self.armies(state)
         return ~allies.any() | ~enemies.any()
 
 
@@ -202,14 +211,14 @@ class Smax(Battle):
 
     metrics = ("win_rate",)
 
-    def sides(self, state: Any) -> list[Array]:
-        return super().sides(state.state)
+    def armies(self, state: Any) -> list[Array]:
+        return super().armies(state.state)
 
     def shares_reward(self) -> bool:
         return True
 
     def conclude(self, timestep: TimeStep, state: Any) -> TimeStep:
-        allies, enemies = self.sides(state)
+        allies, enemies = self.armies(state)
         return timestep._replace(
             truncated=False if self.first_release else timestep.truncated,
             alive=allies,
@@ -263,6 +272,16 @@ class Kitchen(JaxMarl):
             return timestep
         shaped = jnp.stack([timestep.info[f"shaped_reward.{agent}"] for agent in self.players().values()])
         return timestep._replace(reward=timestep.reward + weight * shaped)
+
+
+class Hanabi(JaxMarl):
+    waits_by_acting = True
+
+    def _timestep(self, observation: Any, state: Tree, info: Any) -> TimeStep:
+        timestep, game = super()._timestep(observation, state, info), self._task_state(state)
+        return timestep._replace(
+            acting=jnp.arange(self.task.num_agents) == game.seat_order[game.cur_player_idx.argmax()]
+        )
 
 
 class Navigation(JaxMarl):

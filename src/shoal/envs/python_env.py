@@ -16,7 +16,10 @@ _DEEPEST_INFO = 16
 
 
 class Adapter(Protocol):
-    """One suite's environment. Its time steps are in the suite's own layout, apart from `reward` and `alive`."""
+    """One suite's environment. Its time steps are in the suite's own layout, apart from `reward` and the flags.
+
+    It may also have `teams` and `turns`, for the spec.
+    """
 
     env: Any
     layout: Layout
@@ -59,7 +62,14 @@ class PythonEnv:
         self._asked_limit = limit if limit != (adapter.time_limit or EnvSpec.time_limit) else 0
         self._last_info: dict[str, Any] = {}
         self.spec = EnvSpec(
-            len(layout.agents), layout.action, limit, (), layout.observation, adapter.global_state, layout
+            len(layout.agents),
+            layout.action,
+            limit,
+            observation=layout.observation,
+            global_state=adapter.global_state,
+            layout=layout,
+            teams=getattr(adapter, "teams", None),
+            turns=getattr(adapter, "turns", False),
         )
         self._everyone, self._full_mask = np.ones(self.spec.num_agents, bool), self.spec.full_mask
 
@@ -137,4 +147,5 @@ class PythonEnv:
             self._full_mask if raw.action_mask is None else layout.pack_mask(raw.action_mask),
             raw.global_state,
             raw.info,
+            raw.acting,
         )

@@ -37,8 +37,11 @@ SUITES = {
     "smax": Suite("jaxmarl", "jaxmarl", "3m, 2s3z, 3s5z, 5m_vs_6m, smacv2_5_units, ..."),
     "brax": Suite("brax", "brax", "hopper, halfcheetah, inverted_pendulum, ..."),
     "playground": Suite("playground", "playground", "CartpoleBalance, ..."),
+    "pgx": Suite("pgx", "pgx", "tic_tac_toe, connect_four, kuhn_poker, othello, go_9x9, ..."),
     "gymnasium": Suite("gymnasium", "gymnasium", "CartPole-v1, Pendulum-v1, or any registered id"),
-    "pettingzoo": Suite("pettingzoo", "pettingzoo", "mpe2.simple_spread_v3, or any module with a parallel_env"),
+    "pettingzoo": Suite(
+        "pettingzoo", "pettingzoo", "mpe2.simple_spread_v3, pettingzoo.classic.tictactoe_v3, or any such module"
+    ),
 }
 
 # A class that a factory may return, and its adapter. Its module is already imported if the result is of that kind.
@@ -48,8 +51,10 @@ _KINDS = {
     ("jaxmarl.environments.multi_agent_env", "MultiAgentEnv"): "jaxmarl",
     ("mujoco_playground", "MjxEnv"): "playground",
     ("brax.envs", "Env"): "brax",
+    ("pgx", "Env"): "pgx",
     ("gymnasium", "Env"): "gymnasium",
     ("pettingzoo", "ParallelEnv"): "pettingzoo",
+    ("pettingzoo", "AECEnv"): "pettingzoo",
     ("dm_env", "Environment"): "dm_env",
 }
 _PYTHON = ("gymnasium", "pettingzoo", "dm_env")
@@ -87,6 +92,8 @@ def make(environment: Source, settings: dict[str, Any], conventions: int = CONVE
     """A `JaxEnv` or a `PythonEnv`. `settings` are the `env.*` settings, and `conventions` is the setting."""
     mujoco_log.redirect()
     env = _adapted(environment, settings, conventions)
+    if conventions == 1 or env.team_reward:  # All agents are then one team.
+        env.spec = dataclasses.replace(env.spec, teams=None)
     if conventions == 1:  # Every byte was divided by 255, whatever its bound.
         parts = {name: getattr(env.spec, name) for name in ("observation", "global_state")}
         as_images = spaces.map_leaves(lambda leaf: leaf and dataclasses.replace(leaf, byte_scale=255), parts)
@@ -163,7 +170,7 @@ def _kind_of(native: Any) -> str | None:
         return kind
     raise UsageError(
         f"The factory returned a {type(native).__name__}, which is no environment that shoal knows. Return one shoal, "
-        "gymnax, Jumanji, JaxMARL, Brax, Playground, Gymnasium, PettingZoo parallel or dm_env environment."
+        "gymnax, Jumanji, JaxMARL, Brax, Playground, pgx, Gymnasium, PettingZoo or dm_env environment."
     )
 
 

@@ -1,0 +1,23 @@
+"""Who opposes whom in the suites' games."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Teams = dict[str, tuple[int, ...]] | None
+
+
+def grouped(agents: Sequence[Any], team_of: Callable[[str], str]) -> Teams:
+    """`None` if all are in one team."""
+    names = [team_of(str(agent)) for agent in agents]
+    teams = {team: tuple(index for index, name in enumerate(names) if name == team) for team in names}
+    return teams if len(teams) > 1 else None
+
+
+def each_alone(agents: Sequence[Any]) -> Teams:
+    return grouped(agents, lambda agent: re.sub(r"[^\w-]", "_", agent))
+
+
+def of_particles(agents: Sequence[Any]) -> Teams:
+    """In MPE's tag, the adversaries are the predators. In its crypto, Eve is the adversary."""
+    return grouped(agents, lambda agent: "adversary" if "adversary" in agent or agent.startswith("eve") else "agent")
