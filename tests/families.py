@@ -1,6 +1,6 @@
 """One tiny run for each family of algorithms: `(algorithm, environment, settings)`."""
 
-from support import sim, toy
+from support import game, sim, toy
 
 _COMMON = "net.hidden=[6] eval.episodes=3 algo.normalise_observations=true"
 _REPLAY = "algo.batch_size=4 algo.buffer_size=150"
@@ -26,6 +26,12 @@ FAMILIES = {
         f"{_COMMON} {_REPLAY} {_CONTINUOUS} algo.population=5 algo.elites=3 algo.actors=2 algo.updates=3",
     ),
 }
+
+SELF_PLAY = (
+    "ppo",
+    game("Hands"),
+    f"{_COMMON} num_envs=4 algo.rollout_length=8 selfplay.shared=true selfplay.pool=3 selfplay.every=200",
+)
 
 ON_PYTHON = {
     "sac": ("sac", "gymnasium/Pendulum-v1", f"{_COMMON} {_REPLAY} env.time_limit=9 num_envs=4 algo.warmup_steps=20"),

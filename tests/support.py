@@ -35,6 +35,10 @@ def toy(name):
     return f"{TESTS / 'toys.py'}:{name}"
 
 
+def game(name):
+    return f"{TESTS / 'games.py'}:{name}"
+
+
 def sim(name):
     return f"{TESTS / 'sims.py'}:{name}"
 

@@ -8,7 +8,7 @@ import shutil
 import time
 
 import pytest
-from families import FAMILIES
+from families import FAMILIES, SELF_PLAY
 from support import QUIET, assert_same_run, lines, start, toy, train, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -37,9 +37,9 @@ def unfinished(whole, tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac", "r2d2", "erl"] if KILLS > 1 else ["sac", "erl"])
+@pytest.mark.parametrize("name", ["sac", "erl", "pool", *["ppo", "r2d2"] * (KILLS > 1)])
 def test_kills_at_random_moments_lose_nothing(name, tmp_path):
-    algorithm, env, settings = FAMILIES[name]
+    algorithm, env, settings = (FAMILIES | {"pool": SELF_PLAY})[name]
     settings, rng = f"{settings} steps={1200 * KILLS + 1200} eval.every=500 checkpoint.every=150", random.Random(name)
     for _ in range(KILLS):
         reached = checkpoint_steps(tmp_path / "killed")

@@ -1,4 +1,4 @@
-"""Analyses of a recording's `hidden` units, for one agent. Steps at which it is not alive are left out.
+"""Analyses of a recording's `hidden` units, for one agent. Steps at which it is dead or waiting are left out.
 
 A variable is named as in the recording. `NAME[i]` or `NAME[i,j]` picks a component, by default the first.
 """
@@ -77,9 +77,11 @@ def read_hidden(path: str | Path, agent: int = 0) -> np.ndarray:
                 f"There is no agent {agent}. This recording has agents 0-{recording.shape('hidden')[2] - 1}."
             )
         hidden = recording.read("hidden", np.s_[:, :, agent])
-        if "alive" in recording.names:
-            hidden[recording.read("alive", np.s_[:, :, agent]) != 1] = np.nan
-        return hidden
+        for flag in {"alive", "acting"} & set(recording.names):
+            hidden[recording.read(flag, np.s_[:, :, agent]) != 1] = np.nan
+    if np.isnan(hidden).all():
+        raise UsageError(f"Agent {agent} has no activity in this recording. Choose one that a network played.")
+    return hidden[..., ~np.isnan(hidden).all((0, 1))]  # Another team's network may be wider.
 
 
 def read_values(path: str | Path, variable: str, agent: int = 0) -> Values:
@@ -118,7 +120,7 @@ def principal_components(recording: str | Path, count: int = 3, *, agent: int = 
     Args:
         recording: What `record` wrote.
         count: How many components.
-        agent: Whose `hidden` units. Steps at which it is not alive are left out.
+        agent: Whose `hidden` units. Steps at which it is dead or waits for its turn are left out.
 
     Returns:
         `trajectories` with axes `episode time component`, each component's `explained_variance`, and its `loadings`.
@@ -143,7 +145,7 @@ def event_average(recording: str | Path, event: str = "reward", window: int = 10
         recording: What `record` wrote.
         event: The variable.
         window: Steps before and after.
-        agent: Whose `hidden` units. Steps at which it is not alive are left out.
+        agent: Whose `hidden` units. Steps at which it is dead or waits for its turn are left out.
 
     Returns:
         The `lags`, the `mean` with axes `lag unit`, and the `counts` of events at each lag.
@@ -171,7 +173,7 @@ def tuning(recording: str | Path, variable: str, bins: int = 8, *, agent: int = 
         recording: What `record` wrote.
         variable: Its name in the recording. `NAME[i]` or `NAME[i,j]` picks a component, by default the first.
         bins: How many equally filled levels a continuous variable is cut into.
-        agent: Whose `hidden` units. Steps at which it is not alive are left out.
+        agent: Whose `hidden` units. Steps at which it is dead or waits for its turn are left out.
 
     Returns:
         The `levels`, the `mean` with axes `level unit`, and each unit's `selectivity`: the share of its variance
@@ -204,7 +206,7 @@ def decode(recording: str | Path, variable: str, *, agent: int = 0) -> Decoding:
     Args:
         recording: What `record` wrote.
         variable: Its name in the recording. `NAME[i]` or `NAME[i,j]` picks a component, by default the first.
-        agent: Whose `hidden` units. Steps at which it is not alive are left out.
+        agent: Whose `hidden` units. Steps at which it is dead or waits for its turn are left out.
 
     Returns:
         The `times` that ten episodes reached, and at each the `score`, the `shuffled` score and the units' `weights`.

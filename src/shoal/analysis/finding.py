@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shoal.contracts.types import EnvSpec
-from shoal.storage.run import SWEEP_FILE, RunFolder
+from shoal.storage.run import OPPONENTS, SWEEP_FILE, RunFolder
 from shoal.storage.sweeps import RETRAINED
 from shoal.support.errors import UsageError
 
@@ -82,11 +82,11 @@ def _candidates(root: Path, notes: list[str]) -> Iterator[Path]:
         notes += [f"{entry} is a broken link, and is left out." for entry in broken if entry.is_symlink()]
         if any(entry.name in _SIGNS_OF_A_RUN for entry in entries):
             yield path
-            inner = [entry for entry in inner if entry.name != "checkpoints"]
+            inner = [entry for entry in inner if entry.name not in ("checkpoints", OPPONENTS)]
         if any(entry.name == SWEEP_FILE for entry in entries):
             retrained = [entry for entry in inner if entry.name.startswith(RETRAINED)]
             notes += [f"{entry} is no trial of its sweep, and is left out unless it is named." for entry in retrained]
-            inner = [entry for entry in inner if entry not in retrained]
+            inner = [entry for entry in inner if entry not in retrained and entry.name != OPPONENTS]
         waiting += reversed(inner)
 
 

@@ -14,6 +14,11 @@ def borrow(folder: RunFolder, checkpoint: str, spec: EnvSpec, shapes: Weights) -
     step, _, arrays = selection.read_policy(folder.path, checkpoint, None)
     theirs = {name.partition(".")[0] for name in arrays}
     shared = {name: part for name, part in shapes.items() if name in theirs}
+    if not shared:
+        raise UsageError(
+            f"init.run={folder.path} has weights for {', '.join(sorted(theirs))}, but this run needs "
+            f"{', '.join(shapes)}. Use the same teams and selfplay.shared."
+        )
     if ("statistics" in shapes) != ("statistics" in theirs):
         wanted = str("statistics" in theirs).lower()
         raise UsageError(f"{folder.path} was trained with algo.normalise_observations={wanted}. Use the same here.")

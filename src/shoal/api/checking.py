@@ -11,6 +11,7 @@ from shoal.api.random_play import Budget, Outcome, RandomPlay
 from shoal.contracts import spaces
 from shoal.contracts.types import Behaviour, Carry, EnvSpec, TimeStep
 from shoal.envs.python_env import PythonEnv
+from shoal.settings import rosters
 from shoal.support.errors import TrainingError, UsageError
 from shoal.training import cache, collector
 from shoal.training.audit import Audit
@@ -62,6 +63,8 @@ def check(name: str, settings: dict[str, Any]) -> list[str]:
         if warnings
         else f"{name} is a sound {kind} environment.",
         f"Agents: {spec.num_agents}. Observation: {shapes}. Action: {spec.action}. Time limit: {spec.time_limit}.",
+        *([f"Teams: {', '.join(f'{name} {list(own)}' for name, own in spec.teams.items())}."] if spec.teams else []),
+        *(["The agents take turns."] if spec.turns else []),
         f"Random play earned {np.mean(outcome.returns[played]):.4g} in "
         f"{np.mean(outcome.lengths[played]):.4g} steps on average.",
         *warnings,
@@ -72,6 +75,7 @@ def check(name: str, settings: dict[str, Any]) -> list[str]:
 def _play(name: str, settings: dict[str, Any]) -> tuple[Any, Outcome, Audit, list[str]]:
     warnings: list[str] = []
     with contextlib.closing(make_env(name, settings)) as env:
+        rosters.check_members(env.spec.teams or {}, env.spec.num_agents)
         play = RandomPlay(Audit(env.spec, False, env.limit_is_default, warnings.append), BUDGET)
         if isinstance(env, PythonEnv):
             try:

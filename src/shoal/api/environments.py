@@ -1,5 +1,6 @@
 """Making environments, and the collector that suits each."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,17 +11,17 @@ from shoal.envs.pool import InProcess, Workers
 from shoal.envs.python_env import PythonEnv
 from shoal.envs.recipes import recipe
 from shoal.envs.registry import Source
+from shoal.envs.rivals import Teams
 from shoal.settings import schema, syntax
 from shoal.settings.sections import Config, EnvSettings
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import UsageError
+from shoal.teams.team import difference
 from shoal.training.audit import Audit
 from shoal.training.collector import Collector
 from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.host_collector import HostCollector
-
-_MUST_MATCH = ("num_agents", "observation", "action")
 
 
 def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
@@ -55,15 +56,14 @@ def check_fit(trained: EnvSpec, offered: EnvSpec, name: str, own_units: bool = F
 
     With `own_units`, its actions must also be numbered and nested as the stored spec says, since `load` goes by that.
     """
-    parts = {field: (getattr(trained, field), getattr(offered, field)) for field in _MUST_MATCH}
-    if own_units and trained.layout and offered.layout:
-        parts["action space"] = trained.layout.actions, offered.layout.actions
-    for part, (then, now) in parts.items():
-        if then != now:
-            raise UsageError(
-                f"{name} does not fit this policy: its {part} is {now}, but the policy was trained with {then}. "
-                "Use the environment as it was, or train a new run."
-            )
+    reason = difference(trained, offered)
+    if not reason and own_units and trained.layout and offered.layout:
+        then, now = trained.layout.actions, offered.layout.actions
+        reason = f"its action space is {now}, but the policy was trained with {then}" if then != now else None
+    if reason:
+        raise UsageError(
+            f"{name} does not fit this policy: {reason}. Use the environment as it was, or train a new run."
+        )
 
 
 def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> Collector:
@@ -79,9 +79,9 @@ def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> C
     )
 
 
-def start_audit(env: Any, source: Source, config: Config) -> RandomPlay:
+def start_audit(env: Any, source: Source, config: Config, teams: Teams) -> RandomPlay:
     """Tries a Python environment, which it then closes. A JAX one is left to the caller, who has the weights."""
-    audit = Audit(env.spec, config.algo.normalise_observations, env.limit_is_default)
+    audit = Audit(dataclasses.replace(env.spec, teams=teams), config.algo.normalise_observations, env.limit_is_default)
     play = RandomPlay(audit, BRIEF, checks_masks=config.conventions > 1)
     if isinstance(env, PythonEnv):
         play.in_python(env, recipe(source, config.env.model_dump(), config.conventions), config.eval.info)

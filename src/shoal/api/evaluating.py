@@ -7,16 +7,19 @@ from typing import Any
 
 from shoal.api import requests, suitability
 from shoal.api.environments import check_fit, collector_for, name_of, start_audit
-from shoal.api.loading import load
+from shoal.api.loading import with_players
 from shoal.api.probing import Units, silence_mask
+from shoal.api.trained import Trained
 from shoal.api.trust import require_trust
 from shoal.envs import registry
 from shoal.envs.registry import Source
-from shoal.settings import completing, syntax
+from shoal.settings import completing, rosters, syntax
 from shoal.storage.run import RunFolder
+from shoal.support import imports
 from shoal.support.errors import UsageError
+from shoal.teams import building
 from shoal.training import cache, compiling, keys
-from shoal.training.evaluation import Evaluator, as_json
+from shoal.training.evaluation import Evaluator, as_json, team_score
 
 _MAY_CHANGE = ("eval.greedy", "eval.episodes", "eval.info", "non_finite", "workers")
 
@@ -37,11 +40,14 @@ class Trial:
         trust: bool = False,
     ) -> None:
         cache.enable_cache()
-        self.loaded = load(run, checkpoint, policy, trust=trust)
-        self.algorithm = self.loaded._algorithm
-        saved, changes = RunFolder(run).settings(), syntax.flatten(settings or {})
-        for key in syntax.without(changes, "env", *_MAY_CHANGE):
-            raise UsageError(f"{key} cannot change once a policy is trained. Only env.*, {', '.join(_MAY_CHANGE)} can.")
+        imports.forget_edited()
+        trained, changes = Trained.read(RunFolder(run), checkpoint, policy, trust), syntax.flatten(settings or {})
+        players = {key: requests.storable(key, value) for key, value in changes.items() if rosters.names_player(key)}
+        for key in syntax.without(changes, "env", *_MAY_CHANGE, *players):
+            may = ", ".join(["env.*", *_MAY_CHANGE, "teams.NAME.policy", "eval.opponent"])
+            raise UsageError(f"{key} cannot change once a policy is trained. Only {may} can.")
+        self.loaded = with_players(RunFolder(run), trained, players, trust)
+        self.algorithm, saved, changes = self.loaded._algorithm, dict(trained.settings), changes | players
         if env is None:
             require_trust({"environment": saved["environment"]}, Path(run), trust)
             if "env.time_limit" not in RunFolder(run).description["given"]:
@@ -61,12 +67,13 @@ class Trial:
             check_fit(self.loaded.spec, self.env.spec, self.config.environment)
             completing.refuse_unused(changes, suitability.unused_by(self.env))
             suitability.check_info(self.config, self.env)
-            self._audit = start_audit(self.env, self.source, self.config).audit
-            self.collector = collector_for(self.env, self.source, self.config, self.algorithm.policy)
+            self._audit = start_audit(self.env, self.source, self.config, self.loaded.spec.teams).audit
+            self.collector = collector_for(self.env, self.source, self.config, self.loaded._policy)
             stack.callback(self.collector.close)
             self._open = stack.pop_all()
 
     def evaluator(self, **options: Any) -> Evaluator:
+        options["scoring"] = building.scoring(self.algorithm)
         return Evaluator.of(self.collector, self.config, self.algorithm.rollout, self._audit, **options)
 
     def close(self) -> None:
@@ -89,7 +96,8 @@ def evaluate(
 
     Args:
         run: Its folder.
-        settings: `env.*`, `eval.greedy`, `eval.info`, `non_finite` and `workers`.
+        settings: `env.*`, `eval.greedy`, `eval.info`, `non_finite` and `workers`. With teams, also
+            `teams.NAME.policy` and `eval.opponent`.
         checkpoint: `last`, `best` or a step.
         policy: Which of the run's policies, if it has several. By default, the one that earned the logged score.
         env: Another environment with the same spaces, as an id or a factory.
@@ -100,7 +108,7 @@ def evaluate(
 
     Returns:
         `step`, the mean `return` and `length`, each episode's `returns` and `lengths`, and the mean of each of the
-        environment's own metrics and of `eval.info`.
+        environment's own metrics and of `eval.info`. With teams, `team_returns` has each one's mean.
 
     Example:
         >>> len(shoal.evaluate(run, episodes=5)["returns"])
@@ -112,9 +120,12 @@ def evaluate(
     with contextlib.closing(trial):
         evaluator = trial.evaluator(silence=silence_mask(trial.loaded, silence))
         scores = evaluator.scores(trial.loaded.params, trial.seeds)
+    means = evaluator.means(scores)
+    teams = {name: means.pop(team_score(name)) for name in trial.loaded.spec.teams or ()}
     return {
         "step": trial.loaded.step,
-        **evaluator.means(scores),
+        **means,
+        **({"team_returns": teams} if teams else {}),
         "returns": list(map(as_json, scores["return"])),
         "lengths": scores["length"].astype(int).tolist(),
     }

@@ -11,6 +11,7 @@ import jax
 from shoal.analysis import curves
 from shoal.api import borrowing, planning, suitability
 from shoal.api.environments import check_fit, collector_for, start_audit
+from shoal.api.opponents import Opponents
 from shoal.api.random_play import RandomPlay
 from shoal.api.requests import Request
 from shoal.api.runs import Run
@@ -19,12 +20,13 @@ from shoal.contracts.types import Weights
 from shoal.envs.registry import Source
 from shoal.networks import images
 from shoal.networks.architecture import Architecture
-from shoal.settings import schedules, syntax
+from shoal.settings import rosters, schedules, syntax
 from shoal.storage import loggers
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import TooLarge
+from shoal.teams import building
 from shoal.training import cache, cluster, cohorts, compiled_collector, compiling, contract, memory, snapshot
 from shoal.training.collector import Collector
 from shoal.training.compiled_collector import CompiledCollector
@@ -40,7 +42,12 @@ class Job:
     """Making one checks everything that can be checked, and writes nothing. Close it afterwards."""
 
     def __init__(
-        self, request: Request, saved: Mapping[str, Any] = {}, factory: Source | None = None, company: bool = False
+        self,
+        request: Request,
+        saved: Mapping[str, Any] = {},
+        factory: Source | None = None,
+        company: bool = False,
+        opponents: Opponents | None = None,
     ) -> None:
         """A resumed run has the settings `saved`. In `company`, runs that differ only in numbers train together."""
         loggers.check(request.config.log)
@@ -48,7 +55,7 @@ class Job:
         cache.enable_cache()
         self._given, self._source = request.given, factory or request.config.environment
         self._parent = request.config.init.run and RunFolder(request.config.init.run)
-        self.stop = StopRequest()
+        self.stop, self._opponents = StopRequest(), opponents or Opponents()
         self._staged = Staged(request, self._source)
         self._env = self._staged.plain
         self._circumstances = available, saved, jax.process_count(), company or request.config.num_seeds > 1
@@ -56,8 +63,8 @@ class Job:
             self.plan = self.plan_for(request)
             self._algorithm, self.config = self.plan.algorithm, self.plan.algorithm.config
             suitability.check_changeable(self._algorithm, schedules.of_section(self.config.schedule, "algo"))
-            self._collector = collector_for(self._env, self._source, self.config, self._algorithm.policy)
-            self._stages = self._stage_collectors() or {0: self._collector}
+            self._collector = collector_for(self._env, self._source, self.config, building.shown(self._algorithm))
+            self._stages = self._stage_collectors() or {0: self._training_collector()}
         except BaseException:
             self._env.close()
             raise
@@ -66,7 +73,12 @@ class Job:
 
     def plan_for(self, request: Request) -> planning.Plan:
         """Of any run that differs from the first only in what reaches the program as data."""
-        return planning.plan(request, self._staged, *self._circumstances)
+        return planning.plan(request, self._staged, *self._circumstances, self._opponents)
+
+    def _training_collector(self) -> Collector:
+        if self._algorithm.policy is building.shown(self._algorithm):
+            return self._collector
+        return collector_for(self._env, self._source, self.config, self._algorithm.policy)
 
     def _stage_collectors(self) -> dict[int, Collector]:
         collectors = {}
@@ -93,9 +105,11 @@ class Job:
 
     def notices(self) -> Iterator[str]:
         yield from images.notices(Architecture.of(self.config), self._env.spec.observation)
-        yield from contract.misspelt_methods(type(self._algorithm))
+        kind = type(building.learner(self._algorithm))
+        yield from [rosters.describe(self.config)] if self._algorithm.spec.teams else ()
+        yield from contract.misspelt_methods(kind)
         yield from schedules.notices(self.config.schedule, self._given, self.config.steps)
-        if self.config.algo.applies_to(type(self._algorithm)):
+        if self.config.algo.applies_to(kind):
             yield from self.config.algo.notices(self.config)
 
     @cached_property
@@ -104,13 +118,20 @@ class Job:
 
     @cached_property
     def _random_play(self) -> RandomPlay:
-        return start_audit(self._env, self._source, self.config)
+        return start_audit(self._env, self._source, self.config, self._algorithm.spec.teams)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
         # Several processes can stop only where they agree to, which is between chunks.
         poll = self.stop.check if jax.process_count() == 1 else lambda: None
-        return Evaluator.of(self._collector, self.config, self._algorithm.rollout, self._random_play.audit, poll=poll)
+        return Evaluator.of(
+            self._collector,
+            self.config,
+            self._algorithm.rollout,
+            self._random_play.audit,
+            poll=poll,
+            scoring=building.scoring(self._algorithm),
+        )
 
     @contextlib.contextmanager
     def holding(self, runs: Sequence[Run]) -> Iterator[None]:

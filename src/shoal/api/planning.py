@@ -1,19 +1,23 @@
 """From a request and its environment to an algorithm that is ready to train, and the devices that it will use."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shoal.api import requests, suitability
+from shoal.api.opponents import Opponents
 from shoal.api.staging import Staged
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Steps
+from shoal.contracts.types import EnvSpec, Steps
 from shoal.envs.python_env import PythonEnv
 from shoal.envs.registry import Source
-from shoal.settings import completing, schema
+from shoal.settings import completing, rosters, schema
+from shoal.settings.sections import Config
+from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
-from shoal.training import contract
+from shoal.teams import building
 from shoal.training.placement import Placement
 
 
@@ -25,6 +29,7 @@ class Plan:
     devices: int
     settings: dict[str, Any]
     """Every one that applies, as a definite value: what the run folder stores."""
+    opponents: Opponents
 
 
 def make_algorithm(algorithm: str | type, env: Source, settings: Mapping[str, Any] | None = None) -> Any:
@@ -56,6 +61,7 @@ def plan(
     saved: Mapping[str, Any] = {},
     processes: int = 1,
     company: bool = False,
+    opponents: Opponents | None = None,
 ) -> Plan:
     """`available` devices can be used, a resumed run has the settings `saved`, and `processes` train together.
 
@@ -63,12 +69,19 @@ def plan(
     """
     config, env, spec = request.config, staged.plain, staged.spec
     suitability.check_actions(request, spec)
+    spec = dataclasses.replace(spec, turns=suitability.takes_turns(request, env))
     suitability.check_greedy(request)
     suitability.check_info(config, env)
     if config.episodes and "steps" not in request.given:
         config = schema.updated(config, {"steps": config.episodes * spec.time_limit})
+    config, spec = _with_teams(config, spec, env)
+    opponents = opponents or Opponents()
+
+    def build(config: Config) -> Algorithm:
+        return building.build(request.kind, config, spec, opponents)
+
     # Its rollout decides the devices, and its own methods may derive settings, so a draft comes first.
-    draft = contract.build(request.kind, config, spec)
+    draft = build(config)
     unused = _unused(draft, env)
     # What a run has stored stays, even if a later release knows that it has no effect.
     completing.refuse_unused({key: value for key, value in request.given.items() if key not in saved}, unused)
@@ -83,10 +96,10 @@ def plan(
     }
     config = schema.updated(config, draft.derived() | found | completing.open_values(config, spec.metrics))
     config = config.model_copy(update={"schedule": config.schedule | staged.derived()})
-    algorithm = contract.build(request.kind, config, spec)
+    algorithm = build(config)
     algorithm.check()
     for later in schema.along_schedules(config):
-        contract.build(request.kind, later, spec).check()
+        build(later).check()
     stored = schema.flat(config) | {
         "devices": Placement.spread(config.num_seeds, devices).devices if vectorised else devices
     }
@@ -95,12 +108,27 @@ def plan(
         vectorised,
         devices,
         {key: stored[key] for key in stored if key in saved or not completing.reason_unused(key, unused)},
+        opponents,
     )
+
+
+def _with_teams(config: Config, spec: EnvSpec, env: Any) -> tuple[Config, EnvSpec]:
+    """Both with every team listed. A spec with only one team lists none."""
+    declared = spec.teams
+    if declared and config.init.run and not config.teams:  # Weights of all the agents as one team fit only that.
+        parent = RunFolder(config.init.run).spec()
+        declared = declared if parent.teams else {"all": tuple(range(spec.num_agents))}
+    teams = rosters.settle(config, declared, spec.num_agents)
+    config = schema.updated(config, {f"teams.{name}.agents": agents for name, agents in teams.items()})
+    rosters.check_players(config)
+    config = schema.updated(config, rosters.open_values(config, getattr(env.inner, "self_play", False)))
+    return config, dataclasses.replace(spec, teams=teams if len(teams) > 1 else None)
 
 
 def _unused(algorithm: Algorithm, env: Any) -> dict[str, str]:
     config = algorithm.config
-    unused = completing.unused_keys(config, env.spec.num_agents) | suitability.unused_by(env) | algorithm.unused()
+    unused = {} if algorithm.spec.teams else completing.unused_keys(config, env.spec.num_agents)
+    unused |= rosters.unused_keys(config) | suitability.unused_by(env) | algorithm.unused()
     if not algorithm.replays:
         unused["checkpoint.replay"] = f"{config.algorithm} has no replay (its `replays` is false)"
     if isinstance(algorithm.rollout, Steps):

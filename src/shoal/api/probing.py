@@ -11,9 +11,11 @@ from shoal.api.loading import LoadedPolicy
 from shoal.contracts import spaces
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import Carry, Control, Critic, TimeStep, Transition, Tree
-from shoal.networks.policies import NetworkPolicy
+from shoal.networks.policies import NetworkPolicy, captured_layers
 from shoal.ops import trees
 from shoal.support.errors import UsageError, unknown
+from shoal.teams.lineup import SEATING, Lineup
+from shoal.teams.match import Match
 from shoal.training import keys
 from shoal.training.collector import blank_timestep
 from shoal.training.compiling import Program
@@ -33,6 +35,8 @@ def silence_mask(loaded: LoadedPolicy, units: Units) -> np.ndarray | None:
     if "hidden" not in extras:
         raise UsageError("This policy reports no `hidden` units, so none can be silenced.")
     count = extras["hidden"].shape[-1]
+    if isinstance(loaded._policy, Lineup):  # A frozen opponent's units are recorded too, but never silenced.
+        count = max(loaded._policy.own_units(loaded.params).values())
     mask = np.zeros(count, bool)
     for part in units.split(",") if isinstance(units, str) else map(str, units):
         match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", f"0-{count - 1}" if part == "all" else part)
@@ -48,7 +52,7 @@ class Probe:
     """Its methods take one episode's steps, with time leading."""
 
     def __init__(self, loaded: LoadedPolicy, silence: np.ndarray | None, layers: Sequence[str]) -> None:
-        self._loaded, self._policy, self._silence, self._layers = loaded, loaded._algorithm.policy, silence, layers
+        self._loaded, self._policy, self._silence, self._layers = loaded, loaded._policy, silence, layers
         self._algorithm, self._weights = loaded._algorithm, jax.device_put(loaded.params)
         self._critic: Any = getattr(loaded._algorithm, "critic", None)
         self._programs: dict[Any, Program] = {}
@@ -83,7 +87,8 @@ class Probe:
 
         Pieces bound the memory that a network's layers take. They are padded, so that few programs are compiled.
         """
-        steps = Transition(steps.before._replace(info=None), steps.first, steps.carry, steps.action, {}, None)  # type: ignore[arg-type]
+        extras = {SEATING: steps.extras[SEATING]} if SEATING in steps.extras else {}
+        steps = Transition(steps.before._replace(info=None), steps.first, steps.carry, steps.action, extras, None)  # type: ignore[arg-type]
         length = len(steps.first)
         size = max(1, min(_LONGEST_PIECE, _MOST_PIECE_BYTES * length // trees.size_in_bytes(steps)))
         while whole and size < length:
@@ -100,13 +105,13 @@ class Probe:
                 result[start : start + size] = np.asarray(leaf)[: length - start]
         return results
 
-    def _capture(self, weights: Tree, carry: Carry, timestep: TimeStep) -> dict[str, Any]:
-        if not isinstance(self._policy, NetworkPolicy):
-            return {}
-        return self._policy.perceive(weights, carry, timestep, self._silence, capture=True).layers
+    def _capture(self, weights: Tree, carry: Carry, timestep: TimeStep, seating: Any = -1) -> dict[str, Any]:
+        if isinstance(self._algorithm, Match):
+            return self._algorithm.layers(weights, carry, timestep, self._silence, seating)
+        return captured_layers(self._policy, weights, carry, timestep, self._silence)
 
     def _read_layers(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:
-        layers = jax.vmap(self._capture, (None, 0, 0))(weights, steps.carry, steps.before)
+        layers = jax.vmap(self._capture, (None, 0, 0, 0))(weights, steps.carry, steps.before, steps.extras.get(SEATING))
         return carry, {name: layers[name] for name in self._layers}
 
     def _value(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:

@@ -102,6 +102,7 @@ class RandomPlay:
         running, so_far = outcome.running[slots], outcome.lengths[slots]
         broken = ~collector.finite(collector.from_environment(steps), steps.first.shape, np)
         real = collector.in_episode(running, steps.after.done | broken)
+        collector.check_scripts(steps, real)
         stuck = collector.stuck(steps.before) & real[..., None]
         if self.checks_masks and stuck.any():
             row, slot, agent = np.argwhere(stuck)[0]
@@ -190,7 +191,8 @@ class _Clock:
 
 
 def _without_policy(steps: Transition) -> Transition:
-    return Transition(steps.before._replace(info=None), steps.first, {}, None, {}, steps.after._replace(info=None))
+    before, after = (each._replace(info=None) for each in (steps.before, steps.after))
+    return Transition(before, steps.first, {}, None, {collector.ILLEGAL: collector.illegal(steps)}, after)
 
 
 def _moment(time: int) -> str:

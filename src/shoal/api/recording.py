@@ -23,7 +23,9 @@ from shoal.storage import ragged
 from shoal.storage.recording import Episode, RecordingWriter, Variable
 from shoal.storage.run import RunFolder
 from shoal.support.errors import TrainingError, UsageError, describe
+from shoal.teams.lineup import SEATING
 from shoal.training import cache
+from shoal.training.collector import ILLEGAL
 from shoal.training.evaluation import Played
 from shoal.training.signals import StopRequest
 
@@ -40,7 +42,7 @@ _ACTIVITY = (
     "layer",
     "chosen_action",
 )
-_INTERNAL = ("sample", "log_prob", "seconds")
+_INTERNAL = ("sample", "log_prob", "seconds", ILLEGAL, SEATING)
 
 
 def record(
@@ -120,6 +122,7 @@ def record(
             "policy": loaded.name,
             "silenced": "" if mask is None else ",".join(map(str, np.flatnonzero(mask))),
             "open_loop": int(replay is not None),
+            **({"teams": json.dumps(loaded.spec.teams)} if loaded.spec.teams else {}),
         }
         _write(target, attributes, source, stop)
     return Path(out) if Path(out).absolute() == given else target
@@ -178,6 +181,7 @@ def _played(trial: Trial, probe: Probe, mask: np.ndarray | None, observer: Any, 
                     "reward": steps.after.reward,
                     "alive": before.alive,
                     "action_mask": before.action_mask,
+                    "acting": before.acting,
                 },
                 "",
                 _EACH_AGENT,

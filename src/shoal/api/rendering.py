@@ -23,8 +23,10 @@ from shoal.training import keys
 
 def render(run: str, out: Path, silence: Units = None, **options: Any) -> float:
     """Draws the first episode that `eval` would play, and returns its return."""
-    out = outputs.check_new(out, ".gif")
+    outputs.check_new(out)
+    out = out.absolute()
     with contextlib.closing(Trial(run, **options)) as trial, contextlib.redirect_stdout(sys.stderr):
+        out = outputs.check_new(out, getattr(trial.env.inner, "drawn_as", ".gif"))
         if options.get("episodes") not in (None, 1):
             raise UsageError("render draws one episode. Choose which with --seed, and leave out --episodes.")
         episode = next(

@@ -48,7 +48,7 @@ class Run:
             self.journals = [
                 Journal(RunFolder(self.folder.path / f"seed-{each.seed}"), each, listener) for each in configs
             ]
-        self._written = False
+        self._written, self._opponents = False, plan.opponents
 
     def pending(self) -> list[Journal]:
         return [journal for journal in self.journals if not is_complete(journal.folder, self.config)]
@@ -81,6 +81,7 @@ class Run:
                 folder.write_settings(settings)
             else:
                 folder.create(settings, self._spec, self._provenance())
+            self._opponents.keep(self.config, folder.path)
         self._written = True
 
     def _provenance(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from shoal.settings import schedules, schema, syntax
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 
-_SPACES = ("num_agents", "observation", "action", "global_state")
+_SPACES = ("num_agents", "observation", "action", "global_state", "teams", "turns")
 
 
 class Stage(NamedTuple):

@@ -93,6 +93,7 @@ def as_steps(episode: Episode, spec: EnvSpec) -> Transition:
         optional("alive", np.ones(agents, bool)),
         optional("action_mask", spec.full_mask),
         _find(episode, "global_state", spec.global_state, ()),
+        acting=optional("acting", np.ones(agents, bool)) if spec.turns else None,
     )
     action = optional(
         "action",

@@ -11,6 +11,7 @@ from shoal.envs.python_env import PythonEnv
 from shoal.settings import catalogue
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError, unknown
+from shoal.teams import building
 from shoal.training import tracing
 
 _SCORE_NAMES = ("step", "policy", "episodes", "return", "returns", "length", "lengths", "dropped_episodes")
@@ -42,6 +43,17 @@ def check_actions(request: Request, spec: EnvSpec) -> None:
         )
 
 
+def takes_turns(request: Request, env: Any) -> bool:
+    """Whether the algorithm is to treat the environment as a game of turns."""
+    if env.spec.turns and not request.kind.takes_turns and not getattr(env.inner, "waits_by_acting", False):
+        suited = [name for name in catalogue.presets() if algorithm_class(name).takes_turns]
+        raise UsageError(
+            f"{request.config.algorithm} cannot learn {request.config.environment}, whose agents take turns (its "
+            f"`takes_turns` is false). These algorithms can: {', '.join(suited)}."
+        )
+    return env.spec.turns and request.kind.takes_turns
+
+
 def unused_by(env: Any) -> dict[str, str]:
     return {} if isinstance(env, PythonEnv) else {"workers": "this is a JAX environment"}
 
@@ -50,6 +62,7 @@ def check_changeable(algorithm: Algorithm, keys: Collection[str]) -> None:
     """Refuses an `algo.*` key whose value could change during a run without any effect."""
     if not keys:
         return
+    algorithm = building.learner(algorithm)
     uses = tracing.uses(algorithm)
     for key in keys:
         if key.removeprefix("algo.") in uses.compiled_in:

@@ -8,6 +8,7 @@ from typing import Any
 
 from shoal.api import requests, results
 from shoal.api.job import Job
+from shoal.api.opponents import Opponents
 from shoal.api.results import MAY_CHANGE, Result
 from shoal.api.runs import Run, is_complete
 from shoal.api.trust import require_trust
@@ -47,7 +48,7 @@ def train(
         out: The run folder. By default, a new one under `runs/`.
         resume: The same call starts the run, continues it, or finds it complete.
         on_metrics: Is given each line of metrics, with its `seed`.
-        trust: Import the code that `config` names, if that is in a run folder.
+        trust: Import the code that `config` names, if that is in a run folder, and the code of frozen opponents.
         coordinator: `HOST:PORT` of process 0, to join several processes into one run.
         num_processes: How many there are.
         process_id: Which this is.
@@ -75,7 +76,8 @@ def train(
     path = Path(out) if out is not None else results.new_path(request.config.algorithm, request.config.environment)
     folder = RunFolder(path)
     saved = folder.settings() if continuing else {}
-    with contextlib.closing(Job(request, saved, env if callable(env) else None)) as job:
+    opponents = Opponents(trust, folder.path if continuing else None)
+    with contextlib.closing(Job(request, saved, env if callable(env) else None, opponents=opponents)) as job:
         if continuing:
             job.check_continuation(folder)
             _refuse_changes(folder, job.plan.settings)
@@ -129,7 +131,8 @@ def resume(
     moved = {"environment": env} if isinstance(env, str) else {}
     request = requests.request(syntax.without(saved, "devices") | changes | moved, tune=False)
     if not _says_complete(folder, request.config):
-        with contextlib.closing(Job(request, saved, env if callable(env) else None)) as job:
+        opponents = Opponents(trust, folder.path)
+        with contextlib.closing(Job(request, saved, env if callable(env) else None, opponents=opponents)) as job:
             job.check_continuation(folder)
             _carry_out(job, Run(job.plan, request.given, folder.path, True, on_metrics))
     return results.read(folder, Path(run))
@@ -140,7 +143,7 @@ def explain(
 ) -> str:
     """The settings that `train` would use, as a settings file with comments."""
     request = requests.request(requests.gather(algorithm, env, settings, config, trust))
-    with contextlib.closing(Job(request)) as job:
+    with contextlib.closing(Job(request, opponents=Opponents(trust))) as job:
         return schema.explain(job.plan.settings, request.kind.Settings)
 
 

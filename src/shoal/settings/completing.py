@@ -39,9 +39,10 @@ def open_values(config: Config, env_metrics: tuple[str, ...]) -> dict[str, Any]:
         remedy = f"Choose from {', '.join(metrics)}, or for a key of the info add eval.info=[{config.eval.metric}]."
         raise unknown("eval.metric", config.eval.metric, metrics, remedy)
     every, absolute = config.eval.every or max(1, config.steps // 10), config.eval.absolute_episodes
+    by_wins = "win_rate" in metrics and len(config.teams) < 2  # Else they may be any team's.
     return {
         "eval.every": every,
-        "eval.metric": config.eval.metric or ("win_rate" if "win_rate" in metrics else "return"),
+        "eval.metric": config.eval.metric or ("win_rate" if by_wins else "return"),
         "eval.absolute_episodes": 10 * config.eval.episodes if absolute is None else absolute,
         "checkpoint.every": config.checkpoint.every or every,
     }

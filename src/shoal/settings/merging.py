@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from shoal.settings import catalogue, schema
+from shoal.settings import catalogue, rosters, schema
 from shoal.settings.algo import AlgoSettings
 from shoal.settings.fields import NamesCode
 from shoal.settings.sections import Config
@@ -21,10 +21,15 @@ def references(settings: dict[str, Any]) -> dict[str, str]:
     declared = {
         key for key, field in schema.fields(AlgoSettings) if any(isinstance(each, NamesCode) for each in field.metadata)
     }
+
+    def may(key: str) -> bool:
+        own = rosters.split(key)[1] if key.startswith("teams.") else key
+        return own in declared or own.startswith("algo.") or rosters.names_player(key)
+
     return {
         key: value
         for key, value in settings.items()
-        if (key in declared or key.startswith("algo.")) and isinstance(value, str) and imports.is_reference(value)
+        if may(key) and isinstance(value, str) and imports.is_reference(value)
     }
 
 

@@ -7,10 +7,10 @@ from typing import Any, get_args
 import pydantic
 from pydantic.fields import FieldInfo
 
-from shoal.settings import schedules, syntax
+from shoal.settings import rosters, schedules, syntax
 from shoal.settings.algo import AlgoSettings
 from shoal.settings.fields import Section
-from shoal.settings.sections import Config, EnvSettings
+from shoal.settings.sections import Config, EnvSettings, TeamSettings
 from shoal.support.errors import UsageError, unknown
 
 
@@ -29,6 +29,10 @@ def validate(flat: dict[str, Any], algo: type[AlgoSettings]) -> Config:
     if flat.get("schedule") is not None:
         raise UsageError("'schedule' is a group of settings, not one. Write schedule.KEY=[[STEP,VALUE],...].")
     flat = syntax.without(flat, "schedule") | _first_values(moving, algo)
+    of_teams = [key for key in flat if key.partition(".")[0] == "teams"]
+    for key in of_teams:
+        rosters.check_key(key, known)
+    known += of_teams
     for key, value in flat.items():
         is_group = any(name.startswith(f"{key}.") for name in known)
         if is_group and value is not None:
@@ -89,6 +93,9 @@ def updated(section: Any, changes: dict[str, Any], prefix: str = "") -> Any:
     """A `Config`, or a section of one, with other values for some dotted keys."""
     values = dict(section)
     for name, change in syntax.nest(changes).items():
+        if name == "teams":
+            earlier = {team: own.model_dump() for team, own in values[name].items()}
+            change = syntax.nest(syntax.flatten(earlier) | syntax.flatten(change))
         inner = isinstance(values.get(name), Section)
         values[name] = updated(values[name], change, f"{name}.") if inner else change
     return checked(type(section), values, prefix)
@@ -121,6 +128,8 @@ def explain(settings: dict[str, Any], algo: type[AlgoSettings]) -> str:
     """A settings file, with each setting's meaning as a comment."""
     meanings = {key: " ".join((field.description or "").split()) for key, field in fields(algo)}
     meanings |= {key: "Each [STEP,VALUE] of that setting." for key in settings if key.startswith("schedule.")}
+    of_a_team = meanings | {name: field.description or "" for name, field in TeamSettings.model_fields.items()}
+    meanings |= {key: of_a_team[rosters.split(key)[1]] for key in settings if key.startswith("teams.")}
     return "\n".join(
         f"{f'{key}: {syntax.show(value)}':<38} # {meanings.get(key, 'Passed to the environment.')}"
         for key, value in settings.items()

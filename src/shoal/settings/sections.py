@@ -44,6 +44,25 @@ class EnvSettings(Section):
     """Give every agent the sum of the agents' rewards. Default: on for `lbf/`, otherwise off."""
 
 
+class TeamSettings(Section):
+    agents: tuple[Whole, ...] | None = None
+    """The indices of its agents. If any team gives them, the environment's own teams are set aside."""
+    policy: str = "learn"
+    """`learn`, `random`, a run folder, or `file.py:name` of a JAX function `(observation, mask, key) -> action`."""
+    algo: dict[str, Any] = {}
+    net: dict[str, Any] = {}
+    critic: dict[str, Any] = {}
+
+
+class SelfPlaySettings(Section):
+    shared: bool | None = None
+    """One policy plays every team that learns. Default: on for `pgx/`, otherwise off."""
+    pool: Annotated[Whole, Field(le=1024)] = 0
+    """How many past versions of the learners are kept. Half of the games are against one of them."""
+    every: StepCount | None = None
+    """Steps between versions that join the pool. Default: the run's first budget over `selfplay.pool`."""
+
+
 class EvalSettings(Section):
     every: StepCount | None = None
     """Steps between evaluations. Default: a tenth of the run's first budget."""
@@ -51,10 +70,12 @@ class EvalSettings(Section):
     """Episodes in each evaluation. They are the same ones every time."""
     greedy: bool = True
     """Take the most likely action rather than a sample."""
+    opponent: str = "random"
+    """Who plays the other learning teams while one is evaluated: `random`, a run folder, or `file.py:name`."""
     info: tuple[str, ...] = ()
     """Keys of the environment's info, such as `is_success`. Each one's last value is logged as `eval/KEY`."""
     metric: str | None = None
-    """What picks the best policy, such as a key of `eval.info`. Default: `win_rate` if there is one, else `return`."""
+    """What picks the best policy, such as a key of `eval.info`. Default: a lone team's `win_rate`, else `return`."""
     absolute_episodes: Annotated[Whole, Field(le=10 * MOST_EPISODES)] | None = None
     """Fresh episodes that the best policy plays at the end, 0 for none. Default: ten times `eval.episodes`."""
 
@@ -131,6 +152,9 @@ class Config(Section):
     env: EnvSettings = Field(default_factory=EnvSettings)
     schedule: dict[str, list[list[Any]]] = {}
     """`schedule.KEY=[[STEP,VALUE],...]` moves a float `algo.*` setting between points, or switches an `env.*` one."""
+    teams: dict[str, TeamSettings] = {}
+    """`teams.NAME.agents`, `teams.NAME.policy`, and a team's own `algo.*`, `net.*` and `critic.*` likewise."""
+    selfplay: SelfPlaySettings = Field(default_factory=SelfPlaySettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     log: LogSettings = Field(default_factory=LogSettings)

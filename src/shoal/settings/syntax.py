@@ -13,7 +13,7 @@ from shoal.support.errors import UsageError
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
-_TEXT_KEYS = ("label", "environment", "init.run")
+_TEXT_KEY = re.compile(r"label|environment|init\.run|eval\.opponent|teams\.[^.]+\.policy")
 _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?$")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|nan)$", re.IGNORECASE)
 
@@ -134,7 +134,7 @@ def read_words(words: Iterable[str]) -> dict[str, Any]:
         key, equals, text = word.partition("=")
         if not (key and equals):
             raise UsageError(f"Expected key=value, but got '{word}'.")
-        settings |= flatten({key: text if key in _TEXT_KEYS else parse(text, f"'{word}'")})
+        settings |= flatten({key: text if _TEXT_KEY.fullmatch(key) else parse(text, f"'{word}'")})
     return settings
 
 

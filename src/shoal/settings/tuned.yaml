@@ -55,3 +55,18 @@
   environments: [gymnax/MemoryChain-bsuite]
   settings:
     algo: {episodes: 4}
+- algorithms: ["*ppo"]
+  environments:
+    [pgx/tic_tac_toe, pgx/connect_four, pgx/othello, pgx/hex, "pgx/go_*", "pgx/*chess", "pgx/*shogi", pgx/backgammon, pgx/kuhn_poker, pgx/leduc_holdem]
+  settings:
+    num_envs: 128
+    net: {hidden: [128, 128], activation: relu}
+    algo: {rollout_length: 32, epochs: 2, lr: 2e-3, lr_decay: true, entropy: 0.2, normalise_observations: false}
+    selfplay: {pool: 8}
+    eval: {episodes: 256, greedy: true}
+- algorithms: ["*ppo"]
+  environments: [pgx/kuhn_poker, pgx/leduc_holdem]
+  settings:
+    net: {hidden: [64, 64]}
+    selfplay: {pool: 0}
+    eval: {greedy: false}

@@ -19,6 +19,7 @@ from shoal.support.errors import UsageError
 
 FORMAT = 2
 SWEEP_FILE = "sweep.json"
+OPPONENTS = "opponents"
 _OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "learning_curve.png")
 _ALWAYS_STORED = ("algorithm", "environment", "steps", "seed", "env.time_limit", "eval.every", "init.run")
 """Some keys of every `config.yaml`, its last among them."""

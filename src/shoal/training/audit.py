@@ -61,8 +61,8 @@ class Audit:
         if pair := self._opponents():
             self.warn(
                 "opponents",
-                f"the rewards of agents {pair[0]} and {pair[1]} oppose each other. shoal trains all agents as one "
-                "team and reports their mean return, which says little about how well a competitive game is played.",
+                f"the rewards of agents {pair[0]} and {pair[1]} oppose each other, but they are in one team, whose "
+                "mean return says little about how well they play. Part them with teams.NAME.agents=[...].",
             )
         if 0 < self.largest_reward < _TINY or self.largest_reward > _HUGE:
             self.warn(
@@ -87,7 +87,7 @@ class Audit:
         layout = self._spec.layout
         names = [str(name) for name in (layout.agents if layout else range(self._spec.num_agents))]
         sides = {"adversary" in name: name for name in names}  # As the particle environments call them.
-        if len(sides) == 2:
+        if len(sides) == 2 and not self._spec.teams:
             return sides[True], sides[False]
         if not self._count:
             return None
@@ -96,7 +96,10 @@ class Audit:
         covariance = self._products / self._count - means[:, :, None] * means[:, None, :]
         deviation = np.sqrt(np.maximum(covariance.diagonal(0, 1, 2), 1e-9 * means**2 + 1e-100))
         correlation = (covariance / deviation[:, :, None] / deviation[:, None, :]).max(0)
-        if self._zero_sum and self.largest_reward:
+        for agents in (self._spec.teams or {}).values():
+            inside = np.isin(np.arange(len(correlation)), agents)
+            correlation[np.ix_(inside, ~inside)] = 0
+        if self._zero_sum and self.largest_reward and not self._spec.teams:
             correlation = self._products[0]
         elif correlation.min() > -max(0.4, 4 / self._count**0.5):
             return None

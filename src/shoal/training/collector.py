@@ -24,6 +24,7 @@ from shoal.contracts.types import (
     WholeEpisodes,
 )
 from shoal.ops import normalisation, trees
+from shoal.support.errors import UsageError
 from shoal.training import keys
 
 DROPPED = "dropped"
@@ -32,12 +33,30 @@ This extra counts the discards. Anything invented in their place could teach the
 MOST_DROPS = 100
 """In a row. The step after that is kept as it is, which ends the run."""
 STUCK_REMEDY = "End the episode there, mark the agent as not alive, or allow an action that does nothing."
+SCORED = "scored"
+"""With several teams, this extra says for each agent whether its reward counts toward the episode's return."""
+ILLEGAL = "illegal"
+"""Where a script plays, this extra says for each agent whether it chose an action that is not allowed."""
+
+
+class Seats(NamedTuple):
+    """The `context` of a policy of several teams."""
+
+    seating: Any
+    """Its number."""
+    controls: dict[str, Control] = {}
+    """Of players that have their own."""
+
+    @property
+    def control(self) -> Control:
+        return Control(context=self)
 
 
 class PlayedEpisodes(NamedTuple):
     episodes: Episodes
     stuck: Bool[Array, " env"] | None
     """Where an agent was left no legal action."""
+    illegal: Bool[Array, "env agent"]
 
 
 class Collector(Protocol):
@@ -80,14 +99,14 @@ def act(
     members: int | None = None,
 ) -> tuple[Carry, Array, dict[str, Array]]:
     """One action in each environment. With `members`, each set of weights acts in an equal run of environments."""
-    noise, epsilon, silence = behaviour.control
-    exploration = jax.tree.map(lambda value: jnp.broadcast_to(value, time.shape), (noise, epsilon))
+    silence = behaviour.control.silence
+    control = jax.tree.map(lambda value: jnp.broadcast_to(value, time.shape), behaviour.control._replace(silence=None))
 
     def one(weights: Tree, inputs: Any) -> Any:
-        carry, timestep, key, time, (noise, epsilon) = inputs
-        return policy.act(weights, carry, timestep, keys.for_action(key, time), Control(noise, epsilon, silence))
+        carry, timestep, key, time, control = inputs
+        return policy.act(weights, carry, timestep, keys.for_action(key, time), control._replace(silence=silence))
 
-    inputs = (carry, timestep._replace(info=None), key, time, exploration)
+    inputs = (carry, timestep._replace(info=None), key, time, control)
     many = jax.vmap(one, (None, 0))
     if members is None:
         return many(behaviour.weights, inputs)
@@ -100,9 +119,9 @@ def blank_timestep(spec: EnvSpec) -> TimeStep:
     """For calls whose shapes are all that matters."""
     agents, no = spec.num_agents, jnp.zeros((), bool)
     observation, global_state = trees.zeros(spec.observation, (agents,)), trees.zeros(spec.global_state)
-    return TimeStep(
-        observation, jnp.zeros(agents), no, no, jnp.ones(agents, bool), jnp.asarray(spec.full_mask), global_state
-    )
+    everyone, mask = jnp.ones(agents, bool), jnp.asarray(spec.full_mask)
+    acting = everyone if spec.turns else None
+    return TimeStep(observation, jnp.zeros(agents), no, no, everyone, mask, global_state, acting=acting)
 
 
 def finite(tree: Tree, batch: tuple[int, ...], xp: Any = jnp) -> Bool[Array, "*batch"]:
@@ -127,17 +146,39 @@ def gave_non_finite(step: Transition, xp: Any = jnp) -> Bool[Array, " env"]:
     return ~finite(from_environment(step), step.first.shape, xp)
 
 
+def last_before_a_drop(rollout: Transition) -> Bool[Array, "time env"]:
+    dropped = rollout.extras.get(DROPPED, jnp.zeros_like(rollout.first))
+    return jnp.roll(dropped > 0, -1, 0).at[-1].set(False) & ~rollout.after.terminated
+
+
 def cut_where_dropped(rollout: Transition) -> Transition:
     """For the learner, a dropped episode is truncated at its last step that was kept."""
     if DROPPED not in rollout.extras:
         return rollout
-    cut = jnp.roll(rollout.extras[DROPPED] > 0, -1, 0).at[-1].set(False) & ~rollout.after.terminated
-    return rollout._replace(after=rollout.after._replace(truncated=rollout.after.truncated | cut))
+    truncated = rollout.after.truncated | last_before_a_drop(rollout)
+    return rollout._replace(after=rollout.after._replace(truncated=truncated))
 
 
 def stuck(timestep: TimeStep) -> Bool[Array, "... agent"]:
-    """Whether each agent is alive but has no legal action."""
-    return timestep.alive & ~timestep.action_mask.any(-1).reshape(*timestep.alive.shape, -1).all(-1)
+    """Whether each agent must choose, but has no legal action."""
+    return timestep.choosing & ~timestep.action_mask.any(-1).reshape(*timestep.alive.shape, -1).all(-1)
+
+
+def illegal(step: Transition) -> Bool[Array, "... agent"]:
+    return step.extras.get(ILLEGAL, np.zeros(step.before.alive.shape, bool))
+
+
+def check_scripts(steps: Transition, real: np.ndarray) -> None:
+    """On the host, for steps with axes `time env`."""
+    if (flags := np.asarray(illegal(steps))[real]).any():
+        raise illegal_move(flags.any(0).argmax())
+
+
+def illegal_move(agent: int) -> UsageError:
+    return UsageError(
+        f"The script that plays agent {agent} chose an illegal action: one that its mask forbids, or outside its "
+        "bounds. Correct the script."
+    )
 
 
 def in_episode(running: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -166,19 +207,30 @@ class Totals(NamedTuple):
     lengths: Array
     moments: Moments | None
     stuck: Array | None
+    illegal: Array
 
     @classmethod
     def start(cls, spec: EnvSpec, count: int, moments: bool) -> "Totals":
         empty = trees.repeat(normalisation.empty_moments(spec.observation), count) if moments else None
         stuck = None if isinstance(spec.action, Box) else jnp.zeros(count, bool)
-        return cls(jnp.ones(count, bool), jnp.zeros(count), jnp.zeros(count, jnp.int32), empty, stuck)
+        return cls(
+            jnp.ones(count, bool),
+            jnp.zeros(count),
+            jnp.zeros(count, jnp.int32),
+            empty,
+            stuck,
+            jnp.zeros((count, spec.num_agents), bool),
+        )
 
     def add(self, step: Transition) -> "Totals":
         healthy = is_finite(step)
-        rewards = jnp.where(healthy, self.rewards + step.after.reward.sum(-1), jnp.nan)
+        reward = step.after.reward
+        if (scored := step.extras.get(SCORED)) is not None:
+            reward = reward * scored * (scored.shape[-1] / scored.sum(-1, keepdims=True))
+        rewards = jnp.where(healthy, self.rewards + reward.sum(-1), jnp.nan)
         moments = self.moments
         if moments is not None:
-            real = step.before.alive & self.running[:, None]
+            real = step.before.choosing & self.running[:, None]
             moments = jax.vmap(normalisation.merge)(
                 moments, jax.vmap(normalisation.measure)(step.before.observation, real)
             )
@@ -188,9 +240,10 @@ class Totals(NamedTuple):
             self.lengths + self.running,
             moments,
             None if self.stuck is None else self.stuck | (self.running & stuck(step.before).any(-1)),
+            self.illegal | (self.running[:, None] & illegal(step)),
         )
 
     def outcome(self, spec: EnvSpec, transitions: Transition | None) -> PlayedEpisodes:
         return PlayedEpisodes(
-            Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions), self.stuck
+            Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions), self.stuck, self.illegal
         )

@@ -126,7 +126,7 @@ class Checked:
             "tell", dict, "(state, dictionary of metrics)", state, behaviour, experience, clock
         )
         for name, metric in counted(metrics).items():
-            if name in ("return", "length", "episodes"):
+            if name in ("return", "length", "episodes") and _is_own(self._kind):
                 say(f"Warning: {self._kind.__name__}.tell's metric '{name}' replaces shoal's own train/{name}.")
             self._arrays("tell", {name: metric})
             scalars = all(isinstance(part, Number) or getattr(part, "shape", None) in ((), (1,)) for part in metric)
@@ -182,13 +182,11 @@ class Checked:
 
     def _check_policy(self, weights: Weights, control: Control) -> None:
         policy, spec = self._algorithm.policy, self._algorithm.spec
-        noise, epsilon = jax.tree.map(lambda value: jnp.ravel(value)[0], (control.noise, control.epsilon))
+        control = jax.tree.map(lambda value: jnp.ravel(value)[0], control._replace(silence=None))
 
         def act() -> Any:
             carry, key = policy.initial_carry(), jax.random.PRNGKey(0)
-            return policy.initial_carry(), policy.act(
-                weights, carry, blank_timestep(spec), key, Control(noise, epsilon)
-            )
+            return policy.initial_carry(), policy.act(weights, carry, blank_timestep(spec), key, control)
 
         try:
             start, (carry, action, extras) = jax.eval_shape(act)

@@ -5,7 +5,7 @@ import numpy as np
 
 from shoal.contracts.types import Latest, Weights
 from shoal.support.errors import Diverged, TrainingError
-from shoal.training.collector import MOST_DROPS, STUCK_REMEDY
+from shoal.training.collector import MOST_DROPS, STUCK_REMEDY, illegal_move
 from shoal.training.reports import Report
 
 
@@ -15,6 +15,11 @@ def check_masks(reports: Report, step: int) -> None:
             f"The action mask of environment {reports.stuck.max()} left an agent no legal action after step "
             f"{step:,}. {STUCK_REMEDY}"
         )
+
+
+def check_scripts(reports: Report) -> None:
+    if reports.illegal.max() >= 0:
+        raise illegal_move(int(reports.illegal.max()))
 
 
 def check_reports(reports: Report, step: int, drops: bool) -> None:

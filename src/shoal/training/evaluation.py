@@ -22,7 +22,16 @@ from shoal.ops import trees
 from shoal.settings.sections import Config
 from shoal.support.errors import Diverged, TrainingError
 from shoal.training.audit import Audit
-from shoal.training.collector import STUCK_REMEDY, Collector, finite, from_environment, in_episode, stuck
+from shoal.training.collector import (
+    STUCK_REMEDY,
+    Collector,
+    Seats,
+    check_scripts,
+    finite,
+    from_environment,
+    in_episode,
+    stuck,
+)
 from shoal.training.compiling import Program
 
 _MOST_KEPT_BYTES = 2**28
@@ -32,11 +41,24 @@ _MOST_KEPT_BYTES = 2**28
 class Played(NamedTuple):
     seed: int
     scores: dict[str, float]
-    """`return`, `length`, and the environment's own metrics."""
+    """`return`, `length`, the environment's own metrics, and any teams' returns."""
     seconds: float
     """Its share, by steps, of the time that playing took."""
     steps: Transition | None
     """With a leading time axis, if they were asked for."""
+
+
+class Scoring(NamedTuple):
+    """For a game of teams. Episodes take turns at its seatings, and each mask has axes `seating agent`."""
+
+    scored: np.ndarray
+    """The agents whose mean return is the episode's."""
+    teams: dict[str, np.ndarray]
+    """Likewise for each team's return. In a seating where it marks none, the team has no return."""
+
+
+def team_score(team: str) -> str:
+    return f"team/{team}/return"
 
 
 class Evaluator:
@@ -51,6 +73,7 @@ class Evaluator:
         checks_masks: bool = True,
         info: tuple[str, ...] = (),
         audit: Audit | None = None,
+        scoring: Scoring | None = None,
     ) -> None:
         """A non-finite number from the environment is an error if `strict`, and else gives that episode a NaN return.
 
@@ -60,6 +83,8 @@ class Evaluator:
         self._collector, self._strict, self._poll = collector, strict and not drops, poll
         self._drops, self._checks_masks, self._info, self._audit = drops, checks_masks, info, audit
         self._control = Control(noise=None if greedy else np.float32(1), silence=silence)
+        self._scoring = scoring
+        self._teams = {team_score(team): marked for team, marked in scoring.teams.items()} if scoring else {}
         self._auditing = threading.Lock()  # Seeds are evaluated on several threads.
 
     @classmethod
@@ -76,8 +101,14 @@ class Evaluator:
             **options,
         )
 
-    def behaviour(self, weights: Weights) -> Behaviour:
-        return jax.device_put(Behaviour(weights, self._control), jax.local_devices()[0])
+    def behaviour(self, weights: Weights, start: int = 0) -> Behaviour:
+        """For the batch of episodes from number `start` on."""
+        seats = Seats(self._seatings(start)) if self._scoring else None
+        return jax.device_put(Behaviour(weights, self._control._replace(context=seats)), jax.local_devices()[0])
+
+    def _seatings(self, start: int) -> np.ndarray:
+        count = len(self._scoring.scored) if self._scoring else 1
+        return (start + np.arange(self._collector.width, dtype=np.int32)) % count
 
     def scores(self, weights: Weights, seeds: np.ndarray) -> dict[str, np.ndarray]:
         """Each score of each episode."""
@@ -85,13 +116,13 @@ class Evaluator:
         return {name: np.array([scores[name] for scores in played]) for name in played[0]}
 
     def means(self, scores: dict[str, np.ndarray]) -> dict[str, Any]:
-        """Over episodes. A key of the info is averaged over those that gave it."""
+        """Over episodes. A key of the info, or a team's return, is averaged over those that have it."""
         kept = np.isfinite(scores["return"]) | (not self._drops)
         means: dict[str, Any] = {}
         for name, values in scores.items():
-            given = kept & (~np.isnan(values) | (name not in self._info))
+            given = kept & (~np.isnan(values) | (name not in (*self._info, *self._teams)))
             means[name] = as_json(values[given].mean()) if given.any() else None
-            if self._audit and given.sum() < kept.sum():
+            if self._audit and name in self._info and given.sum() < kept.sum():
                 with self._auditing:
                     self._audit.warn(name, f"only {given.sum()} of {kept.sum()} episodes gave '{name}' in their info.")
         return means | ({"dropped_episodes": int((~kept).sum())} if self._drops else {})
@@ -103,9 +134,9 @@ class Evaluator:
 
         Episode i always runs in the same slot of a batch of the same width, so that no rounding depends on the others.
         """
-        width, behaviour = self._collector.width, self.behaviour(weights)
+        width = self._collector.width
         for start in range(0, len(seeds), width):
-            batch, first = seeds[start : start + width], 0
+            batch, first, behaviour = seeds[start : start + width], 0, self.behaviour(weights, start)
             while first < len(batch):
                 slots = np.arange(first, min(first + (together or width), len(batch)))
                 first += yield from self._play_batch(behaviour, np.resize(batch, width), slots, keep)
@@ -119,12 +150,14 @@ class Evaluator:
         """Returns how many of `slots` it finished. It gives up the last ones if their steps take too much memory."""
         running = np.isin(np.arange(len(seeds)), slots)
         info = () if keep else self._info
-        scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *self._collector.spec.metrics, *info)}
+        at_the_end = (*self._collector.spec.metrics, *info)
+        scores = {name: np.zeros(len(seeds)) for name in ("return", "length", *at_the_end, *self._teams)}
+        shares = self._shares(behaviour)
         kept, finished = {slot: _Column() for slot in slots}, 0
         waiting, seconds, resumed = list(slots), 0.0, Program.working_clock()
         for stretch in self._collector.play(behaviour, seeds, running.copy(), LastInfo(info) if info else keep):
             self._poll()
-            running = self._add(scores, stretch, running)
+            running = self._add(scores, stretch, running, at_the_end, shares)
             if keep:
                 stretch = jax.tree.map(np.asarray, stretch)
                 for slot in waiting:
@@ -147,9 +180,25 @@ class Evaluator:
             resumed = Program.working_clock()
         return finished
 
-    def _add(self, scores: dict[str, np.ndarray], stretch: Transition, running: np.ndarray) -> np.ndarray:
+    def _shares(self, behaviour: Behaviour) -> dict[str, np.ndarray]:
+        """With teams, for each return: the share of each agent's reward in each slot, or NaN where there is none."""
+        if not self._scoring:
+            return {}
+        seatings = np.asarray(behaviour.control.context.seating)
+        marks = {name: marked[seatings] for name, marked in ({"return": self._scoring.scored} | self._teams).items()}
+        with np.errstate(invalid="ignore"):
+            return {name: marked / marked.sum(-1, keepdims=True) for name, marked in marks.items()}
+
+    def _add(
+        self,
+        scores: dict[str, np.ndarray],
+        stretch: Transition,
+        running: np.ndarray,
+        at_the_end: tuple[str, ...],
+        shares: dict[str, np.ndarray],
+    ) -> np.ndarray:
         """Adds a stretch to the scores, and says which episodes go on."""
-        after, info = stretch.after, {name: stretch.after.info[name] for name in list(scores)[2:]}
+        after, info = stretch.after, {name: stretch.after.info[name] for name in at_the_end}
         # Only what scoring needs comes to the host.
         numbers, reward, terminated, truncated, info = jax.tree.map(
             np.asarray, (from_environment(stretch), after.reward, after.terminated, after.truncated, info)
@@ -157,9 +206,8 @@ class Evaluator:
         broken = ~finite(numbers, terminated.shape, np)
         ends = terminated | truncated | broken
         real = in_episode(running, ends)
-        choices = jax.tree.map(
-            np.asarray, TimeStep(None, alive=stretch.before.alive, action_mask=stretch.before.action_mask)
-        )
+        check_scripts(stretch, real)
+        choices = jax.tree.map(np.asarray, stretch.before._replace(observation=None, global_state=None, info=None))
         if self._checks_masks and (stuck(choices).any(-1) & real).any():
             raise TrainingError(f"The action mask left an agent no legal action in an evaluation. {STUCK_REMEDY}")
         if self._strict and (real & broken).any():
@@ -168,10 +216,13 @@ class Evaluator:
                 f"Evaluation environment {slot} returned a non-finite observation or reward (NaN or inf). "
                 "To go on without such episodes, set non_finite=drop."
             )
-        reward = np.where(broken, np.nan, reward.mean(-1, dtype=float))
-        scores["return"] += np.where(real, reward, 0).sum(0)
+        earned = {name: (reward * share).sum(-1) for name, share in shares.items()}
+        for name, each in (earned or {"return": reward.mean(-1, dtype=float)}).items():
+            scores[name] += np.where(real, np.where(broken, np.nan, each), 0).sum(0)
         scores["length"] += real.sum(0)
         for name, values in info.items():
+            if shares and values.shape == reward.shape:  # Those of the opponents do not count.
+                values = np.where(shares["return"] > 0, values * shares["return"], 0).sum(-1)
             scores[name] += np.where(real & ends, values.reshape(*real.shape, -1).mean(-1), 0).sum(0)
         if self._audit:
             with self._auditing:

@@ -41,7 +41,7 @@ class Health:
         step, evaluated, entropy = line["step"], line["eval/return"], line.get("train/entropy", math.inf)
         # Nothing is paid, or as in a maze, every episode pays the same cost until its time runs out.
         nothing = evaluated == self._highest_return == 0 or (evaluated < 0 and self._returns == {evaluated})
-        if not nothing or step < _FEWEST_STEPS:
+        if not nothing or step < _FEWEST_STEPS or len(self._config.teams) > 1:  # In a game, 0 may be a draw.
             return
         name = next((name for name in _EXPLORING if hasattr(self._config.algo, name)), None)
         remedy = f"a higher algo.{name} (it is {getattr(self._config.algo, name)})" if name else "more exploration"

@@ -117,6 +117,7 @@ class Loop:
         return int(np.clip(len(reports[0].steps) * _CHUNK_SECONDS / seconds, 1, MOST_ITERATIONS))
 
     def _count(self, progress: Progress, reports: Report, seconds: float) -> None:
+        divergence.check_scripts(reports)
         if self._config.conventions > 1:
             divergence.check_masks(reports, progress.step)
         drops = self._config.non_finite == "drop"

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from shoal.contracts.types import Episodes, Mean, Metrics, PerEnv, Transition
 from shoal.ops import parallel
-from shoal.training.collector import DROPPED, finite, from_environment, stuck
+from shoal.training.collector import DROPPED, ILLEGAL, finite, from_environment, stuck
 
 
 class Report(NamedTuple):
@@ -18,18 +18,27 @@ class Report(NamedTuple):
     """The first environment that returned a non-finite number, or -1."""
     stuck: Array
     """The first environment that left an agent no legal action, or -1."""
+    illegal: Array
+    """The first agent for which a script chose an illegal action, or -1."""
     dropped: Array
     """Episodes that met a non-finite number, if the run goes on without them."""
     metrics: Metrics
 
 
-def report_steps(totals: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
+def running_totals(so_far: Array, first: Array, amounts: Float[Array, "time env column"]) -> tuple[Array, Array]:
+    """Sums since the start of each episode: after the last step, and after each."""
+
     def accumulate(totals: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        first, reward = step
-        totals = jnp.where(first[:, None], 0, totals) + jnp.stack([reward, jnp.ones_like(reward)], -1)
+        first, amount = step
+        totals = jnp.where(first[:, None], 0, totals) + amount
         return totals, totals
 
-    last, running = jax.lax.scan(accumulate, totals.value, (rollout.first, rollout.after.reward.mean(-1)))
+    return jax.lax.scan(accumulate, so_far, (first, amounts))
+
+
+def report_steps(totals: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
+    reward = rollout.after.reward.mean(-1)
+    last, running = running_totals(totals.value, rollout.first, jnp.stack([reward, jnp.ones_like(reward)], -1))
     done = rollout.after.done
     # An environment is to blame only if it went wrong before the policy did.
     policy_finite = jnp.cumprod(finite(rollout.action, done.shape), 0).astype(bool)
@@ -42,21 +51,21 @@ def report_steps(totals: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
     returns, lengths, ended, faulty, blocked, dropped = parallel.gathered(columns).T
     metrics = {"return": Mean(returns.sum(), ended.sum()), "length": Mean(lengths.sum(), ended.sum())}
     steps = jnp.int32(len(done) * len(ended))
-    report = Report(steps, jnp.int32(ended.sum()), _first(faulty), _first(blocked), jnp.int32(dropped.sum()), metrics)
-    return PerEnv(last), report
+    illegal = parallel.gathered(rollout.extras[ILLEGAL].any(0)).any(0) if ILLEGAL in rollout.extras else None
+    faults = _first(faulty), _first(blocked), _first(illegal)
+    return PerEnv(last), Report(steps, jnp.int32(ended.sum()), *faults, jnp.int32(dropped.sum()), metrics)
 
 
 def _first(counts: Array | None) -> Array:
     return jnp.int32(-1) if counts is None else jnp.where(counts.any(), (counts > 0).argmax(), -1)
 
 
-def report_episodes(episodes: Episodes, blocked: Array | None) -> Report:
+def report_episodes(episodes: Episodes, blocked: Array | None, illegal: Array) -> Report:
     counted = episodes.finite
     metrics = {
         "return": Mean(jnp.where(counted, episodes.returns, 0).sum(), counted.sum()),
         "length": Mean(jnp.where(counted, episodes.lengths, 0).sum(), counted.sum()),
         "non_finite_episodes": Mean((~counted).sum(), len(counted)),
     }
-    return Report(
-        episodes.lengths.sum(), jnp.int32(len(counted)), _first(None), _first(blocked), (~counted).sum(), metrics
-    )
+    faults = _first(None), _first(blocked), _first(illegal.any(0))
+    return Report(episodes.lengths.sum(), jnp.int32(len(counted)), *faults, (~counted).sum(), metrics)

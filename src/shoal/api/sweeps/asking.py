@@ -8,7 +8,7 @@ from shoal.api import requests, results
 from shoal.api.sweeps import grid, pbt, search
 from shoal.api.sweeps.points import Points
 from shoal.api.trust import named_code
-from shoal.settings import axes, schema, syntax
+from shoal.settings import axes, rosters, schema, syntax
 from shoal.storage.sweeps import Sweep, SweepFolder
 from shoal.support import imports
 from shoal.support.errors import UsageError
@@ -78,8 +78,12 @@ def _axes(vary: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, axes.A
 def anywhere(settings: dict[str, Any]) -> dict[str, Any]:
     """With paths that hold in any working folder."""
     paths = {key: imports.absolute(reference) for key, reference in named_code(settings).items()}
-    parent = {"init.run": str(Path(settings["init.run"]).absolute())} if settings.get("init.run") else {}
-    return settings | paths | parent
+    runs = {
+        key: str(Path(str(value)).absolute())
+        for key, value in syntax.without(settings, *paths).items()
+        if value and (key == "init.run" or (rosters.names_player(key) and value not in (rosters.LEARN, rosters.RANDOM)))
+    }
+    return settings | paths | runs
 
 
 def changes(stored: Sweep, asked: Sweep, folder: SweepFolder) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from shoal.analysis import pages, sweep_page
 from shoal.api import requests, results
+from shoal.api.opponents import Opponents
 from shoal.api.results import Result
 from shoal.api.sweeps import asking, grid, pbt, search, winner
 from shoal.api.sweeps.points import Points
@@ -106,9 +107,9 @@ def sweep(
         vouched = [*asking.every_part(asked), schema.flat(first.config)]
         for settings in asking.every_part(stored):
             require_trust(settings, path, trust, vouched)
-        return _continue(stored, path, changes, factory, on_metrics)
+        return _continue(stored, path, changes, factory, on_metrics, trust)
     folder.check_free()
-    points = Points(asked, factory)
+    points = Points(asked, factory, Opponents(trust, folder.path))
     _begin(asked, points)
     return _carry_out(asked, folder, path, points, on_metrics)
 
@@ -127,7 +128,7 @@ def resume_sweep(
     if isinstance(env, str):
         stored.given |= asking.anywhere({"environment": env})
         stored.resolved["environment"] = stored.given["environment"]
-    return _continue(stored, path, changes, env if callable(env) else None, on_metrics)
+    return _continue(stored, path, changes, env if callable(env) else None, on_metrics, trust)
 
 
 def _begin(sweep: Sweep, points: Points) -> None:
@@ -148,7 +149,7 @@ def _begin(sweep: Sweep, points: Points) -> None:
 
 
 def _continue(
-    sweep: Sweep, path: Path, changes: dict[str, Any], factory: Source | None, on_metrics: Listener | None
+    sweep: Sweep, path: Path, changes: dict[str, Any], factory: Source | None, on_metrics: Listener | None, trust: bool
 ) -> SweepResult:
     folder = SweepFolder(path)
     if sweep.winner and all((folder.path / name).exists() for name in ("best.yaml", "report.html", "trials.csv")):
@@ -158,7 +159,7 @@ def _continue(
     if len(sweep.trials) == sweep.count and all(trial.status == "failed" for trial in sweep.trials):
         sweep.trials = [dataclasses.replace(trial, status="waiting", cause=None) for trial in sweep.trials]
     sweep.given |= changes
-    points = Points(sweep, factory)
+    points = Points(sweep, factory, Opponents(trust, folder.path))
     points.keep_defaults()
     return _carry_out(sweep, folder, path, points, on_metrics)
 

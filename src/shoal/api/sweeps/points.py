@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoal.api import planning, requests
+from shoal.api.opponents import Opponents
 from shoal.api.planning import Plan
 from shoal.api.requests import Request
 from shoal.api.staging import Staged
@@ -15,6 +16,7 @@ from shoal.envs.registry import Source
 from shoal.settings import schedules, syntax
 from shoal.storage.sweeps import Sweep, Trial, Values
 from shoal.support.errors import UsageError
+from shoal.teams import building
 from shoal.training import cache, tracing
 from shoal.training.coefficients import coefficients_of
 from shoal.training.devices import find_devices
@@ -43,8 +45,8 @@ def at(sweep: Sweep, shares: np.ndarray) -> Values:
 
 
 class Points:
-    def __init__(self, sweep: Sweep, factory: Source | None) -> None:
-        self._sweep, self.factory = sweep, factory
+    def __init__(self, sweep: Sweep, factory: Source | None, opponents: Opponents | None = None) -> None:
+        self._sweep, self.factory, self.opponents = sweep, factory, opponents or Opponents()
         self._old_defaults: dict[str, Any] = {}
         self._environments: dict[str, Staged] = {}
         self._kinds: list[_Kind] = []
@@ -70,7 +72,9 @@ class Points:
         if made_from not in self._environments:
             self._environments[made_from] = Staged(request, self.factory or config.environment)
             self._environments[made_from].plain.close()
-        return planning.plan(request, self._environments[made_from], self._available, company=company)
+        return planning.plan(
+            request, self._environments[made_from], self._available, company=company, opponents=self.opponents
+        )
 
     def check_limits(self, around: Values) -> None:
         """Of every value that the sweep could give."""
@@ -92,6 +96,7 @@ class Points:
     def kind(self, plan: Plan) -> int:
         """A number that is the same for runs that differ only in what reaches the program as data."""
         settings, algorithm = plan.settings, plan.algorithm
+        learner = building.learner(algorithm)
         numbers = coefficients_of(algorithm.config.algo, algorithm.config.schedule)
         data = {f"{prefix}algo.{name}": np.shape(numbers[name]) for name in numbers for prefix in ("", "schedule.")}
         shared = syntax.without(settings, "seed", "num_seeds", "label", "devices")
@@ -99,7 +104,7 @@ class Points:
         for number, kind in enumerate(self._kinds):
             if kind.structure == structure and kind.compiled_in.items() <= dict(algorithm.config.algo).items():
                 return number
-        names = () if tracing.is_built_in(algorithm) else tracing.uses(algorithm).compiled_in
+        names = () if tracing.is_built_in(learner) else tracing.uses(learner).compiled_in
         self._kinds.append(_Kind(structure, {name: getattr(algorithm.config.algo, name) for name in names}))
         return len(self._kinds) - 1
 

@@ -63,7 +63,7 @@ class Runner:
         suits = self.points.kind(plan), plan.vectorised, saved.get("devices", plan.devices)
         if self._job is None or suits != self._job_suits:
             self.close()
-            self._job, self._job_suits = Job(request, saved, self.points.factory, company), suits
+            self._job, self._job_suits = Job(request, saved, self.points.factory, company, self.points.opponents), suits
             for notice in set(self._job.notices()) - self._noticed:
                 self._noticed.add(notice)
                 say(notice)

@@ -1,0 +1,129 @@
+"""The teams that learn. A *side* is one learning algorithm with the team that it plays, or in self-play, the teams."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Transition, Weights
+from shoal.settings import rosters, schema
+from shoal.settings.sections import Config
+from shoal.support.errors import UsageError
+from shoal.teams.players import Player
+from shoal.teams.team import Team, difference
+from shoal.training import contract
+
+SHARED = "shared"
+"""The name of the one side in self-play."""
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    teams: tuple[Team, ...]
+    algorithm: Algorithm
+    own: dict[str, Any]
+    """The settings that its team has for itself."""
+
+    def player(self, team: Team, seat: int) -> Player:
+        """It plays `team` as it plays the one of its own in that seat."""
+        return Player(team, _Seated(self, seat), self.name, control=None)
+
+    def view(self, steps: Transition, seat: int) -> Transition:
+        """Steps of the whole game, as those of the team in that seat. The policy's own parts stay as they are."""
+        team = self.teams[seat]
+        before, after = (each and self.told(team.view(each), seat) for each in (steps.before, steps.after))
+        return steps._replace(before=before, action=team.own_action(steps.action), after=after)
+
+    def told(self, timestep: TimeStep, seat: int) -> TimeStep:
+        """Seats may look alike and yet call for different play, as they do in poker."""
+        if not _tells_seats(self.algorithm.config, len(self.teams)):
+            return timestep
+        which = jnp.broadcast_to(jax.nn.one_hot(seat, len(self.teams)), (*timestep.alive.shape, len(self.teams)))
+        return timestep._replace(observation={"observation": timestep.observation, "seat": which})
+
+
+@dataclass(frozen=True)
+class _Seated:
+    side: Side
+    seat: int
+
+    def initial_carry(self) -> Carry:
+        return self.side.algorithm.policy.initial_carry()
+
+    def act(self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control) -> Any:
+        return self.side.algorithm.policy.act(weights, carry, self.side.told(timestep, self.seat), key, control)
+
+
+def _tells_seats(config: Config, seats: int) -> bool:
+    return seats > 1 and config.algo.agent_id
+
+
+def teams_of(spec: EnvSpec) -> list[Team]:
+    return [Team(name, agents, spec) for name, agents in (spec.teams or {}).items()]
+
+
+def period(config: Config) -> int:
+    """With a pool, environments take turns at this many seatings: half with a single learner, and half with all."""
+    return 2 * len(rosters.learning(config)) if config.selfplay.pool else 1
+
+
+def build_sides(kind: type[Algorithm], config: Config, spec: EnvSpec) -> list[Side]:
+    learning = [team for team in teams_of(spec) if team.name in rosters.learning(config)]
+    if not config.selfplay.shared:
+        return [_side(kind, config, team.name, (team,)) for team in learning]
+    for team in learning:
+        if reason := difference(learning[0].spec, team.spec):
+            raise UsageError(
+                f"One policy cannot play both {learning[0].name} and {team.name}: for the latter, {reason}. "
+                "Set selfplay.shared=false."
+            )
+    return [_side(kind, config, SHARED, tuple(learning))]
+
+
+def whole_side(algorithm: Algorithm) -> Side:
+    """Of a run in which all agents are one team."""
+    team = Team.everyone(algorithm.spec)
+    return Side(team.name, (team,), algorithm, {})
+
+
+def _side(kind: type[Algorithm], config: Config, name: str, teams: tuple[Team, ...]) -> Side:
+    own, spec = rosters.own_settings(config, teams[0].name), teams[0].spec
+    if _tells_seats(config, len(teams)):
+        spec = dataclasses.replace(
+            spec, observation={"observation": spec.observation, "seat": ArraySpec((len(teams),))}
+        )
+    # Each seat that it plays is one of its environments. With a pool, a past version often sits there.
+    seatings = period(config)
+    envs = len(teams) * max(1, config.num_envs // seatings) * (seatings // 2 + 1)
+    try:
+        config = schema.updated(config, rosters.with_critic(config, own) | {"num_envs": envs})
+    except UsageError as error:
+        raise UsageError(f"For the team {name}: {error}") from error
+    return Side(name, teams, contract.build(kind, config.model_copy(update={"teams": {}}), spec), own)
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A trained run as an opponent or a partner. It explores as it did in its evaluations."""
+
+    name: str
+    sides: list[Side]
+    weights: dict[str, Weights]
+    """By side."""
+
+    def player(self, team: Team) -> Player:
+        """In the seat of the same name if it has one, and else in any that fits."""
+        seats = [(side, seat, own) for side in self.sides for seat, own in enumerate(side.teams)]
+        seats = [each for each in seats if each[2].name == team.name] or seats
+        for view in (team, Team.everyone(team.game)):  # A run that was trained as one team also plays part of it.
+            for side, seat, own in seats:
+                if not difference(own.spec, view.spec):
+                    control = Control(noise=None if side.algorithm.config.eval.greedy else 1.0)
+                    return Player(view, _Seated(side, seat), weights=self.weights[side.name], control=control)
+        raise UsageError(f"{self.name} cannot play {team.name}: {difference(seats[0][2].spec, team.spec)}.")
