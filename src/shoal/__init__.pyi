@@ -20,6 +20,8 @@ from .api.sweeps.command import SweepResult as SweepResult
 from .api.sweeps.command import sweep as sweep
 from .api.training import resume as resume
 from .api.training import train as train
+from .api.versus import Standings as Standings
+from .api.versus import versus as versus
 from .contracts.algorithm import Algorithm as Algorithm
 from .contracts.spaces import Box as Box
 from .contracts.spaces import Discrete as Discrete

@@ -86,7 +86,8 @@ def _trial_options(args: Arguments) -> dict[str, Any]:
 def _eval(args: Arguments) -> None:
     with console.diverted():  # Whatever an environment prints must not spoil the JSON.
         scores = shoal.evaluate(args.run, **_trial_options(args))
-    means = ", ".join(f"{name} {value:.6g}" for name, value in scores.items() if isinstance(value, float))
+    teams = {f"{team}'s return": value for team, value in scores.get("team_returns", {}).items()}
+    means = ", ".join(f"{name} {value:.6g}" for name, value in (scores | teams).items() if isinstance(value, float))
     print(json.dumps(scores) if args.json else f"step {scores['step']:,}, {len(scores['returns'])} episodes: {means}")
 
 
@@ -102,14 +103,12 @@ def _inspect(args: Arguments) -> None:
     )
 
 
-def _report(args: Arguments) -> None:
+def _print_tables(tables: dict[str, list[dict[str, str]]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    options = {name: getattr(args, name) for name in ("metric", "export", "marl_eval", "baseline")}
-    report = shoal.report(args.runs, args.out, **options)
     terminal = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 240)
-    for title, rows in report.tables.items():
+    for title, rows in tables.items():
         table = Table(
             *(Column(name, overflow="fold") for name in rows[0]),
             title=title,
@@ -120,7 +119,29 @@ def _report(args: Arguments) -> None:
         for row in rows:
             table.add_row(*row.values())
         terminal.print(table, "")
+
+
+def _report(args: Arguments) -> None:
+    options = {name: getattr(args, name) for name in ("metric", "export", "marl_eval", "baseline")}
+    report = shoal.report(args.runs, args.out, **options)
+    _print_tables(report.tables)
     print(*report.notes, report.path, sep="\n")
+
+
+def _versus(args: Arguments) -> None:
+    options = {name: getattr(args, name) for name in ("episodes", "seed", "export", "trust")}
+    with console.diverted():
+        standings = shoal.versus(args.runs, args.out, **options)
+    if args.json:
+        return print(json.dumps(syntax.plain(standings._asdict())))
+    rows = [
+        {"entrant": f"{index + 1}: {name}"}
+        | {str(at): "" if value is None else f"{value:.3g}" for at, value in enumerate(standings.payoff[index], 1)}
+        | ({"rating": f"{standings.ratings[index]:.0f}"} if standings.ratings else {})
+        for index, name in enumerate(standings.names)
+    ]
+    _print_tables({"Mean return of each row with each column": rows})
+    print(standings.path)
 
 
 def _render(args: Arguments) -> None:
@@ -181,7 +202,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     def trial(add: Any) -> None:
         add("run", metavar="RUN")
-        add("words", nargs="*", metavar="key=value", help="env.*, eval.greedy, eval.info, non_finite or workers")
+        add(
+            "words",
+            nargs="*",
+            metavar="key=value",
+            help="env.*, eval.greedy, eval.info, eval.opponent, teams.NAME.policy, non_finite or workers",
+        )
         add("--checkpoint", default="last", metavar="last|best|STEP")
         add("--policy", metavar="NAME", help="which of the run's policies (default: the one that earned its score)")
         add("--env", help="play in another environment, without the run's env.* settings")
@@ -227,8 +253,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--metric", default="eval/return", metavar="NAME", help="a key of metrics.jsonl (default: eval/return)")
     add("--baseline", metavar="METHOD", help="compare the others with this one: its name, or a folder of its runs")
     add("--marl-eval", metavar="FILE.json", help="also write the JSON of Gorsane et al. 2022")
+    add = command("versus", _versus, "Play runs against each other, or with each other.", page, trust)
+    add("runs", nargs="+", metavar="RUN", help="run folders, random, or file.py:name of a scripted player")
+    add("--episodes", type=int, default=128, metavar="N", help="for each pair in each seat (default: 128)")
+    add("--seed", type=int, default=0, metavar="N", help="picks the episodes")
+    add("--json", action="store_true", help="print one JSON object")
     add = command("render", _render, "Draw an episode with the suite's own renderer.", trial, trust)
-    add("--out", type=Path, required=True, metavar="FILE.gif")
+    add("--out", type=Path, required=True, metavar="FILE.gif", help="for pgx, FILE.svg")
     add = command("check", _check, "Try an environment against the contract.")
     add("env", metavar="ENV")
     add("words", nargs="*", metavar="env.key=value")

@@ -1,0 +1,165 @@
+"""What the games between entrants add up to, and the page that shows it."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import stats
+
+from shoal.analysis import ratings
+from shoal.analysis.pages import Section
+from shoal.analysis.statistics import Estimate
+
+_MOST_NUMBERED = 12
+"""Entrants in a matrix whose cells show their numbers."""
+
+
+class Games(NamedTuple):
+    """Of one entrant in one seat, with another in all the rest. Every such set has the same seeds."""
+
+    own: np.ndarray
+    rest: np.ndarray
+    """The mean return of the other agents, in each episode."""
+
+
+@dataclass
+class Tournament:
+    names: list[str]
+    seats: list[str]
+    games: dict[tuple[int, int, int], Games]
+    """By the entrant, the other, and the seat. Those that could not be played are absent."""
+    cooperative: bool
+
+    def _meeting(self, first: int, second: int) -> dict[int, Games]:
+        found = {seat: self.games.get((first, second, seat)) for seat in range(len(self.seats))}
+        return {seat: games for seat, games in found.items() if games}
+
+    @cached_property
+    def payoff(self) -> Estimate:
+        """Each entrant's mean return with each other, over seats, with Student's 95% interval over episodes."""
+        value, error = np.full((2, len(self.names), len(self.names)), np.nan)
+        for pair in np.ndindex(value.shape):
+            if meeting := self._meeting(*pair):
+                returns = np.mean([games.own for games in meeting.values()], 0)
+                value[pair] = returns.mean()
+                error[pair] = stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
+        return Estimate(value, value - error, value + error)
+
+    @cached_property
+    def _zero_sum(self) -> bool:
+        return len(self.seats) == 2 and all(np.allclose(each.own, -each.rest) for each in self.games.values())
+
+    def _scores(self, first: int, second: int) -> np.ndarray | None:
+        """The first one's share of the wins in each episode. Unless the game is zero-sum, seats cannot be compared, so
+        the winner is the one that does better in the same seat."""
+        ours, theirs = self._meeting(first, second), self._meeting(second, first)
+        leads = [games.own for games in ours.values() if len(ours) == len(self.seats)]  # A seat may be the better one.
+        if not self._zero_sum:
+            leads = [ours[seat].own - theirs[seat].own for seat in ours.keys() & theirs.keys()]
+        return np.mean((np.sign(leads) + 1) / 2, 0) if leads else None
+
+    @cached_property
+    def ratings(self) -> Estimate | None:
+        """Only for rivals that have all met."""
+        pairs = list(itertools.combinations(range(len(self.names)), 2))
+        scores = [own for pair in pairs if (own := self._scores(*pair)) is not None]
+        if self.cooperative or len(scores) < len(pairs):
+            return None
+        return ratings.with_intervals(len(self.names), pairs, scores)
+
+    def sections(self) -> Iterator[Section]:
+        yield self._matrix()
+        if self.ratings:
+            yield self._rating_table(self.ratings)
+        yield self._by_seat()
+
+    def _matrix(self) -> Section:
+        value, count = self.payoff.value, len(self.names)
+        other = "partner" if self.cooperative else "opponent"
+        labels = [f"{number}" for number in range(1, count + 1)]
+        figure = Figure((4.2 + 0.55 * min(count, _MOST_NUMBERED), 1.6 + 0.5 * min(count, _MOST_NUMBERED)))
+        axes, limit = figure.subplots(), np.nanmax(np.abs(value)) or 1
+        colours = {"cmap": "RdBu", "vmin": -limit, "vmax": limit} if self._zero_sum else {"cmap": "viridis"}
+        image = axes.imshow(value, **colours)
+        axes.set_xticks(range(count), labels)
+        axes.set_yticks(
+            range(count), [f"{_short(name)}  {label}" for name, label in zip(self.names, labels, strict=True)]
+        )
+        axes.set(xlabel=other)
+        axes.spines[:].set_visible(False)
+        figure.colorbar(image, label="mean return")
+        for row, column in np.argwhere(np.isfinite(value)) if count <= _MOST_NUMBERED else ():
+            ink = "black" if np.dot(image.to_rgba(value[row, column])[:3], (0.3, 0.59, 0.11)) > 0.5 else "white"
+            axes.text(column, row, f"{value[row, column]:.3g}", ha="center", va="center", color=ink, fontsize=8)
+        table = [
+            {"entrant": f"{label}: {name}"} | {labels[at]: _with_error(self.payoff, (row, at)) for at in range(count)}
+            for row, (name, label) in enumerate(zip(self.names, labels, strict=True))
+        ]
+        numbers = [
+            {"entrant": self.names[pair[0]], other: self.names[pair[1]]}
+            | {name: float(part[pair]) for name, part in zip(("return", "low", "high"), self.payoff, strict=True)}
+            for pair in map(tuple, np.argwhere(np.isfinite(value)))
+        ]
+        caption = (
+            f"The mean return of each row's entrant with each column's as its {other}, over seats, with 95% intervals."
+        )
+        return Section("payoff", "Cross-play" if self.cooperative else "Payoff", caption, figure, numbers, table)
+
+    def _rating_table(self, rated: Estimate) -> Section:
+        numbers = [
+            {
+                "entrant": self.names[index],
+                "rating": rated.value[index],
+                "low": rated.low[index],
+                "high": rated.high[index],
+            }
+            for index in np.argsort(-rated.value, kind="stable")
+        ]
+        table = [
+            {
+                "entrant": row["entrant"],
+                "rating": f"{row['rating']:.0f}",
+                "95% interval": f"{row['low']:.0f} to {row['high']:.0f}",
+            }
+            for row in numbers
+        ]
+        caption = (
+            "Elo ratings, with a mean of zero. A lead of 400 means ten wins to each loss. One number cannot show a "
+            "cycle, as in rock-paper-scissors, so read the matrix too."
+        )
+        return Section("ratings", "Ratings", caption, None, numbers, table)
+
+    def _by_seat(self) -> Section:
+        numbers = []
+        for (first, second, seat), games in sorted(self.games.items()):
+            shares = {"won": games.own > 0, "drawn": games.own == 0, "lost": games.own < 0} if self._zero_sum else {}
+            numbers.append(
+                {"entrant": self.names[first], "as": self.seats[seat], "with": self.names[second]}
+                | {name: float(np.mean(values)) for name, values in ({"return": games.own} | shares).items()}
+            )
+        table = [
+            {name: f"{cell:.3g}" if isinstance(cell, float) else cell for name, cell in row.items()} for row in numbers
+        ]
+        return Section("seats", "Each seat", "The same games, seat by seat.", None, numbers, table)
+
+    def facts(self) -> Iterator[str]:
+        value = self.payoff.value
+        if self.cooperative:
+            apart = np.nanmean(value[~np.eye(len(value), dtype=bool)])
+            together = np.nanmean(value.diagonal())
+            yield f"With itself an entrant earns {together:.4g} on average, and with another {apart:.4g}."
+        elif not self.ratings:
+            yield "There are no ratings, because some entrants cannot take each other's seats."
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 32 else f"...{name[-29:]}"
+
+
+def _with_error(estimate: Estimate, at: tuple[int, int]) -> str:
+    value, high = estimate.value[at], estimate.high[at]
+    return "" if np.isnan(value) else f"{value:.3g} ± {high - value:.2g}"
