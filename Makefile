@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo install test test-slow lint kills census docs reference bench scores
+.PHONY: demo install test test-slow lint kills census docs reference bench scores games
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
@@ -22,7 +22,7 @@ lint: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-kills: .venv/.all ## Kill four algorithms and three sweeps five times each, and compare them with uninterrupted runs
+kills: .venv/.all ## Kill four algorithms, self-play and three sweeps five times each, and compare them with uninterrupted runs
 	SHOAL_KILLS=5 $(BIN)/pytest -q tests/api/test_faults.py tests/api/test_sweeps.py -k random_moments
 
 census: .venv/.all ## Step every task beside its suite, and write docs/census.md; ONLY="suite ..." picks some
@@ -36,6 +36,9 @@ reference: .venv/.all ## Regenerate the settings reference
 
 scores: .venv/.all ## Train the rows of the scores table; ONLY="name ..." picks some
 	$(BIN)/python benchmarks/scores.py $(ONLY)
+
+games: .venv/.all ## Train on games and judge the results; ONLY="tag ..." picks some
+	$(BIN)/python benchmarks/games.py $(ONLY)
 
 bench: .venv/.all ## Time the workloads; ONLY="a b" picks some
 	$(BIN)/python benchmarks/speed.py $(ONLY)
