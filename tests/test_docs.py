@@ -19,7 +19,8 @@ def apply(diff, file):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", PAGES if os.environ.get("SHOAL_ALL_DOCS") else ["docs/recording.md", "docs/extending.md"]
+    "page",
+    PAGES if os.environ.get("SHOAL_ALL_DOCS") else ["docs/recording.md", "docs/extending.md", "docs/opponents.md"],
 )
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
     """The tutorials always, and with `make docs` every page."""
