@@ -42,9 +42,8 @@ class EvolvingMatch(Match):
         rivals = self._leading(state)
         if state.pool:
             state, past = self._past(state, clock)
-            rivals = trees.select(
-                clock.iteration // len(self.seats) % 2 == 1, past, rivals
-            )  # After a turn in each seat.
+            meets_past = clock.iteration // len(self.seats) % 2 == 1  # After a turn in each seat.
+            rivals = trees.select(meets_past, past, rivals)
         sides, weights, controls, seatings, starts = {}, {}, dict[str, Control](), [], []
         for index, side, algorithm in self.each_side():
             sides[side.name], asked = algorithm.ask(state.sides[side.name], for_side(clock, index))
@@ -56,9 +55,8 @@ class EvolvingMatch(Match):
             weights[other(side.name)] = trees.repeat(
                 {name: rivals[side.name][name] for name in asked.weights}, self.rollout.members
             )
-            controls |= dict.fromkeys(
-                [team.name for team in side.teams], trees.take(_for_each(asked.control, count), own)
-            )
+            control = trees.take(_for_each(asked.control, count), own)
+            controls |= {team.name: control for team in side.teams}
             seatings.append(index + self._seats(side, clock))
             starts.append(block.start + (jnp.arange(count) if asked.starts is None else asked.starts))
         seats = Seats(jnp.concatenate(seatings), controls)
