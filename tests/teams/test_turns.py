@@ -104,7 +104,9 @@ def test_the_judge_of_poker_knows_the_published_values(perfect):
 
 @pytest.mark.slow
 def test_tic_tac_toe_gives_the_known_results_of_random_and_of_perfect_play(perfect, tmp_path):
-    run = train("ppo", "pgx/tic_tac_toe", "steps=1 algo.lr=1e-12 eval.episodes=2", tmp_path / "run").path
+    run = train(
+        "ppo", "pgx/tic_tac_toe", "steps=1 algo.lr=1e-12 eval.episodes=2 eval.greedy=false", tmp_path / "run"
+    ).path
     returns = np.reshape(shoal.evaluate(run, episodes=6000)["returns"], (-1, 2))
     assert (returns > 0).mean(0) == pytest.approx([0.585, 0.288], abs=0.03)
     assert max(shoal.evaluate(run, {"eval.opponent": perfect("minimax")}, episodes=500)["returns"]) == 0
