@@ -224,6 +224,15 @@ def test_a_shoal_environments_choices_count_from_their_start(several, choice, ac
     assert jax.tree.leaves(env.spec.observation)[0].byte_scale == 255
 
 
+@pytest.mark.parametrize(
+    ("several", "mask", "action"), [(False, [0, 0, 1], 6), (True, [[0, 1, 0], [1, 0, 0]], [6, -1])]
+)
+def test_a_loaded_policys_choices_count_from_their_start(several, mask, action):
+    algorithm = shoal.make_algorithm("ppo", Numbered, {"env.several": several})
+    policy = shoal.LoadedPolicy(algorithm, algorithm.init_weights(jax.random.PRNGKey(0)), 0, "policy")
+    assert policy.act(np.ones((1, 1), np.uint8), {}, mask=np.array([mask], bool))[0].tolist() == [action]
+
+
 MODEL = "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
 UNSTABLE = f"""
 import sys, gymnasium, shoal

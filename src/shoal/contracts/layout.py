@@ -300,6 +300,8 @@ class Layout:
     def unpack_action(self, action: Any) -> Any:
         """The team's action as the environment takes it."""
         if self.kind == "stacked":
-            return action
+            starts = np.array([getattr(space, "start", 0) for space in self.actions], np.int32)
+            shifted = self.conventions > 1 and starts.any()
+            return action + starts.reshape(len(starts), *[-1] * (action.ndim - 1)) if shifted else action
         actions = [_unjoined(space, action[index]) for index, space in enumerate(self.actions)]
         return actions[0] if self.kind == "single" else dict(zip(self.agents, actions, strict=True))
