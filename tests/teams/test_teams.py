@@ -166,6 +166,9 @@ def test_a_frozen_opponent_stays_as_it_was_and_outlives_its_folder(duel, tmp_pat
     seen = np.float32([[0, 0.5], [1, 0.25], [2, 0.5]])
     logits = frozen.act(seen, frozen.initial_carry())[2]["logits"][1]
     np.testing.assert_allclose(logits, original.act(seen[1:2], {})[2]["logits"][0], atol=1e-7)
+    cues = [seen + np.float32([0, cue]) for cue in range(-8, 8)]
+    for action, _, extras in (frozen.act(each, frozen.initial_carry()) for each in cues):
+        assert action[1] == extras["logits"][1].argmax(), "without a key, a frozen team is greedy too"
     assert len(shoal.report(tmp_path / "moved", tmp_path / "page.html").notes) == 0
 
 
@@ -214,6 +217,8 @@ def test_self_play_with_a_pool_resumes_exactly(algorithm, settings, tmp_path):
     shoal.resume(tmp_path / "halves", {"steps": 384})
     assert_same_run(tmp_path / "whole", tmp_path / "halves")
     assert stored(tmp_path / "whole", "state")["algorithm.pool.added"] > 2
+    for line in lines(tmp_path / "whole") if algorithm == "rec_ppo" else ():
+        assert line["train/team/player_0/return"] == pytest.approx(-line["train/team/player_1/return"])
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from shoal.storage.run import RunFolder
 from shoal.support import imports
 from shoal.support.errors import UsageError, unknown
 from shoal.teams import building
+from shoal.teams.lineup import Lineup
 from shoal.training import compiling, keys
 
 
@@ -106,9 +107,14 @@ class LoadedPolicy:
                 notice("Without `acting`, every agent remembers this step. In training, only the one to move did.")
             timestep = timestep._replace(acting=jnp.broadcast_to(True if acting is None else jnp.bool_(acting), agents))
         control = Control(noise=None if key is None or self._algorithm.deterministic else 1.0)
+        policy = self._policy
+        if key is None and isinstance(policy, Lineup):
+            if policy.needs_key:
+                notice("Without a `key`, a random or scripted team makes the same draw at every step.")
+            policy = policy.greedy()
         key = keys.base_keys(0)[0] if key is None else key
         with compiling.numerics(self._algorithm.config):
-            carry, action, extras = self._policy.act(params, carry, timestep, key, control)
+            carry, action, extras = policy.act(params, carry, timestep, key, control)
         return action, carry, extras
 
     @cached_property
@@ -183,7 +189,7 @@ def with_players(folder: RunFolder, trained: Trained, changes: Mapping[str, Any]
 def _of_one_team(trained: Trained, name: str) -> LoadedPolicy:
     seats = {team.name: (side, seat) for side in trained.sides for seat, team in enumerate(side.teams)}
     if name not in seats or not trained.spec.teams:
-        raise unknown("team that has learnt", name, seats if trained.spec.teams else ())
+        raise unknown("learning team", name, seats if trained.spec.teams else ())
     side, seat = seats[name]
     loaded = LoadedPolicy(side.algorithm, trained.weights[side.name], trained.step, trained.name)
     loaded.spec, loaded._policy = side.teams[seat].spec, side.player(side.teams[seat], seat).policy

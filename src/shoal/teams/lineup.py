@@ -1,5 +1,6 @@
 """One policy for a whole game, made of players. Each environment has a *seating*, which says who moves each agent."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +47,22 @@ class Lineup:
 
     def initial_carry(self) -> Carry:
         return {name: player.policy.initial_carry() for name, player in self.players.items()}
+
+    def greedy(self) -> "Lineup":
+        """In which no frozen network explores."""
+        lineup = copy.copy(self)
+        lineup.players = {
+            name: each._replace(control=each.control and Control()) for name, each in self.players.items()
+        }
+        return lineup
+
+    @property
+    def needs_key(self) -> bool:
+        """Whether chance or a script plays in the last seating."""
+        return any(
+            self._seated[name][-1].any() and each.source is None and not each.weights
+            for name, each in self.players.items()
+        )
 
     def act(
         self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control

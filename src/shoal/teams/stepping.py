@@ -116,8 +116,8 @@ class SteppingMatch(Match):
     def _returns(self, so_far: PerEnv, steps: Transition) -> tuple[PerEnv, Metrics]:
         rewards = trees.stack([team.view(steps.after).reward.mean(-1) for team in self.teams])
         last, running = running_totals(so_far.value, steps.first, jnp.moveaxis(rewards, 0, -1))
-        plays = np.stack([np.resize(self._plays[team.name], len(last)) for team in self.teams], -1)
-        ended = (steps.after.done & ~last_before_a_drop(steps))[..., None] & plays
-        totals, counts = parallel.sum_over_devices((jnp.where(ended, running, 0).sum((0, 1)), ended.sum((0, 1), float)))
-        each = {team.name: Mean(totals[index], counts[index]) for index, team in enumerate(self.teams)}
+        learners_meet = np.resize(self._pattern == self._pattern[-1], len(last))  # No past version plays there.
+        ended = (steps.after.done & ~last_before_a_drop(steps) & learners_meet)[..., None]
+        totals, count = parallel.sum_over_devices((jnp.where(ended, running, 0).sum((0, 1)), ended.sum(dtype=float)))
+        each = {team.name: Mean(totals[index], count) for index, team in enumerate(self.teams)}
         return PerEnv(last), self._return_metrics(each)
