@@ -106,7 +106,8 @@ def unused_keys(config: Config) -> dict[str, str]:
     reasons = {} if config.selfplay.pool else {"selfplay.every": "selfplay.pool is 0"}
     if len(learning(config)) < 2:
         alone = "only one team learns" if len(config.teams) > 1 else "all agents are in one team"
-        reasons = dict.fromkeys(["selfplay", "eval.opponent"], alone)
+        named = ", and teams.NAME.policy names its opponents" * (len(config.teams) > 1)
+        reasons = {"selfplay": alone, "eval.opponent": alone + named}
     for name, team in config.teams.items():
         if team.policy != LEARN or config.selfplay.shared or len(config.teams) == 1:
             shared = "one policy plays every team, and takes the run's settings"
