@@ -103,16 +103,19 @@ def versus(
         raise UsageError("Name at least one run folder, which says what the game is.")
     host, first = next(iter(trained.items()))
     require_trust({"environment": first.config.environment}, Path(host), trust)
+    strangers = [
+        f"{name} was trained in another environment, or with other env.* settings."
+        for name, run in trained.items()
+        if _game(run) != _game(first)
+    ]
+    for note in strangers:
+        say(f"Warning: {note}")
     with contextlib.closing(_Arena(first, keys.episode_seeds(seed, episodes))) as arena:
         tournament = arena.hold(names, entrants)
     facts = [
         f"{episodes:,} episodes for each pair in each seat ({', '.join(tournament.seats)}).",
         *tournament.facts(),
-        *(
-            f"{name} was trained in another environment, or with other env.* settings."
-            for name, run in trained.items()
-            if _game(run) != _game(first)
-        ),
+        *strangers,
     ]
     with pages.style():
         title = f"Versus on {first.config.environment}"
