@@ -84,7 +84,7 @@ class Tournament:
         figure = Figure((4.2 + 0.55 * min(count, _MOST_NUMBERED), 1.6 + 0.5 * min(count, _MOST_NUMBERED)))
         axes, limit = figure.subplots(), np.nanmax(np.abs(value)) or 1
         colours = {"cmap": "RdBu", "vmin": -limit, "vmax": limit} if self._zero_sum else {"cmap": "viridis"}
-        image = axes.imshow(value, **colours)
+        image = axes.imshow(value, aspect="auto", **colours)  # A fixed aspect pushes long names off the figure.
         axes.set_xticks(range(count), labels)
         axes.set_yticks(
             range(count), [f"{_short(name)}  {label}" for name, label in zip(self.names, labels, strict=True)]
@@ -142,7 +142,8 @@ class Tournament:
                 | {name: float(np.mean(values)) for name, values in ({"return": games.own} | shares).items()}
             )
         table = [
-            {name: f"{cell:.3g}" if isinstance(cell, float) else cell for name, cell in row.items()} for row in numbers
+            {name: f"{cell:.3g}" if isinstance(cell, float) else _short(cell) for name, cell in row.items()}
+            for row in numbers
         ]
         return Section("seats", "Each seat", "The same games, seat by seat.", None, numbers, table)
 
@@ -157,7 +158,7 @@ class Tournament:
 
 
 def _short(name: str) -> str:
-    return name if len(name) <= 32 else f"...{name[-29:]}"
+    return name if len(name) <= 28 else f"...{name[-25:]}"
 
 
 def _with_error(estimate: Estimate, at: tuple[int, int]) -> str:
