@@ -22,7 +22,7 @@ def compare(name):
 """
 
 
-@pytest.mark.parametrize("suite", list(table.read()))
+@pytest.mark.parametrize("suite", table.PACKAGES)
 def test_the_table_lists_the_tasks_that_the_suite_offers_and_none_differs(suite):
     """If this fails after an upgrade, run `make census`."""
     offered = importlib.import_module(run.module_of(suite)).ids()
