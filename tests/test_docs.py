@@ -20,10 +20,10 @@ def apply(diff, file):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    PAGES if os.environ.get("SHOAL_ALL_DOCS") else ["docs/recording.md", "docs/extending.md", "docs/opponents.md"],
+    PAGES if os.environ.get("SHOAL_ALL_DOCS") else ["docs/recording.md", "docs/extending.md"],
 )
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
-    """The tutorials always, and with `make docs` every page."""
+    """Two tutorials always, and with `make docs` every page."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = {key: value for key, value in os.environ.items() if key not in ("JAX_NUM_CPU_DEVICES", "SHOAL_TRUST")}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
