@@ -16,7 +16,10 @@ SHARED = ["gymnax==0.0.9", "ml-dtypes==0.6.0"]  # The latter as in constraints.t
 PEERS = {
     "rejax": ["rejax==0.1.3", *SHARED],
     "evorl": ["evorl-jax==0.1.1", *SHARED],
-    "sb3": ["torch==2.13.0", "stable-baselines3"],
+    "baselines": [
+        *("torch==2.13.0", "stable-baselines3==2.9.2", "sbx-rl==0.28.0", "jax==0.10.2", "ml-dtypes==0.6.0"),
+        *("gymnasium==1.3.0", "mujoco==3.17.0", "imageio"),
+    ],
 }
 MATMUL = """
 import jax, timeit
@@ -81,14 +84,18 @@ def source_at(commit):
     return archive.parent / "src"
 
 
-def peer(name, *words):
+def python_of(name):
     """Each peer gets a virtual environment of its own, on first use."""
     home = HERE / ".peers" / name
     if not (home / "ready").exists():
         command(sys.executable, "-m", "venv", home)
         command(home / "bin/python", "-m", "pip", "install", *PEERS[name])
         (home / "ready").touch()
-    return command(home / "bin/python", HERE / "peers" / f"run_{name}.py", *words, WANDB_MODE="disabled")
+    return home / "bin/python"
+
+
+def peer(name, *words, script=None):
+    return command(python_of(name), HERE / "peers" / f"run_{script or name}.py", *words, WANDB_MODE="disabled")
 
 
 def matmul_rate():

@@ -6,16 +6,20 @@ Each benchmark yields rows of (what, ours, reference, target for their ratio).
 
 import json
 import operator
+import os
 import random
 import re
 import shutil
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
-from measure import HERE, matmul_rate, peer, scratch, shoal, source_at, train
+from measure import HERE, command, matmul_rate, peer, python_of, scratch, shoal, source_at, train
 
 QUICK = "eval.absolute_episodes=0"
 FIRST_RELEASE = "33fdb63"
+PATIENCE = 900
+"""Seconds after which a library that has not reached its score is stopped."""
 
 
 def against_matmul(workload, flop_per_step, share, gigabytes):
@@ -69,7 +73,7 @@ def python():
     yield (
         "ppo on Gymnasium's CartPole: steps/s, against Stable-Baselines3",
         train(workload="sb3").speed,
-        peer("sb3").speed,
+        peer("baselines", script="sb3").speed,
         ">= 3",
     )
     settings = (
@@ -80,6 +84,28 @@ def python():
         *(train(f"{settings} workers={n}").speed for n in (2, 1)),
         ">= 1.7",
     )
+
+
+def score():
+    """Each library has one core, and Stable-Baselines3 runs beside the other two, so that a drift slows all."""
+    cores, baselines = sorted(os.sched_getaffinity(0)), [python_of("baselines"), HERE / "peers/run_baselines.py"]
+
+    def race(core, *words):
+        run = command("taskset", "-c", cores[core], *words, PATIENCE, XDG_CACHE_HOME=str(scratch()))
+        return run.seconds, json.loads(run.output.splitlines()[-1])
+
+    for algorithm, env, goal, every in (("sac", "HalfCheetah-v5", 5000, 5000), ("ppo", "Hopper-v5", 2000, 20480)):
+        task = (algorithm, env, goal, every)
+        with ThreadPoolExecutor() as beside:
+            slowest = beside.submit(race, -1, *baselines, "stable_baselines3", *task)
+            ours, reached = race(0, sys.executable, HERE / "peers/run_shoal.py", *task)
+            peers = {"SBX": (*race(0, *baselines, "sbx", *task), 2), "Stable-Baselines3": (*slowest.result(), 5)}
+        for name, (seconds, end, target) in peers.items():
+            steps = f"{end['steps']:,} steps" + (f", stopped at {end['best']:,.0f}" if end["best"] < goal else "")
+            what = (
+                f"{algorithm} to {goal:,} on {env}: seconds of {name} ({steps}), against shoal ({reached['steps']:,})"
+            )
+            yield what, seconds, ours if reached["best"] >= goal else float("inf"), f">= {target}"
 
 
 def replay():
@@ -216,7 +242,7 @@ def release(commit=FIRST_RELEASE):
         )
 
 
-USUAL = (a, b, c, d, e, python, replay, evolution, recording, frames, report, checkpoint, seeds, sweep, startup)
+USUAL = (a, b, c, d, e, python, score, replay, evolution, recording, frames, report, checkpoint, seeds, sweep, startup)
 BENCHMARKS = {f.__name__: f for f in (*USUAL, release)}
 
 
