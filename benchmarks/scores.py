@@ -1,59 +1,107 @@
-"""Trains rows of scores.yaml, and rewrites the table and curves in the docs: python benchmarks/scores.py [ROW ...]
+"""Trains rows of scores.yaml, and rewrites the tables and curves in the docs: python benchmarks/scores.py [ROW ...]
 
-Each row's curves are kept in benchmarks/scores/, so the others need not be trained again. `table` trains none.
-A row's warnings are printed: one that meets its mark should have none.
+Each row's curves and warnings are kept in benchmarks/scores/, so the others need not be trained again.
+`table` trains none.
 """
 
 import json
+import re
+import statistics
 import sys
 
-import numpy as np
 import yaml
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from measure import HERE, train
 
-ROWS = yaml.safe_load((HERE / "scores.yaml").read_text())
-DEFAULTS = "num_seeds=3 devices=1 eval.episodes=128 eval.absolute_episodes=0"
+GROUPS = yaml.safe_load((HERE / "scores.yaml").read_text())
+ROWS = {name: row for rows in GROUPS.values() for name, row in rows.items()}
+DEFAULTS = "devices=1 eval.episodes=128 eval.absolute_episodes=0"
 DOCS = HERE.parent / "docs"
-MARKER = "<!-- `make scores` writes what follows. -->\n"
-SHOWN = ("eval/win_rate", "eval/centre/return", "eval/rl/return")
+SCORES = {"eval/win_rate": "wins", "eval/centre/return": "centre's return", "eval/return": "return"}
+"""What a row is judged by: the first of these that it logs."""
 
 
-def run_row(name):
-    algorithm, env, *settings = ROWS[name][0].split()
+def train_seed(row, seed):
+    algorithm, env, *settings = row["train"].split()
     algorithm = str(HERE.parent / algorithm) if ".py:" in algorithm else algorithm
-    trained = train(" ".join([algorithm, env, DEFAULTS, *settings]))
-    run = trained.run
-    print(*(f"{name}: {line}\n" for line in trained.output.splitlines() if line.startswith("Warning")), sep="", end="")
-    logs = [[json.loads(line) for line in log.read_text().splitlines()] for log in sorted(run.rglob("metrics.jsonl"))]
-    keys = ["step", *([key for key in SHOWN if key in logs[0][0]] or ["eval/return"])]
-    curves = [{key: [round(line[key], 3) for line in log] for key in keys} for log in logs]
-    (HERE / "scores" / f"{name}.json").write_text(json.dumps(curves) + "\n")
+    trained = train(" ".join([algorithm, env, DEFAULTS, f"seed={seed}", *settings]))
+    metric = next(key for key in SCORES if key in trained.metrics[0])
+    return {
+        "metric": metric,
+        "steps": [line["step"] for line in trained.metrics],
+        "scores": [round(line[metric], 3) for line in trained.metrics],
+        "warnings": [line for line in trained.output.splitlines() if line.startswith("Warning")],
+    }
+
+
+def train_row(name):
+    seeds = []
+    for seed in range(ROWS[name].get("seeds", 3)):
+        seeds.append(train_seed(ROWS[name], seed))
+        print(name, seed, seeds[-1]["scores"], *seeds[-1]["warnings"], flush=True)
+    stored(name).write_text("[\n" + ",\n".join(map(json.dumps, seeds)) + "\n]\n")
+
+
+def stored(name):
+    return HERE / "scores" / f"{name}.json"
+
+
+def figure_of(value):
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def cells(row, seeds):
+    last = [seed["scores"][-1] for seed in seeds]
+    median, target = statistics.median(last), row.get("target")
+    return {
+        "`shoal train ...`": f"`{row['train']}`",
+        "Score": f"**{figure_of(median)}**" + (" wins" if seeds[0]["metric"] == "eval/win_rate" else ""),
+        "Each seed": "; ".join(map(figure_of, last)),
+        "Target": "" if target is None else figure_of(target) + (" (**missed**)" if median < target else ""),
+        "Compare": row.get("compare", ""),
+        "Warned": f"{warned} of {len(seeds)}" if (warned := sum(bool(seed["warnings"]) for seed in seeds)) else "",
+    }
 
 
 def table(results):
-    yield "\n| Row | `shoal train ...` | Final score of each seed | Mark |\n|---|---|---|---|"
-    for name, (arguments, mark) in ROWS.items():
-        seeds = results.get(name, [{}])
-        labels = {key: "" if key == "eval/return" else f"{key.split('/')[1]} " for key in seeds[0] if key != "step"}
-        finals = "; ".join(label + ", ".join(f"{seed[key][-1]:.4g}" for seed in seeds) for key, label in labels.items())
-        yield f"| {name} | `{arguments}` | {finals or 'not run'} | {mark} |"
-    yield "\n![The learning curve of each row and seed](images/scores.png)\n"
+    rows = [cells(ROWS[name], seeds) for name, seeds in results.items()]
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def draw(results):
-    figure = Figure((14, 1.9 * -(-len(results) // 5)), layout="constrained")
+def draw(results, path, columns=4):
+    rows = -(-len(results) // columns)
+    figure = Figure((3.1 * columns, 2.2 * rows), layout="constrained")
     for index, (name, seeds) in enumerate(results.items(), 1):
-        axes = figure.add_subplot(-(-len(results) // 5), 5, index)
+        axes = figure.add_subplot(rows, columns, index)
         for seed in seeds:
-            axes.plot(seed["step"], np.array(list(seed.values())[1], float), linewidth=1.2)
-        axes.set_title(name, fontsize=10)
+            axes.plot(seed["steps"], seed["scores"], linewidth=1.3)
+        if "target" in ROWS[name]:
+            axes.axhline(ROWS[name]["target"], color="grey", linestyle="--", linewidth=1)
+        algorithm, env = ROWS[name]["train"].split()[:2]
+        axes.set_title(f"{algorithm.rpartition(':')[2]}  {env}", fontsize=10)
+        axes.set_ylabel(SCORES[seeds[0]["metric"]], fontsize=8)
         axes.set_xlim(0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(DOCS / "images/scores.png", dpi=80)
+    figure.supxlabel("environment steps", fontsize=9)
+    figure.savefig(path, dpi=80)
+
+
+def publish():
+    """Fills the page between each group's two markers."""
+    page = DOCS / "scores.md"
+    for group, rows in GROUPS.items():
+        results = {name: json.loads(stored(name).read_text()) for name in rows if stored(name).exists()}
+        if results:
+            image = f"images/scores-{group}.png"
+            draw(results, DOCS / image)
+            section = f"\n{table(results)}\n![The learning curve of each row and seed]({image})\n"
+            markers = re.compile(rf"(?<=<!-- make scores: {group} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+            page.write_text(markers.sub(section, page.read_text()))
 
 
 if __name__ == "__main__":
@@ -61,9 +109,5 @@ if __name__ == "__main__":
     if not set(names) <= set(ROWS):
         sys.exit(f"Choose from: {' '.join(ROWS)}")
     for name in names:
-        run_row(name)
-    kept = {name: HERE / "scores" / f"{name}.json" for name in ROWS}
-    results = {name: json.loads(path.read_text()) for name, path in kept.items() if path.exists()}
-    draw(results)
-    page = DOCS / "scores.md"
-    page.write_text(page.read_text().partition(MARKER)[0] + MARKER + "\n".join(table(results)))
+        train_row(name)
+    publish()

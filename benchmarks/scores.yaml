@@ -1,48 +1,105 @@
-# Each row is the arguments of `shoal train`, and the mark that its final score should meet.
-# Unless a row says otherwise, it trains 3 seeds and evaluates 128 episodes.
-lbf_rec_ippo: [rec_ippo lbf/2s-8x8-2p-2f-coop steps=1e6, "0.95"]
-lbf_rec_mappo: [rec_mappo lbf/2s-8x8-2p-2f-coop steps=1e6, "1.0 (Mava)"]
-lbf_ff_mappo: [ff_mappo lbf/2s-8x8-2p-2f-coop steps=3e5, ""]
-lbf_large: [rec_ippo lbf/10x10-3p-3f steps=5e5, "not tuned on"]
-pole_ppo: [ppo gymnax/CartPole-v1 steps=3e5, "475"]
-pole_rec_ppo: [rec_ppo gymnax/CartPole-v1 steps=3e5, ""]
-pole_ppo_python: [ppo gymnasium/CartPole-v1 steps=3e5 eval.episodes=32, "475"]
-acrobot_ppo: [ppo gymnax/Acrobot-v1 steps=3e5, "not tuned on"]
-memory_rec_ippo: [rec_ippo gymnax/MemoryChain-bsuite env.memory_length=10 steps=1.5e5, "0.95"]
-memory_ff_ippo: [ff_ippo gymnax/MemoryChain-bsuite env.memory_length=10 steps=1.5e5, "chance is 0"]
-memory_long: [rec_ppo gymnax/MemoryChain-bsuite env.memory_length=50 steps=4e5, "fails without stages"]
-memory_staged:
-  ["rec_ppo gymnax/MemoryChain-bsuite env.memory_length=50 steps=4e5 schedule.env.memory_length=[[0,5],[5e4,12],[1e5,25],[2e5,50]]", "1 is the best"]
-spread_rec_mappo: [rec_mappo jaxmarl/MPE_simple_spread_v3 steps=5e5, "above random"]
-spread_python: [rec_mappo pettingzoo/mpe2.simple_spread_v3 steps=1.5e5 eval.every=5e4 eval.episodes=64, "above random"]
-speaker_rec_mappo: [rec_mappo jaxmarl/MPE_simple_speaker_listener_v4 steps=3e5, ""]
-smax_3m: [rec_mappo smax/3m steps=2e6 eval.greedy=true eval.episodes=512, "0.85 wins"]
-smax_2s3z: [rec_ippo smax/2s3z steps=3e6 eval.greedy=true num_seeds=1, "about 0.9 wins (Mava, JaxMARL)"]
-pendulum_sac: [sac gymnax/Pendulum-v1 steps=3e4, "-180"]
-pendulum_td3: [td3 gymnax/Pendulum-v1 steps=3e4, "-180"]
-pendulum_sac_python: [sac gymnasium/Pendulum-v1 steps=3e4 eval.every=15e3, "-180"]
-pendulum_td3_python: [td3 gymnasium/Pendulum-v1 steps=3e4 eval.every=15e3, "-180"]
-spread_masac: [masac jaxmarl/MPE_simple_spread_v3 steps=2.5e5, "-13"]
-spread_isac: [isac jaxmarl/MPE_simple_spread_v3 steps=2.5e5, "random is -26.5"]
-hopper_sac: [sac brax/hopper env.backend=spring steps=1e6 eval.every=5e4 eval.episodes=32, "1,500 (**missed**)"]
-hopper_td3: [td3 brax/hopper env.backend=spring steps=2e5 eval.every=5e4 eval.episodes=32, ""]
-hopper_es: [es brax/hopper env.backend=spring steps=2e5 eval.every=5e4 eval.episodes=32, ""]
-hopper_erl: [erl_es brax/hopper env.backend=spring steps=2e5 eval.every=5e4 eval.episodes=32, ""]
-pendulum_openes: [openes gymnax/Pendulum-v1 steps=25e6, "-200"]
-pole_es: [es gymnax/CartPole-v1 steps=1e6 eval.every=25e4, "475"]
-pole_openes: [openes gymnax/CartPole-v1 steps=1e6 eval.every=25e4, "475"]
-pole_ars: [ars gymnax/CartPole-v1 steps=1e6 eval.every=25e4, "475"]
-pole_cma_es: [cma_es gymnax/CartPole-v1 steps=1e6 eval.every=25e4, "475"]
-pole_sep_cma_es: [sep_cma_es gymnax/CartPole-v1 steps=1e6 eval.every=25e4, "475"]
-acrobot_es: [es gymnax/Acrobot-v1 steps=2e6, "not tuned on"]
-catch_es: [es gymnax/Catch-bsuite steps=2e6, "not tuned on"]
-memory_es: [es gymnax/MemoryChain-bsuite env.memory_length=10 net.core=gru steps=1e6, "0.9"]
-spread_es: [es jaxmarl/MPE_simple_spread_v3 steps=3e6, "above random"]
-pendulum_erl: [erl_es gymnax/Pendulum-v1 steps=1.5e5, "-180 for centre and actor"]
-pendulum_erl_2: [erl_es gymnax/Pendulum-v1 algo.actors=2 steps=7e5 eval.every=5e4, "-180 for the centre from 200k on"]
-pendulum_es_alone:
-  ["es gymnax/Pendulum-v1 algo.population=16 algo.elites=4 algo.sigma=0.02 net.hidden=[64,64] steps=7e5", "ERL's settings"]
-memory_r2d2: [r2d2 gymnax/MemoryChain-bsuite env.memory_length=10 steps=1e5, "0.9"]
-pole_r2d2: [r2d2 gymnax/CartPole-v1 steps=3e5, "400"]
-deep_sea_ppo: [ppo gymnax/DeepSea-bsuite env.size=16 steps=5e5, "fails without curiosity"]
-deep_sea_rnd: ["examples/distillation.py:RND gymnax/DeepSea-bsuite preset=ppo env.size=16 steps=5e5", "0.99 is the best"]
+# Each row has the arguments of `shoal train`, and may have a `target` for the median of its seeds' last scores.
+# Unless it says otherwise, it trains 3 seeds and evaluates 128 episodes. Each group is a table in docs/scores.md.
+standard:
+  cheetah_sac:
+    train: sac gymnasium/HalfCheetah-v5 steps=25e4 eval.episodes=10
+    target: 8600
+    compare: 8,593 at 300k (SimbaV2)
+  hopper_sac:
+    train: sac gymnasium/Hopper-v5 steps=25e4 eval.episodes=10
+    target: 2500
+    compare: 2,160 at 300k (SimbaV2)
+  hopper_ppo:
+    train: ppo gymnasium/Hopper-v5 steps=1e6 eval.episodes=10 eval.greedy=true
+    target: 2700
+    compare: 2,383 at 1M (CleanRL)
+  ant_ppo:
+    train: ppo brax/ant env.backend=spring steps=2e6 eval.episodes=32
+    target: 5000
+  breakout_ppo:
+    train: ppo gymnax/Breakout-MinAtar steps=5e6
+    target: 30
+    compare: 28 (gymnax)
+  rware_ippo:
+    train: ff_ippo rware/tiny-2ag steps=15e6
+    target: 15
+    compare: about 15 at 20M (Mava)
+  overcooked_ippo:
+    train: ff_ippo jaxmarl/overcooked steps=5e6 eval.episodes=32
+    target: 200
+  smax_5m_vs_6m:
+    train: rec_mappo smax/5m_vs_6m steps=5e6 eval.greedy=true
+    seeds: 1
+  hopper_erl:
+    train: erl_es gymnasium/Hopper-v5 steps=4e5 eval.episodes=10
+    target: 2000
+  hopper_es:
+    train: es gymnasium/Hopper-v5 steps=4e5 eval.episodes=10
+
+held-out:
+  walker_sac:
+    train: sac gymnasium/Walker2d-v5 steps=25e4 eval.episodes=10
+    seeds: 1
+  walker_ppo:
+    train: ppo gymnasium/Walker2d-v5 steps=1e6 eval.episodes=10 eval.greedy=true
+    seeds: 1
+    compare: 2,288 at 1M (CleanRL)
+  brax_cheetah_ppo:
+    train: ppo brax/halfcheetah env.backend=spring steps=2e6 eval.episodes=32
+    seeds: 1
+  invaders_ppo:
+    train: ppo gymnax/SpaceInvaders-MinAtar steps=5e6
+    seeds: 1
+    compare: 131 (gymnax)
+  rware_4ag_ippo:
+    train: ff_ippo rware/tiny-4ag steps=5e6
+    seeds: 1
+  overcooked_ring_ippo:
+    train: ff_ippo jaxmarl/overcooked env.layout=coord_ring steps=5e6 eval.episodes=32
+    seeds: 1
+  lbf_large:
+    train: rec_ippo lbf/10x10-3p-3f steps=5e5
+    seeds: 1
+    compare: 1 is the best
+
+other:
+  lbf_rec_ippo:
+    train: rec_ippo lbf/2s-8x8-2p-2f-coop steps=1e6
+    target: 0.95
+    compare: 1 is the best
+  lbf_rec_mappo:
+    train: rec_mappo lbf/2s-8x8-2p-2f-coop steps=1e6
+    target: 0.95
+    compare: 1 (Mava)
+  smax_3m:
+    train: rec_mappo smax/3m steps=2e6 eval.greedy=true eval.episodes=512
+    target: 0.85
+  smax_2s3z:
+    train: rec_ippo smax/2s3z steps=3e6 eval.greedy=true
+    seeds: 1
+    compare: about 0.9 (Mava, JaxMARL)
+  spread_rec_mappo:
+    train: rec_mappo jaxmarl/MPE_simple_spread_v3 steps=5e5
+    compare: random play earns -28
+  spread_masac:
+    train: masac jaxmarl/MPE_simple_spread_v3 steps=2.5e5
+    target: -13
+    compare: random play earns -26.5
+  pendulum_openes:
+    train: openes gymnax/Pendulum-v1 steps=25e6
+    target: -200
+  pendulum_erl_2:
+    train: erl_es gymnax/Pendulum-v1 algo.actors=2 steps=7e5 eval.every=5e4
+    target: -180
+  memory_staged:
+    train: rec_ppo gymnax/MemoryChain-bsuite env.memory_length=50 steps=4e5 schedule.env.memory_length=[[0,5],[5e4,12],[1e5,25],[2e5,50]]
+    compare: 1 is the best
+  memory_long:
+    train: rec_ppo gymnax/MemoryChain-bsuite env.memory_length=50 steps=4e5
+    compare: the same, without stages
+  deep_sea_rnd:
+    train: examples/distillation.py:RND gymnax/DeepSea-bsuite preset=ppo env.size=16 steps=5e5
+    compare: 0.99 is the best
+  deep_sea_ppo:
+    train: ppo gymnax/DeepSea-bsuite env.size=16 steps=5e5
+    compare: the same, without curiosity
