@@ -3,10 +3,13 @@ from . import networks as networks
 from . import ops as ops
 from . import settings as settings
 from .algorithms.ppo import PPO as PPO
-from .analysis.activity import decode as decode
-from .analysis.activity import event_average as event_average
-from .analysis.activity import principal_components as principal_components
-from .analysis.activity import tuning as tuning
+from .analysis.activity.decoding import decode as decode
+from .analysis.activity.encoding import event_average as event_average
+from .analysis.activity.encoding import regress as regress
+from .analysis.activity.encoding import tuning as tuning
+from .analysis.activity.geometry import principal_components as principal_components
+from .analysis.activity.geometry import similarity as similarity
+from .analysis.activity.variables import Variable as Variable
 from .api.environments import make_env as make_env
 from .api.evaluating import evaluate as evaluate
 from .api.inspecting import inspect as inspect

@@ -98,9 +98,8 @@ def _record(args: Arguments) -> None:
 
 
 def _inspect(args: Arguments) -> None:
-    print(
-        shoal.inspect(args.file, args.out, decode=args.decode, event=args.event, agent=args.agent, export=args.export)
-    )
+    variables = {"decode": args.decode, "event": args.event, "variables": args.variable}
+    print(shoal.inspect(args.file, args.out, **variables, agent=args.agent, export=args.export))
 
 
 def _print_tables(tables: dict[str, list[dict[str, str]]]) -> None:
@@ -247,6 +246,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("file", metavar="FILE.h5")
     add("--decode", default="action", metavar="NAME", help="the variable for tuning and decoding (default: action)")
     add("--event", metavar="NAME", help="average around steps where this becomes non-zero (default: reward)")
+    add("--variable", action="append", default=[], metavar="NAME", help="screen this one, and not all; repeat it")
     add("--agent", type=int, default=0, metavar="N")
     add = command("report", _report, "Compare runs across seeds.", page)
     add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")

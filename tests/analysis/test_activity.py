@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -67,8 +68,8 @@ def test_the_page_renders_in_a_browser_and_names_stay_text(planted, tmp_path):
     shoal.inspect(planted, tmp_path / "a.html", decode=f"episode.{HOSTILE}", export=tmp_path / "figures")
     title, text, widths = in_browser(tmp_path / "a.html", tmp_path)
     assert title == f"{HOSTILE} on x" and f"Decoding episode.{HOSTILE}" in text
-    assert len(widths) == 5 and min(widths) > 500
-    assert len(list(tmp_path.glob("figures/*.pdf"))) == len(list(tmp_path.glob("figures/*.csv"))) == 5
+    assert len(widths) == 6 and min(widths) > 500
+    assert len(list(tmp_path.glob("figures/*.pdf"))) == len(list(tmp_path.glob("figures/*.csv"))) == 6
 
 
 @pytest.mark.parametrize(
@@ -83,3 +84,18 @@ def test_exported_levels_stay_text(planted, tmp_path):
     shoal.inspect(planted, tmp_path / "a.html", decode="episode.formula", export=tmp_path)
     rows = list(csv.DictReader((tmp_path / "tuning.csv").read_text().splitlines()))
     assert [row["level"] for row in rows] == ["'-2+3", "'=SUM(1)"] and float(rows[1]["unit_0"]) < -2
+
+
+def test_the_page_leads_with_what_is_encoded_and_by_which_units(planted, tmp_path):
+    arguments = ["inspect", str(planted), "--decode", "episode.formula", "--export"]
+    assert main([*arguments, str(tmp_path), "--out", str(tmp_path / "a.html")]) == 0
+    rows = list(csv.DictReader((tmp_path / "findings.csv").read_text().splitlines()))
+    found = {(row["variable"], row["unit"]) for row in rows if float(row["p_value"]) < 0.05}
+    assert found == {("episode.formula", "0"), (f"episode.{HOSTILE}", "0"), ("info.both[1]", "1")}
+    assert re.search("<h2>(.*)</h2>", (tmp_path / "a.html").read_text())[1] == "Findings"
+
+    chosen = ["--variable", "reward:lag=1", "--variable", "info.both[0]"]
+    assert main([*arguments, str(tmp_path / "b"), "--out", str(tmp_path / "b.html"), *chosen]) == 0
+    rows = list(csv.DictReader((tmp_path / "b/findings.csv").read_text().splitlines()))
+    assert [row["variable"] for row in rows[::4]] == ["reward (lag 1)", "episode.formula"]
+    assert "exchanging them changes nothing" in (tmp_path / "b.html").read_text()

@@ -1,8 +1,10 @@
 """`inspect`: a page of analyses of a recording."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from shoal.analysis import activity_page
+from shoal.analysis.activity import page
+from shoal.analysis.activity.variables import Variable, VariableLike
 from shoal.api.outputs import check_new, export_folder, write_all
 
 
@@ -10,8 +12,9 @@ def inspect(
     recording: str | Path,
     out: str | Path,
     *,
-    decode: str = "action",
-    event: str | None = None,
+    decode: VariableLike = "action",
+    event: VariableLike | None = None,
+    variables: Sequence[VariableLike] = (),
     agent: int = 0,
     export: str | Path | None = None,
 ) -> Path:
@@ -22,6 +25,7 @@ def inspect(
         out: A new file for the page.
         decode: The variable for tuning and decoding.
         event: The variable to average around. By default, `reward`.
+        variables: Those to screen beside `decode`. By default, the action, reward, and small infos and observations.
         agent: Whose activity.
         export: A folder for each figure as PDF and SVG, each table as LaTeX, and their numbers as CSV.
 
@@ -32,5 +36,6 @@ def inspect(
         >>> shoal.inspect(recording, "pole.html").exists()
         True
     """
-    write_all(activity_page.render(Path(recording), check_new(out), decode, event, agent, export_folder(export)))
+    screened = [variables] if isinstance(variables, str | Variable) or callable(variables) else list(variables)
+    write_all(page.render(Path(recording), check_new(out), decode, event, screened, agent, export_folder(export)))
     return Path(out)

@@ -1,0 +1,1 @@
+"""Analyses of a recording's `hidden` units, for one agent."""

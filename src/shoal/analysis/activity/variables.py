@@ -1,0 +1,177 @@
+"""Reads what an analysis relates: one agent's activity, and a variable beside it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+
+from shoal.analysis.activity.nulls import caution
+from shoal.storage.recording import Recording
+from shoal.support import imports
+from shoal.support.errors import UsageError, located, unknown
+
+Kind = Literal["number", "category", "angle"]
+SHARED_AXES = ("episode", "time", "agent")
+_MOST_CLASSES = 12
+_OPTION = re.compile(r"(?P<rest>.+):(?:(?P<kind>number|category|angle)|lag=(?P<lag>[+-]?\d+))")
+_COMPONENT = re.compile(r"(.*)\[(\d+(?:, ?\d+)*)\]")
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Something to relate activity to. An analysis also takes a bare `source`, or text such as `action:category:lag=1`.
+
+    Args:
+        source: A name in the recording, where `NAME[i]` or `NAME[i,j]` picks a component, by default the first. Or a
+            function, also as `file.py:name`, from the recording as an `xarray.Dataset` to an array with axes
+            `episode`, `episode time` or `episode time agent`.
+        kind: `number`, `category`, or `angle` in radians. By default text, two values, or up to twelve whole
+            numbers make a category.
+        lag: Takes the value from this many steps earlier, or later if it is negative.
+        label: What results and pages call it.
+
+    Example:
+        >>> speed = shoal.Variable(lambda data: abs(data["observation"][..., 1]), lag=1, label="speed")
+        >>> shoal.tuning(recording, speed, bins=3).levels.shape
+        (3,)
+    """
+
+    source: str | Callable[[Any], Any]
+    kind: Kind | None = None
+    _: KW_ONLY
+    lag: int = 0
+    label: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.source, str) or callable(self.source)):
+            raise UsageError(f"A variable is a name or a function of the recording, not {type(self.source).__name__}.")
+        if self.kind not in (None, *get_args(Kind)):
+            raise unknown("kind of variable", self.kind, get_args(Kind))
+        if not isinstance(self.lag, int | np.integer):
+            raise UsageError(f"A lag is a whole number of steps, not {self.lag!r}.")
+
+
+VariableLike = str | Callable[[Any], Any] | Variable
+
+
+class Activity(NamedTuple):
+    hidden: np.ndarray
+    """`episode time unit`."""
+    present: np.ndarray
+    """`episode time`: where the agent was alive, it was its turn, and a network played it."""
+
+
+class Values(NamedTuple):
+    label: str
+    table: np.ndarray
+    """`episode time`, with NaN where the variable is absent. Text is numbered from 1."""
+    kind: Kind
+    names: np.ndarray | None
+
+
+def read_activity(path: str | Path, agent: int = 0) -> Activity:
+    with Recording(path) as recording:
+        recording.axes("hidden")
+        agents = recording.shape("hidden")[2]
+        if not 0 <= agent < agents:
+            raise UsageError(f"There is no agent {agent}. This recording has agents 0-{agents - 1}.")
+        hidden = recording.read("hidden", np.s_[:, :, agent])
+        for flag in {"alive", "acting"} & set(recording.names):
+            hidden[recording.read(flag, np.s_[:, :, agent]) != 1] = np.nan
+    finite = np.isfinite(hidden)
+    if not finite.any():
+        raise UsageError(f"Agent {agent} has no activity in this recording. Choose one that a network played.")
+    width = np.flatnonzero(finite.any((0, 1)))[-1] + 1  # Another team's network may be wider.
+    return Activity(hidden[..., :width], finite[..., :width].all(-1))
+
+
+def read_values(path: str | Path, variable: VariableLike, agent: int = 0) -> Values:
+    with Recording(path) as recording:
+        variable = variable if isinstance(variable, Variable) else _parse(variable, recording.names)
+        source = variable.source
+        if isinstance(source, str) and not re.fullmatch(r".+\.py:[\w.]+", source):
+            label, table = _stored(recording, source, agent)
+        else:
+            function = imports.load(source) if isinstance(source, str) else source
+            label = getattr(function, "__name__", "").replace("<lambda>", "") or "derived"
+            table = _derived(recording, function, label, agent)
+        lengths, steps = recording.lengths, recording.shape("hidden")[1]
+    label = variable.label or label + (f" (lag {variable.lag})" if variable.lag else "")
+    table, names = _numbered(table)
+    if names is not None and variable.kind not in (None, "category"):
+        raise UsageError(f"'{label}' is text, so its kind cannot be {variable.kind}.")
+    times = np.arange(steps) - variable.lag
+    table = np.broadcast_to(table.reshape(len(table), -1), (len(table), steps))[:, times.clip(0, steps - 1)]
+    table = np.where((times >= 0) & (times < lengths[:, None]) & np.isfinite(table), table, np.nan)
+    levels = np.unique(table[~np.isnan(table)])
+    if variable.kind == "angle" and len(levels) and np.ptp(levels) > 90 and np.abs(levels).max() <= 360:
+        caution(f"'{label}' looks like degrees, but is read as radians.")
+    few = len(levels) <= 2 or (len(levels) <= _MOST_CLASSES and bool(np.all(levels % 1 == 0)))
+    return Values(label, table, variable.kind or ("category" if few or names is not None else "number"), names)
+
+
+def components(recording: Recording, name: str) -> list[int]:
+    """The shape of a variable for one agent at one step."""
+    return [
+        size for axis, size in zip(recording.axes(name), recording.shape(name), strict=True) if axis not in SHARED_AXES
+    ]
+
+
+def _parse(source: Any, names: list[str]) -> Variable:
+    kind: Any = None
+    lag = 0
+    while isinstance(source, str) and source not in names and (match := _OPTION.fullmatch(source)):
+        if match["rest"].endswith(".py") and match["rest"] not in names:  # A function may be called `angle`.
+            break
+        source, kind, lag = match["rest"], kind or match["kind"], lag + int(match["lag"] or 0)
+    return Variable(source, kind, lag=lag)
+
+
+def _stored(recording: Recording, source: str, agent: int) -> tuple[str, np.ndarray]:
+    match = None if source in recording.names else _COMPONENT.fullmatch(source)
+    name, picked = (match[1], [int(part) for part in match[2].split(",")]) if match else (source, [])
+    sizes = components(recording, name)
+    picked += [0] * (len(sizes) - len(picked))
+    if len(picked) > len(sizes) or any(index >= size for index, size in zip(picked, sizes, strict=True)):
+        raise UsageError(f"'{source}' is out of range: {name} has components of shape {sizes}.")
+    rest, fixed = iter(picked), {"episode": slice(None), "time": slice(None), "agent": agent}
+    table = recording.read(name, tuple(fixed[axis] if axis in fixed else next(rest) for axis in recording.axes(name)))
+    return f"{name}{picked}" if np.prod(sizes) > 1 else name, table
+
+
+def _derived(recording: Recording, function: Callable[[Any], Any], label: str, agent: int) -> np.ndarray:
+    import xarray  # It brings pandas, which takes a second.
+
+    with xarray.open_dataset(recording.path, engine="h5netcdf") as data:
+        try:
+            result = function(data)
+        except Exception as error:
+            raise UsageError(f"The variable '{label}' failed with {located(error)}") from error
+        if isinstance(result, xarray.DataArray):
+            result = result.isel(agent=agent) if "agent" in result.dims else result
+            result = result.expand_dims(episode=data.sizes["episode"]) if result.dims == ("time",) else result
+            result = result.transpose("episode", "time", ..., missing_dims="ignore")
+            result = result.squeeze(
+                [axis for axis in result.dims if result.sizes[axis] == 1 and axis not in SHARED_AXES]
+            )
+            if others := [str(axis) for axis in result.dims if axis not in SHARED_AXES]:
+                raise UsageError(f"The variable '{label}' has several values along {others[0]}. Pick or combine them.")
+        table = np.asarray(result)
+    shape = recording.shape("hidden")[:3]
+    if table.shape not in (shape[:1], shape[:2], shape) or table.dtype.kind not in "biufOU":
+        raise UsageError(
+            f"The variable '{label}' gave {table.dtype} of shape {table.shape}. It must give numbers or text with axes "
+            f"episode, time and agent, of sizes {shape}, or only the first one or two."
+        )
+    return table[..., agent] if table.ndim == 3 else table
+
+
+def _numbered(table: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    if table.dtype.kind not in "OU":
+        return table.astype(float), None
+    text = np.where((table == table) & (table != None), table, "").astype(str)  # noqa: E711 (it compares each element)
+    names = np.unique(text[text != ""])
+    return np.where(text == "", np.nan, np.searchsorted(names, text) + 1), names.astype(object)
