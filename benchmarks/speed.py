@@ -179,6 +179,14 @@ def report():
     yield "Reporting on 600 runs of 500 evaluations: peak GB, against its limit", peak, 1.5, "<= 1"
 
 
+def analysis():
+    script, path = HERE / "analyse.py", scratch("a.h5")
+    command(sys.executable, script, "write", path)
+    run = command(sys.executable, script, path)
+    yield "Analysing 1,000 episodes of 1,000 steps of 128 units: seconds, against its limit", run.seconds, 120, "<= 1"
+    yield "The same: peak GB, against its limit", run.gigabytes, 2, "<= 1"
+
+
 def checkpoint():
     # The warm-up fills the buffer, so that all of it is resident whether or not it is saved.
     settings = f"sac {HERE}/frames.py:Wide net.hidden=[8] algo.buffer_size=5e4 algo.warmup_steps=5e4 devices=1"
@@ -242,7 +250,25 @@ def release(commit=FIRST_RELEASE):
         )
 
 
-USUAL = (a, b, c, d, e, python, score, replay, evolution, recording, frames, report, checkpoint, seeds, sweep, startup)
+USUAL = (
+    a,
+    b,
+    c,
+    d,
+    e,
+    python,
+    score,
+    replay,
+    evolution,
+    recording,
+    frames,
+    analysis,
+    report,
+    checkpoint,
+    seeds,
+    sweep,
+    startup,
+)
 BENCHMARKS = {f.__name__: f for f in (*USUAL, release)}
 
 
