@@ -79,21 +79,34 @@ def _resume(args: Arguments) -> None:
 
 
 def _trial_options(args: Arguments) -> dict[str, Any]:
-    names = ("checkpoint", "policy", "env", "episodes", "seed", "silence", "trust")
+    names = ("checkpoint", "policy", "env", "episodes", "seed", "trust")
     return {"settings": syntax.read_words(args.words)} | {name: getattr(args, name) for name in names}
+
+
+def _intervention(args: Arguments) -> dict[str, Any]:
+    options = {name: getattr(args, name) for name in ("silence", "during", "agents", "intervene")}
+    for name in ("clamp", "stimulate"):
+        options[name] = {}
+        for word in getattr(args, name):
+            target, _, level = word.rpartition("=")
+            if not target or target in options[name]:
+                raise UsageError(f"Give --{name} UNITS=LEVEL once for each group, like 3,7=0.5. Got '{word}'.")
+            options[name][target] = level
+    return options
 
 
 def _eval(args: Arguments) -> None:
     with console.diverted():  # Whatever an environment prints must not spoil the JSON.
-        scores = shoal.evaluate(args.run, **_trial_options(args))
+        scores = shoal.evaluate(args.run, **_trial_options(args), **_intervention(args))
     teams = {f"{team}'s return": value for team, value in scores.get("team_returns", {}).items()}
     means = ", ".join(f"{name} {value:.6g}" for name, value in (scores | teams).items() if isinstance(value, float))
     print(json.dumps(scores) if args.json else f"step {scores['step']:,}, {len(scores['returns'])} episodes: {means}")
 
 
 def _record(args: Arguments) -> None:
+    options = _trial_options(args) | _intervention(args)
     with console.diverted():
-        path = shoal.record(args.run, args.out, layers=args.layers or (), replay=args.replay, **_trial_options(args))
+        path = shoal.record(args.run, args.out, layers=args.layers or (), replay=args.replay, **options)
     print(path)
 
 
@@ -144,10 +157,11 @@ def _versus(args: Arguments) -> None:
 
 
 def _render(args: Arguments) -> None:
+    from shoal.api.intervening import Experiment
     from shoal.api.rendering import render
 
     with console.diverted():
-        earned = render(args.run, args.out, **_trial_options(args))
+        earned = render(args.run, args.out, Experiment(**_intervention(args)), **_trial_options(args))
     print(f"{args.out}: return {earned:.6g}")
 
 
@@ -212,7 +226,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         add("--env", help="play in another environment, without the run's env.* settings")
         add("--episodes", type=int, metavar="N")
         add("--seed", type=int, metavar="N", help="picks the episodes (default: the run's seed)")
-        add("--silence", metavar="UNITS", help="hold these hidden units at zero, like 3,7,10-20 or all")
+
+    def limits(add: Any) -> None:
+        add("--during", metavar="A-B", help="intervene only at steps A to B, both included, counted from 0")
+        add("--agents", metavar="AGENTS", help="intervene only in these agents, like 0,2-3")
+
+    def intervention(add: Any) -> None:
+        add("--silence", metavar="UNITS", help="hold at zero: 3,7,10-20, all, or a direction in FILE.npy")
+        add("--clamp", action="append", default=[], metavar="UNITS=LEVEL", help="hold at that level; repeat it")
+        add("--stimulate", action="append", default=[], metavar="UNITS=LEVEL", help="add that at each step; repeat it")
+        limits(add)
+        add("--intervene", metavar="FILE.py:NAME", help="a JAX function (carry, time, info) -> carry")
 
     def page(add: Any) -> None:
         add("--out", required=True, metavar="PAGE.html")
@@ -236,9 +260,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("run", metavar="RUN")
     add("words", nargs="*", metavar="steps=N", help="also devices, workers, non_finite, checkpoint.* and log.*")
     add("--env", help="where the run's environment is now, if its file has moved")
-    add = command("eval", _eval, "Score a checkpoint.", trial, trust)
+    add = command("eval", _eval, "Score a checkpoint.", trial, intervention, trust)
     add("--json", action="store_true", help="print one JSON object")
-    add = command("record", _record, "Record episodes with the network's activity.", trial, trust)
+    add = command("record", _record, "Record episodes with the network's activity.", trial, intervention, trust)
     add("--out", required=True, metavar="FILE.h5")
     add("--layers", metavar="NAME,...", help="also record these layers, such as hidden_0 or encoder.conv_0_0")
     add("--replay", metavar="FILE.h5", help="feed the policy this recording's observations, open-loop")
@@ -258,7 +282,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--episodes", type=int, default=128, metavar="N", help="for each pair in each seat (default: 128)")
     add("--seed", type=int, default=0, metavar="N", help="picks the episodes")
     add("--json", action="store_true", help="print one JSON object")
-    add = command("render", _render, "Draw an episode with the suite's own renderer.", trial, trust)
+    add = command("render", _render, "Draw an episode with the suite's own renderer.", trial, intervention, trust)
     add("--out", type=Path, required=True, metavar="FILE.gif", help="for pgx, FILE.svg")
     add = command("check", _check, "Try an environment against the contract.")
     add("env", metavar="ENV")

@@ -26,11 +26,11 @@ def test_a_core_and_its_gradient_match_a_plain_loop(core):
     rng, module = np.random.default_rng(0), CORES[core](3)
     inputs, first = jnp.float32(rng.normal(size=(5, 2, 7))), rng.random((5, 2)) < 0.3
     carry = {name: jnp.float32(rng.normal(size=(2, 3))) for name in module.remembers}
-    params = module.init(jax.random.PRNGKey(0), carry, inputs.reshape(10, 7), first, None)["params"]
+    params = module.init(jax.random.PRNGKey(0), carry, inputs.reshape(10, 7), first)["params"]
     params["bias"] = jnp.float32(rng.normal(size=params["bias"].shape))
 
     def ours(params, carry, inputs):
-        return module.apply({"params": params}, carry, inputs.reshape(10, 7), first, None)["hidden"]
+        return module.apply({"params": params}, carry, inputs.reshape(10, 7), first)["hidden"]
 
     def plain(params, carry, inputs, xp=jnp, sigmoid=jax.nn.sigmoid):
         outputs = []

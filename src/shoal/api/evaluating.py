@@ -5,21 +5,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from shoal.api import requests, suitability
 from shoal.api.environments import check_fit, collector_for, name_of, start_audit
+from shoal.api.intervening import During, Experiment, Levels, Numbers, Plan, Shapes, Target
 from shoal.api.loading import with_players
-from shoal.api.probing import Units, silence_mask
 from shoal.api.trained import Trained
 from shoal.api.trust import require_trust
+from shoal.contracts.types import FullInfo
 from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.settings import completing, rosters, syntax
+from shoal.storage import ragged
 from shoal.storage.run import RunFolder
 from shoal.support import imports
 from shoal.support.errors import UsageError
 from shoal.teams import building
 from shoal.training import cache, compiling, keys
 from shoal.training.evaluation import Evaluator, as_json, team_score
+from shoal.training.interventions import Intervene
 
 _MAY_CHANGE = ("eval.greedy", "eval.episodes", "eval.info", "non_finite", "workers")
 
@@ -76,6 +82,22 @@ class Trial:
         options["scoring"] = building.scoring(self.algorithm)
         return Evaluator.of(self.collector, self.config, self.algorithm.rollout, self._audit, **options)
 
+    def plan(self, experiment: Experiment) -> Plan:
+        return experiment.planned(self.loaded, self.env.spec.time_limit, self._info_shapes)
+
+    def _info_shapes(self) -> Shapes:
+        """A Python environment declares none, so its first episode is played to find them."""
+        if self.collector.compiled:
+            return self.env.shapes[1].info
+        steps = next(self.evaluator().play(self.loaded.params, self.seeds[:1], FullInfo())).steps
+        assert steps is not None
+        columns = ragged.stack([detail.info for detail in (*steps.before.info, steps.after.info[-1])], "info")
+        return {
+            name.removeprefix("info."): jax.ShapeDtypeStruct(values.shape[1:], np.float32)
+            for name, values in columns.items()
+            if values.dtype != object
+        }
+
     def close(self) -> None:
         self._open.close()
 
@@ -89,7 +111,12 @@ def evaluate(
     env: Source | None = None,
     episodes: int | None = None,
     seed: int | None = None,
-    silence: Units = None,
+    silence: Target = None,
+    clamp: Levels = None,
+    stimulate: Levels = None,
+    during: During = None,
+    agents: Numbers = None,
+    intervene: Intervene | str | None = None,
     trust: bool = False,
 ) -> dict[str, Any]:
     """Scores a checkpoint. With no options, this reproduces the score that was logged at its step.
@@ -103,7 +130,13 @@ def evaluate(
         env: Another environment with the same spaces, as an id or a factory.
         episodes: How many. By default, `eval.episodes`.
         seed: Picks other episodes.
-        silence: Hidden units to hold at zero: numbers, or text like `3,7,10-20` or `all`.
+        silence: Hidden units to hold at zero: numbers, or text like `3,7,10-20` or `all`. Or a `Direction`.
+        clamp: The level at which to hold each group of units, or the activity along a direction: `{"3,7": 0.5}`.
+        stimulate: Likewise, what to add at each step.
+        during: The steps at which those three apply, counted from 0: `(3, 7)` with both ends, `3`, or `"3-"`.
+        agents: The agents to which they apply. By default, all that are under test.
+        intervene: A JAX function `(carry, time, info) -> carry` for one episode, or its `file.py:name`. It changes the
+            core's new carry at each step, after the three above and before anything reads it.
         trust: Import the code that the run folder names.
 
     Returns:
@@ -118,8 +151,10 @@ def evaluate(
         run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
     )
     with contextlib.closing(trial):
-        evaluator = trial.evaluator(silence=silence_mask(trial.loaded, silence))
+        plan = trial.plan(Experiment(silence, clamp, stimulate, during, agents, intervene))
+        evaluator = trial.evaluator(control=plan.control)
         scores = evaluator.scores(trial.loaded.params, trial.seeds)
+    plan.warn_if_never_reached(int(scores["length"].max()))
     means = evaluator.means(scores)
     teams = {name: means.pop(team_score(name)) for name in trial.loaded.spec.teams or ()}
     return {

@@ -1,7 +1,6 @@
 """`record`: episodes with the network's activity, played in an environment or replayed open-loop."""
 
 import contextlib
-import functools
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +11,9 @@ import numpy as np
 
 from shoal.api import outputs, stimuli
 from shoal.api.evaluating import Trial
+from shoal.api.intervening import During, Experiment, Levels, Numbers, Plan, Target
 from shoal.api.loading import LoadedPolicy, load
-from shoal.api.probing import Probe, Units, silence_mask
+from shoal.api.probing import Probe
 from shoal.contracts import spaces
 from shoal.contracts.types import FullInfo, Transition
 from shoal.envs.registry import Source
@@ -24,9 +24,10 @@ from shoal.storage.recording import Episode, RecordingWriter, Variable
 from shoal.storage.run import RunFolder
 from shoal.support.errors import TrainingError, UsageError, describe
 from shoal.teams.lineup import SEATING
-from shoal.training import cache
+from shoal.training import cache, keys
 from shoal.training.collector import ILLEGAL
 from shoal.training.evaluation import Played
+from shoal.training.interventions import NON_FINITE, Intervene
 from shoal.training.signals import StopRequest
 
 _EACH_AGENT = ("time", "agent")
@@ -42,7 +43,7 @@ _ACTIVITY = (
     "layer",
     "chosen_action",
 )
-_INTERNAL = ("sample", "log_prob", "seconds", ILLEGAL, SEATING)
+_INTERNAL = ("sample", "log_prob", "seconds", ILLEGAL, SEATING, NON_FINITE)
 
 
 def record(
@@ -55,7 +56,12 @@ def record(
     env: Source | None = None,
     episodes: int | None = None,
     seed: int | None = None,
-    silence: Units = None,
+    silence: Target = None,
+    clamp: Levels = None,
+    stimulate: Levels = None,
+    during: During = None,
+    agents: Numbers = None,
+    intervene: Intervene | str | None = None,
     layers: str | Sequence[str] = (),
     replay: Any = None,
     observer: Any = None,
@@ -72,7 +78,12 @@ def record(
         env: Another environment with the same spaces, as an id or a factory.
         episodes: How many. By default, `eval.episodes`.
         seed: Picks other episodes.
-        silence: Hidden units to hold at zero: numbers, or text like `3,7,10-20` or `all`.
+        silence: As for `evaluate`, and so are the next five. The recording's `intervention` says what was done.
+        clamp: The level at which to hold each group of units.
+        stimulate: What to add to each group of units.
+        during: The steps at which those three apply.
+        agents: The agents to which they apply.
+        intervene: A JAX function `(carry, time, info) -> carry`. In a replay, `info` is the recorded one.
         layers: Names of further layers to record.
         replay: In place of an environment: a recording whose observations the policy is fed, or an array of stimuli
             with axes `episode time agent`.
@@ -92,13 +103,14 @@ def record(
     layers = layers.split(",") if isinstance(layers, str) else list(layers)
     if observer is not None and not (hasattr(observer, "step") or hasattr(observer, "episode")):
         raise UsageError("An observer needs a method `step`, a method `episode`, or both.")
+    experiment = Experiment(silence, clamp, stimulate, during, agents, intervene)
     with contextlib.ExitStack() as stack:
         if replay is None:
             trial = Trial(
                 run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
             )
             stack.callback(trial.close)
-            loaded = trial.loaded
+            loaded, plan = trial.loaded, trial.plan(experiment)
             in_force = {key: value for key, value in schema.flat(trial.config).items() if key in trial.request.given}
         elif settings or env or observer or seed is not None or (episodes is not None and episodes < 1):
             raise UsageError(
@@ -108,30 +120,32 @@ def record(
         else:
             cache.enable_cache()
             loaded, in_force = load(run, checkpoint, policy, trust=trust), RunFolder(run).settings()
-        mask = silence_mask(loaded, silence)
-        probe, stop = Probe(loaded, mask, layers), stack.enter_context(StopRequest())
+            shown = stack.enter_context(stimuli.opened(replay, loaded.spec))
+            plan = experiment.planned(loaded, shown.longest, lambda: shown.info)
+        probe, stop = Probe(loaded, plan.control, layers), stack.enter_context(StopRequest())
         if replay is None:
-            source = _played(trial, probe, mask, observer, stop)
+            source = _played(trial, probe, plan, observer, stop)
         else:
-            shown = itertools.islice(stack.enter_context(stimuli.episodes(replay, loaded.spec)), episodes)
-            source = map(functools.partial(_replayed, loaded, probe), shown)
+            numbered = enumerate(itertools.islice(shown.episodes, episodes))
+            source = (_replayed(loaded, probe, plan, episode, index) for index, episode in numbered)
         attributes = {
             "run": str(run),
             "settings": json.dumps(syntax.plain(in_force)),
             "checkpoint_step": loaded.step,
             "policy": loaded.name,
-            "silenced": "" if mask is None else ",".join(map(str, np.flatnonzero(mask))),
+            "silenced": "" if plan.silenced is None else ",".join(map(str, np.flatnonzero(plan.silenced))),
+            "intervention": json.dumps(plan.description()),
             "open_loop": int(replay is not None),
             **({"teams": json.dumps(loaded.spec.teams)} if loaded.spec.teams else {}),
         }
-        _write(target, attributes, source, stop)
+        plan.warn_if_never_reached(longest=_write(target, attributes, source, stop))
     return Path(out) if Path(out).absolute() == given else target
 
 
-def _write(path: Path, attributes: dict[str, Any], episodes: Iterator[Episode], stop: StopRequest) -> None:
-    """Nothing is created until the first episode is ready."""
+def _write(path: Path, attributes: dict[str, Any], episodes: Iterator[Episode], stop: StopRequest) -> int:
+    """Nothing is created until the first episode is ready. Returns the length of the longest."""
     with contextlib.ExitStack() as stack:
-        writer = None
+        writer, longest = None, 0
         for episode in episodes:
             try:
                 if writer is None:
@@ -142,8 +156,10 @@ def _write(path: Path, attributes: dict[str, Any], episodes: Iterator[Episode], 
                 count = writer.episodes if writer else 0
                 outcome = f"It holds the first {count:,} episode(s)." if count else "Nothing was written."
                 raise outputs.write_failure(path, error, outcome) from error
+            longest = max(longest, int(episode["length"].values))
             del episode  # Or it would stay in memory beside the next.
             stop.check()
+    return longest
 
 
 def _named(tree: Any, name: str, axes: tuple[str, ...]) -> Episode:
@@ -162,12 +178,12 @@ def _totals(**values: Any) -> Episode:
     return {name: Variable(np.asarray(value), complete=True) for name, value in values.items()}
 
 
-def _played(trial: Trial, probe: Probe, mask: np.ndarray | None, observer: Any, stop: StopRequest) -> Iterator[Episode]:
+def _played(trial: Trial, probe: Probe, plan: Plan, observer: Any, stop: StopRequest) -> Iterator[Episode]:
     on_host = not trial.collector.compiled
     # A Python environment can be slow, so no more episodes are under way than there are processes to step them.
     together = max(1, trial.config.workers) if on_host else None
     critic_fits = trial.env.spec.global_state == trial.loaded.spec.global_state
-    evaluator = trial.evaluator(silence=mask, poll=stop.check)
+    evaluator = trial.evaluator(control=plan.control, poll=stop.check)
 
     def episode(played: Played) -> Episode:
         steps = played.steps
@@ -238,10 +254,12 @@ def _jax_details(steps: Transition, observer: Any) -> Episode:
     return own | added
 
 
-def _replayed(loaded: LoadedPolicy, probe: Probe, episode: Episode) -> Episode:
+def _replayed(loaded: LoadedPolicy, probe: Probe, plan: Plan, episode: Episode, index: int) -> Episode:
     """The source's variables stay, apart from its activity. `chosen_action` is what the policy would now have done."""
     given = stimuli.as_steps(episode, loaded.spec)
-    response = probe.open_loop(given, forced="action" in episode)
+    info = {key: given.before.info[key] for key, _ in plan.intervention.reads} if plan.intervention else None
+    seed = keys.episode_seeds(loaded._algorithm.config.seed, index + 1)[index]
+    response = probe.open_loop(given._replace(before=given.before._replace(info=info)), seed, "action" in episode)
     judged = response._replace(action=given.action) if "action" in episode else response
     critic_fits = given.before.global_state is not None or loaded.spec.global_state is None
     activity = _activity(response.extras | probe.read_out(judged, critic_fits) | {"chosen_action": response.action})

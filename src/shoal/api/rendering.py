@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.api import outputs
 from shoal.api.evaluating import Trial
-from shoal.api.probing import Units, silence_mask
+from shoal.api.intervening import Experiment
 from shoal.contracts.types import FullInfo
 from shoal.envs import registry
 from shoal.envs.animation import save_gif
@@ -21,7 +21,7 @@ from shoal.support.errors import UsageError, describe
 from shoal.training import keys
 
 
-def render(run: str, out: Path, silence: Units = None, **options: Any) -> float:
+def render(run: str, out: Path, experiment: Experiment, **options: Any) -> float:
     """Draws the first episode that `eval` would play, and returns its return."""
     outputs.check_new(out)
     out = out.absolute()
@@ -29,11 +29,9 @@ def render(run: str, out: Path, silence: Units = None, **options: Any) -> float:
         out = outputs.check_new(out, getattr(trial.env.inner, "drawn_as", ".gif"))
         if options.get("episodes") not in (None, 1):
             raise UsageError("render draws one episode. Choose which with --seed, and leave out --episodes.")
-        episode = next(
-            trial.evaluator(silence=silence_mask(trial.loaded, silence)).play(
-                trial.loaded.params, trial.seeds[:1], keep=FullInfo()
-            )
-        )
+        plan = trial.plan(experiment)
+        episode = next(trial.evaluator(control=plan.control).play(trial.loaded.params, trial.seeds[:1], FullInfo()))
+        plan.warn_if_never_reached(int(episode.scores["length"]))
         assert episode.steps is not None
         draw = _draw_jax if isinstance(trial.env, JaxEnv) else _draw_python
         with tempfile.TemporaryDirectory() as scratch:

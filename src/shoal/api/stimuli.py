@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,13 +15,21 @@ from shoal.storage.recording import Episode, Recording, Variable
 from shoal.support.errors import UsageError
 
 
+class Stimuli(NamedTuple):
+    episodes: Iterator[Episode]
+    longest: int
+    info: dict[str, jax.ShapeDtypeStruct]
+    """The shapes of one step's."""
+
+
 @contextlib.contextmanager
-def episodes(source: Any, spec: EnvSpec) -> Iterator[Iterator[Episode]]:
+def opened(source: Any, spec: EnvSpec) -> Iterator[Stimuli]:
     """Checks that the source fits the policy, and gives its episodes in a recording's form."""
     if isinstance(source, str | Path):
         with Recording(source) as recording:
-            as_steps(recording.episode(0), spec)
-            yield map(recording.episode, range(len(recording.lengths)))
+            info = as_steps(recording.episode(0), spec).before.info
+            shapes = jax.eval_shape(lambda info: {key: rows[0] for key, rows in info.items()}, info)
+            yield Stimuli(map(recording.episode, range(len(recording.lengths))), recording.lengths.max(), shapes)
         return
     try:
         arrays = dict(
@@ -34,10 +42,11 @@ def episodes(source: Any, spec: EnvSpec) -> Iterator[Iterator[Episode]]:
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise UsageError(f"Stimuli need axes (episode, time, agent) and then {_shapes(spec)}, but: {error}") from error
     total = {"length": Variable(np.asarray(length), complete=True)}
-    yield (
+    episodes = (
         {name: Variable(array[index], ("time", "agent")) for name, array in arrays.items()} | total
         for index in range(count)
     )
+    yield Stimuli(episodes, length, {})
 
 
 def _shapes(spec: EnvSpec) -> Any:
@@ -93,6 +102,11 @@ def as_steps(episode: Episode, spec: EnvSpec) -> Transition:
         optional("alive", np.ones(agents, bool)),
         optional("action_mask", spec.full_mask),
         _find(episode, "global_state", spec.global_state, ()),
+        info={
+            name.removeprefix("info."): variable.values
+            for name, variable in episode.items()
+            if name.startswith("info.") and variable.values.dtype != object
+        },
         acting=optional("acting", np.ones(agents, bool)) if spec.turns else None,
     )
     action = optional(

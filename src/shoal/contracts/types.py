@@ -129,6 +129,13 @@ class FullInfo:
     observer: Any = None
 
 
+@dataclass(frozen=True)
+class AlsoCurrentInfo:
+    """Asks a Python environment for a pair: its answer to `request`, and the info of this very step."""
+
+    request: LastInfo | FullInfo | None
+
+
 InfoRequest = LastInfo | FullInfo | None
 
 
@@ -141,6 +148,8 @@ class Control(NamedTuple):
         epsilon: The chance of a uniformly random legal action.
         silence: For each hidden unit, whether it is held at zero.
         context: Anything else that the policy should be told, as a pytree of scalars.
+        intervene: A function that the policy applies to its core's new carry, before anything reads that. Without a
+            core it is given `{"hidden": ...}`. `shoal.evaluate` sets it. An algorithm's `ask` cannot.
 
     Example:
         >>> policy = shoal.DeterministicPolicy(networks.Architecture(hidden=(2,)), spec)
@@ -153,6 +162,7 @@ class Control(NamedTuple):
     epsilon: Any = None
     silence: Any = None
     context: Tree = None
+    intervene: Any = None
 
 
 class Policy(Protocol):

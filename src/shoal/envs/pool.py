@@ -15,8 +15,8 @@ from typing import Any
 
 import cloudpickle
 
-from shoal.contracts.types import InfoRequest, TimeStep
-from shoal.envs.python_env import PythonEnv
+from shoal.contracts.types import TimeStep
+from shoal.envs.python_env import PythonEnv, Request
 from shoal.support import console
 from shoal.support.errors import TrainingError, UsageError, describe, located
 
@@ -32,10 +32,10 @@ class InProcess:
         self._build = build
         self._envs: dict[tuple[str, int], PythonEnv] = {}
 
-    def run(self, calls: Sequence[Call], request: InfoRequest = None) -> list[TimeStep]:
+    def run(self, calls: Sequence[Call], request: Request = None) -> list[TimeStep]:
         return [self._run(call, request) for call in calls]
 
-    def _run(self, call: Call, request: InfoRequest) -> TimeStep:
+    def _run(self, call: Call, request: Request) -> TimeStep:
         group, slot, method, argument = call
         try:
             if (group, slot) not in self._envs:
@@ -84,7 +84,7 @@ class Workers:
         ours.send_bytes(self._recipe)
         return process, ours
 
-    def run(self, calls: Sequence[Call], request: InfoRequest = None) -> list[TimeStep]:
+    def run(self, calls: Sequence[Call], request: Request = None) -> list[TimeStep]:
         shares: dict[int, list[Call]] = {}
         for call in calls:
             shares.setdefault(call[1] % self._count, []).append(call)

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from shoal.contracts.layout import Layout, OutsideSpace, notice
-from shoal.contracts.types import EnvSpec, InfoRequest, LastInfo, TimeStep
+from shoal.contracts.types import AlsoCurrentInfo, EnvSpec, InfoRequest, LastInfo, TimeStep
 from shoal.support.errors import describe
 
+Request = InfoRequest | AlsoCurrentInfo
 _DEEPEST_INFO = 16
 
 
@@ -89,23 +90,29 @@ class PythonEnv:
             except (Exception, SystemExit) as error:
                 notice(f"Warning: the environment's `close` failed with {describe(error)}")
 
-    def call(self, method: str, argument: Any, request: InfoRequest) -> TimeStep:
+    def call(self, method: str, argument: Any, request: Request) -> TimeStep:
         """`reset` or `step` for a collector. For a `FullInfo`, `info` is a `Detail`."""
         started = time.perf_counter()
         timestep = getattr(self, method)(argument)
+        return timestep._replace(info=self._answer(request, timestep, method, started))
+
+    def _answer(self, request: Request, timestep: TimeStep, method: str, started: float) -> Any:
         if request is None:
-            return timestep._replace(info=None)
+            return None
+        if isinstance(request, AlsoCurrentInfo):
+            answer = self._answer(request.request, timestep, method, started)
+            return answer, copy.deepcopy(dict(self.inner.info(timestep) or {}))
         if isinstance(request, LastInfo):
             earlier = {} if method == "reset" else self._last_info
             self._last_info = earlier | dict(_flat(self.inner.info(timestep) or {}))
-            return timestep._replace(info={key: self._info_value(key) for key in request.keys})
+            return {key: self._info_value(key) for key in request.keys}
         seconds = time.perf_counter() - started
         detail = Detail(dict(self.inner.info(timestep) or {}), seconds)
         if hasattr(request.observer, "step"):
             detail.info |= request.observer.step(self.inner.env)
         if hasattr(request.observer, "episode") and method == "reset":
             detail.constants = request.observer.episode(self.inner.env)
-        return timestep._replace(info=copy.deepcopy(detail))  # The environment may go on to change these in place.
+        return copy.deepcopy(detail)  # The environment may go on to change these in place.
 
     def info_keys(self) -> list[str]:
         """Those that `LastInfo` has met in this episode."""

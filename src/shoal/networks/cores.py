@@ -27,7 +27,6 @@ class Core(nn.Module):
         carry: Carry,
         inputs: Float[Array, "time*row feature"],
         first: Bool[Array, "time row"],
-        silence: Bool[Array, " unit"] | None,
         acting: Bool[Array, "time row"] | None = None,
     ) -> Carry:
         """The carry after each step, with axes `time row unit`. It is zeroed before a step that is `first`.
@@ -39,9 +38,7 @@ class Core(nn.Module):
         driven = inputs @ weight(self, "input_kernel", (inputs.shape[-1], width), gain)
         bias = weight(self, "bias", (width,), 0)
         kernel = weight(self, "recurrent_kernel", (self.size, width), gain)
-        return kernels.unroll(
-            self.cell, kernel, bias, carry, driven.reshape(*first.shape, width), first, silence, acting
-        )
+        return kernels.unroll(self.cell, kernel, bias, carry, driven.reshape(*first.shape, width), first, acting)
 
     @nn.nowrap
     def initial_carry(self, rows: int) -> Carry:

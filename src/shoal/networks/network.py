@@ -75,17 +75,17 @@ class _Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, views: Tree, context: list[Array], carry: Carry, first: Any, silence: Array | None, acting: Any = None
+        self, views: Tree, context: list[Array], carry: Carry, first: Any, hidden: Any = None, acting: Any = None
     ) -> Output:
         rows = len(jax.tree.leaves(views)[0])
         x = jnp.concatenate([encode(self.net, trees.merge_axes(views, 2)).reshape(rows, -1), *context], -1)
         for index, width in enumerate(self.net.hidden):
             x = Hidden(width, self.net, name=f"hidden_{index}")(x)
         if self.net.core == "none":
-            x = hidden = x if silence is None else jnp.where(silence, 0, x)
+            x = hidden = x if hidden is None else hidden
         else:
-            carry = trees.merge_axes(_core(self.net, x.shape[-1], name="core")(carry, x, first, silence, acting), 2)
-            x = hidden = carry["hidden"]
+            carry = trees.merge_axes(_core(self.net, x.shape[-1], name="core")(carry, x, first, acting), 2)
+            x = hidden = carry["hidden"] if hidden is None else hidden
             for index, width in enumerate(self.net.post):
                 x = Hidden(width, self.net, name=f"post_{index}")(x)
         heads = {
@@ -175,7 +175,7 @@ class Network:
     def _one_row(self, carry: Carry) -> tuple[Any, ...]:
         views = jax.tree.map(lambda spec: jnp.zeros((1, self._views, *spec.shape)), self._observation)
         context = [jnp.zeros((1, self._context + self._identify * self._agents))]
-        return views, context, carry, jnp.ones((1, 1), bool), None
+        return views, context, carry, jnp.ones((1, 1), bool)
 
     def apply(
         self,
@@ -184,7 +184,7 @@ class Network:
         context: Float[Array, "*batch agent context"] | None = None,
         carry: Carry | None = None,
         first: Bool[Array, "time *env"] | None = None,
-        silence: Bool[Array, " unit"] | None = None,
+        hidden: Float[Array, "*batch agent unit"] | None = None,
         capture: bool = False,
         acting: Bool[Array, "time *env agent"] | None = None,
     ) -> Output:
@@ -196,7 +196,7 @@ class Network:
             context: The further numbers, if it takes any.
             carry: With a core: from before the first step. The batch's leading axis is then time.
             first: With a core: where an episode starts, in the batch's shape.
-            silence: Hidden units to hold at zero.
+            hidden: Activity for the later layers to read, in place of the network's own. The carry stays its own.
             capture: Also give every layer's output.
             acting: In a game of turns. The core of an agent that waits stands still, and so takes in nothing.
         """
@@ -212,15 +212,17 @@ class Network:
         starts = jnp.broadcast_to(first[..., None], leading) if memory and first is not None else None
         flags = starts, acting if memory else None
 
-        def run(params: Tree, views: Tree, contexts: list[Array], memory: Carry, flags: Any) -> Output:
+        def run(params: Tree, rows: Tree, memory: Carry, flags: Any) -> Output:
             shape = leading[:-1] if self.separate else leading
+            views, contexts, hidden = trees.merge_axes(rows, len(shape))
             starts, acting = jax.tree.map(lambda each: each.reshape(shape[0], -1), flags)
             output, captured = self._stack.apply(
                 {"params": params},
-                *trees.merge_axes((views, contexts), len(shape)),
+                views,
+                contexts,
                 trees.merge_axes(memory, len(shape) - 1),
                 starts,
-                silence,
+                hidden,
                 acting,
                 capture_intermediates=capture,
                 mutable=["intermediates"],
@@ -228,12 +230,13 @@ class Network:
             layers = _layers(captured.get("intermediates", {}), math.prod(shape), self._views)
             return trees.split_axis(output._replace(layers=layers), shape)
 
+        rows = views, contexts, hidden
         if not self.separate:
-            return run(params, views, contexts, memory, flags)
+            return run(params, rows, memory, flags)
         agent = len(leading) - 1
         # `vmap` would hand NumPy arrays unconverted to the layers' custom derivatives, which `jit` then refuses.
         params = jax.tree.map(jnp.asarray, params)
-        return jax.vmap(run, (0, agent, agent, agent - 1, agent), agent)(params, views, contexts, memory, flags)
+        return jax.vmap(run, (0, agent, agent - 1, agent), agent)(params, rows, memory, flags)
 
 
 def _layers(intermediates: dict[str, Any], rows: int, views: int) -> dict[str, Array | tuple[Array, ...]]:

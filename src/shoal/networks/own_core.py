@@ -37,7 +37,6 @@ class OwnCore(nn.Module):
         carry: Carry,
         inputs: Float[Array, "time*row feature"],
         first: Bool[Array, "time row"],
-        silence: Bool[Array, " unit"] | None,
         acting: Bool[Array, "time row"] | None = None,
     ) -> Carry:
         """The carry after each step. A step that is `first` starts from the initial one. Only `acting` rows move."""
@@ -45,9 +44,9 @@ class OwnCore(nn.Module):
 
         def step(cell: nn.Module, carry: Carry, row: tuple[Array, Array, Any]) -> tuple[Carry, Carry]:
             inputs, first, acting = row
-            before = _silenced(trees.select(first, initial, carry), silence)
+            before = trees.select(first, initial, carry)
             own, output = cell(jax.tree.unflatten(form.structure, [before[name] for name in form.names]), inputs)
-            carry = _silenced(dict(zip(form.names, jax.tree.leaves(own), strict=True)) | {"hidden": output}, silence)
+            carry = dict(zip(form.names, jax.tree.leaves(own), strict=True)) | {"hidden": output}
             carry = carry if acting is None else trees.select(acting, carry, before)
             return carry, carry
 
@@ -67,16 +66,6 @@ class OwnCore(nn.Module):
     @nn.nowrap
     def _kind(self) -> Any:
         return own_class("core", self.given, ["none", "gru", "lstm"])
-
-
-def _silenced(carry: Carry, silence: Array | None) -> Carry:
-    """A unit is zeroed in every array that has one number for each unit."""
-    if silence is None:
-        return carry
-    return {
-        name: jnp.where(silence, jnp.zeros_like(value), value) if value.shape[1:] == silence.shape else value
-        for name, value in carry.items()
-    }
 
 
 @functools.cache

@@ -78,19 +78,23 @@ class NetworkPolicy(ABC):
         return normalisation.standardise(timestep.observation, self.spec.observation, statistics, any_unit)
 
     def perceive(
-        self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any = None, capture: bool = False
+        self, weights: Weights, carry: Carry, timestep: TimeStep, hidden: Array | None = None, capture: bool = False
     ) -> Output:
-        """The network's outputs for one step of one environment."""
-        inputs = self._input(weights, timestep), self.context(carry, timestep), self._acting(timestep)
-        (observation, context, acting), first = trees.take(inputs, None), jnp.zeros(1, bool)
-        output = self.network.apply(weights["actor"], observation, context, carry, first, silence, capture, acting)
+        """The network's outputs for one step of one environment. The other arguments are `Network.apply`'s."""
+        inputs = self._input(weights, timestep), self.context(carry, timestep), self._acting(timestep), hidden
+        (observation, context, acting, hidden), first = trees.take(inputs, None), jnp.zeros(1, bool)
+        output = self.network.apply(weights["actor"], observation, context, carry, first, hidden, capture, acting)
         return trees.take(output, 0)
 
     def act(
         self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control
     ) -> tuple[Carry, Array, Extras]:
         """One step of one environment: the next carry, the action in the environment's units, and named extras."""
-        output = self.perceive(weights, carry, timestep, control.silence)
+        output = self.perceive(weights, carry, timestep)
+        if control.silence is not None or control.intervene is not None:
+            # An intervention sees the whole team at once, so it comes between two passes. XLA keeps half of each.
+            edited = _intervened(output.carry or {"hidden": output.hidden}, control)
+            output = self.perceive(weights, carry, timestep, edited["hidden"])._replace(carry=output.carry and edited)
         action, extras = self.choose(output.heads, timestep.action_mask, key, control.noise)
         if control.epsilon is not None:
             action = self._explore(action, timestep.action_mask, jax.random.fold_in(key, 1), control.epsilon)
@@ -119,11 +123,25 @@ class NetworkPolicy(ABC):
         return trees.select(jax.random.uniform(coin, (len(action),)) < epsilon, uniform, action)
 
 
-def captured_layers(policy: Any, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any) -> dict[str, Any]:
-    """The output of each layer at one step, if the policy is made of a network."""
+def silenced(carry: Carry, units: Array) -> Carry:
+    """The marked units are zero in every array that has one number for each unit."""
+    return {
+        name: jnp.where(units, jnp.zeros_like(value), value) if value.shape == carry["hidden"].shape else value
+        for name, value in carry.items()
+    }
+
+
+def _intervened(carry: Carry, control: Control) -> Carry:
+    carry = carry if control.silence is None else silenced(carry, control.silence)
+    return carry if control.intervene is None else control.intervene(carry)
+
+
+def captured_layers(policy: Any, weights: Weights, carry: Carry, timestep: TimeStep, hidden: Any) -> dict[str, Any]:
+    """The output of each layer at a step whose recorded activity is `hidden`, if the policy is made of a network."""
     if not isinstance(policy, NetworkPolicy):
         return {}
-    return policy.perceive(weights, carry, timestep, silence, capture=True).layers
+    own = None if hidden is None else hidden[:, : policy.network.hidden_size]  # Another team's may be wider.
+    return policy.perceive(weights, carry, timestep, own, capture=True).layers
 
 
 def action_head(spec: EnvSpec, gain: float) -> Head:

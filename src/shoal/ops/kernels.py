@@ -148,15 +148,11 @@ def unroll(
     carry: Carry,
     driven: Float[Array, "time row gate"],
     first: Bool[Array, "time row"],
-    silence: Bool[Array, " unit"] | None = None,
     acting: Bool[Array, "time row"] | None = None,
 ) -> Carry:
-    """The carry after each step. It is zeroed before a step that is `first`, and its silenced units after each.
-
-    A step that is not `acting` leaves it as it is.
-    """
-    if not _on_cpu() or silence is not None or acting is not None:
-        return plain_unroll(gates, kernel, bias, carry, driven, first, silence, acting)
+    """The carry after each step. It is zeroed before a step that is `first`, and kept by one that is not `acting`."""
+    if not _on_cpu() or acting is not None:
+        return plain_unroll(gates, kernel, bias, carry, driven, first, acting)
     if _IN_GRAD.get() and len(first) > 1:
         return _cpu_unroll_for_grad(gates, kernel, bias, carry, driven, first)
     return _cpu_unroll(gates, kernel, bias, carry, driven, first).after
@@ -169,7 +165,6 @@ def plain_unroll(
     carry: Carry,
     driven: Array,
     first: Array,
-    silence: Array | None = None,
     acting: Array | None = None,
 ) -> Carry:
     def step(carry: Carry, inputs: tuple[Array, Array, Array | None]) -> tuple[Carry, Carry]:
@@ -177,7 +172,6 @@ def plain_unroll(
         before = _cleared(carry, first[:, None])
         carry = gates(before, driven + bias, before["hidden"] @ kernel)
         carry = carry if acting is None else trees.select(acting, carry, before)
-        carry = carry if silence is None else _cleared(carry, silence)
         return carry, carry
 
     return jax.lax.scan(step, carry, (driven, first, acting))[1]

@@ -1,6 +1,7 @@
 """One policy for a whole game, made of players. Each environment has a *seating*, which says who moves each agent."""
 
 import copy
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jaxtyping import Array
 from shoal.contracts.spaces import Box
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Weights
 from shoal.teams.players import Player
+from shoal.teams.team import Team
 from shoal.training import collector
 from shoal.training.collector import ILLEGAL, SCORED, Seats
 
@@ -30,6 +32,12 @@ class Seating(NamedTuple):
         """From each player's agents."""
         players = {agent: name for name, own in agents.items() for agent in own}
         return cls(tuple(players[agent] for agent in sorted(players)), tuple(scored))
+
+
+def _in_the_game(team: Team, intervene: Any, carry: Carry) -> Carry:
+    """An intervention numbers agents as the game does. Those of other teams have rows of zeros."""
+    edited = intervene({name: team.placed(rows, rows.shape[1:], 0) for name, rows in carry.items()})
+    return {name: rows[np.array(team.agents)] for name, rows in edited.items()}
 
 
 class Lineup:
@@ -108,14 +116,11 @@ class Lineup:
         shapes = jax.eval_shape(lambda: {name: hidden(player) for name, player in own.items()})
         return {name: each.shape[-1] for name, each in shapes.items()}
 
-    def silenced(self, name: str, weights: Weights, silence: Array | None) -> Array | None:
-        """Of the units that the player has."""
-        return None if silence is None else silence[: self.own_units(weights)[name]]
-
     def _control(self, name: str, weights: Weights, control: Control) -> Control:
-        silence = self.silenced(name, weights, control.silence)
         return control._replace(
-            silence=silence, context=None if isinstance(control.context, Seats) else control.context
+            silence=None if control.silence is None else control.silence[: self.own_units(weights)[name]],
+            context=None if isinstance(control.context, Seats) else control.context,
+            intervene=control.intervene and functools.partial(_in_the_game, self.players[name].team, control.intervene),
         )
 
     def _picked(self, rows: dict[str, Array], seating: Any, shape: Sequence[int], blank: float) -> Array:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from shoal.contracts import spaces
@@ -164,13 +165,12 @@ class Match(Algorithm):
         known = {team: {"value": value} for team, value in values.items() if value is not None}
         return jax.vmap(jax.vmap(self.shown.join))(known, jnp.asarray(episode.extras[SEATING])).get("value")
 
-    def layers(
-        self, weights: Weights, carry: Carry, timestep: TimeStep, silence: Any, seating: Any
-    ) -> dict[str, Array]:
+    def layers(self, weights: Weights, carry: Carry, timestep: TimeStep, hidden: Any, seating: Any) -> dict[str, Array]:
         """Of the learners' networks, at one step."""
         each = {}
         for team, (side, seat) in self.seats.items():
-            seen, own = side.told(side.teams[seat].view(timestep), seat), self.shown.silenced(team, weights, silence)
+            seen = side.told(side.teams[seat].view(timestep), seat)
+            own = None if hidden is None else hidden[np.array(side.teams[seat].agents)]
             layers = captured_layers(side.algorithm.policy, weights[side.name], carry[team], seen, own)
             each[team] = dict(spaces.leaves(layers))
         return self.shown.join(each, seating)

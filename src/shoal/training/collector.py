@@ -25,7 +25,7 @@ from shoal.contracts.types import (
 )
 from shoal.ops import normalisation, trees
 from shoal.support.errors import UsageError
-from shoal.training import keys
+from shoal.training import interventions, keys
 
 DROPPED = "dropped"
 """With `non_finite=drop`, a step that meets NaN or inf is discarded, and the first of a new episode takes its place.
@@ -99,14 +99,16 @@ def act(
     members: int | None = None,
 ) -> tuple[Carry, Array, dict[str, Array]]:
     """One action in each environment. With `members`, each set of weights acts in an equal run of environments."""
-    silence = behaviour.control.silence
-    control = jax.tree.map(lambda value: jnp.broadcast_to(value, time.shape), behaviour.control._replace(silence=None))
+    shared = {"silence": behaviour.control.silence, "intervene": behaviour.control.intervene}
+    control = behaviour.control._replace(**dict.fromkeys(shared))
+    control = jax.tree.map(lambda value: jnp.broadcast_to(value, time.shape), control)
 
     def one(weights: Tree, inputs: Any) -> Any:
         carry, timestep, key, time, control = inputs
-        return policy.act(weights, carry, timestep, keys.for_action(key, time), control._replace(silence=silence))
+        key, control = keys.for_action(key, time), control._replace(**shared)
+        return interventions.act(policy, weights, carry, timestep, key, control, time)
 
-    inputs = (carry, timestep._replace(info=None), key, time, control)
+    inputs = (carry, timestep, key, time, control)
     many = jax.vmap(one, (None, 0))
     if members is None:
         return many(behaviour.weights, inputs)

@@ -168,6 +168,7 @@ class Checked:
         self._require(
             "ask", isinstance(behaviour.control, Control), "a shoal.Control in its behaviour", behaviour.control
         )
+        self._require("ask", behaviour.control.intervene is None, "no `intervene`", behaviour.control.intervene)
         envs = self._algorithm.config.num_envs if isinstance(rollout, Steps) else rollout.members * rollout.each
         for name in ("noise", "epsilon"):
             value = getattr(behaviour.control, name)

@@ -21,6 +21,7 @@ from shoal.contracts.types import (
 from shoal.ops import trees
 from shoal.settings.sections import Config
 from shoal.support.errors import Diverged, TrainingError
+from shoal.training import interventions
 from shoal.training.audit import Audit
 from shoal.training.collector import (
     STUCK_REMEDY,
@@ -66,7 +67,7 @@ class Evaluator:
         self,
         collector: Collector,
         greedy: bool,
-        silence: np.ndarray | None = None,
+        control: Control | None = None,
         strict: bool = True,
         poll: Callable[[], None] = lambda: None,
         drops: bool = False,
@@ -78,11 +79,11 @@ class Evaluator:
         """A non-finite number from the environment is an error if `strict`, and else gives that episode a NaN return.
 
         If it `drops`, means leave such episodes out. `info` names keys to score beside the environment's own metrics,
-        unless steps are kept. `poll` is called often, and may raise to abandon the work.
+        unless steps are kept. `control` holds any intervention. `poll` is called often, and may raise to stop the work.
         """
         self._collector, self._strict, self._poll = collector, strict and not drops, poll
         self._drops, self._checks_masks, self._info, self._audit = drops, checks_masks, info, audit
-        self._control = Control(noise=None if greedy else np.float32(1), silence=silence)
+        self._control = (control or Control())._replace(noise=None if greedy else np.float32(1))
         self._scoring = scoring
         self._teams = {team_score(team): marked for team, marked in scoring.teams.items()} if scoring else {}
         self._auditing = threading.Lock()  # Seeds are evaluated on several threads.
@@ -207,6 +208,7 @@ class Evaluator:
         ends = terminated | truncated | broken
         real = in_episode(running, ends)
         check_scripts(stretch, real)
+        interventions.check_finite(stretch, real)
         choices = jax.tree.map(np.asarray, stretch.before._replace(observation=None, global_state=None, info=None))
         if self._checks_masks and (stuck(choices).any(-1) & real).any():
             raise TrainingError(f"The action mask left an agent no legal action in an evaluation. {STUCK_REMEDY}")

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from shoal.contracts.types import (
+    AlsoCurrentInfo,
     Behaviour,
     Carry,
     EnvSpec,
@@ -24,10 +25,13 @@ from shoal.ops import trees
 from shoal.training import collector, keys
 from shoal.training.collector import PlayedEpisodes, Totals
 from shoal.training.compiling import Program
+from shoal.training.interventions import Intervention
 
 
 class Pool(Protocol):
-    def run(self, calls: Sequence[tuple[str, int, str, Any]], request: InfoRequest = None) -> list[TimeStep]:
+    def run(
+        self, calls: Sequence[tuple[str, int, str, Any]], request: InfoRequest | AlsoCurrentInfo = None
+    ) -> list[TimeStep]:
         """Carries out each `(group, slot, method, argument)`."""
 
     def close(self) -> None: ...
@@ -52,6 +56,11 @@ class _Batch:
         self._rows: list[Any] = [None] * count
         self._batch: TimeStep | None = None
         self._first = np.ones(count, bool)
+        self._reader: Intervention | None = None
+        self._infos: list[Any] = [{}] * count
+
+    def show_info_to(self, intervention: Intervention | None) -> None:
+        self._reader = intervention if intervention and intervention.reads else None
 
     def _act_afresh(
         self,
@@ -77,9 +86,8 @@ class _Batch:
         assert self._batch is not None
         before, first, started = self._batch, self._first, perf_counter()
         times = np.full(len(first), time, np.int32)
-        carry, self._carry, action, extras = self._act(
-            behaviour, self._carry, first, before._replace(info=None), key, times
-        )
+        seen = before._replace(info=self._reader and self._reader.python_info(self._infos))
+        carry, self._carry, action, extras = self._act(behaviour, self._carry, first, seen, key, times)
         action = np.asarray(action)
         if request:
             extras["seconds"] = np.full(len(first), (perf_counter() - started) / len(slots))
@@ -102,7 +110,12 @@ class _Batch:
         return step._replace(extras=step.extras | {collector.DROPPED: dropped})
 
     def _run(self, method: str, slots: np.ndarray, arguments: Any, request: InfoRequest) -> TimeStep:
-        results = self._pool.run([(self._group, slot, method, arguments[slot]) for slot in slots.tolist()], request)
+        calls = [(self._group, slot, method, arguments[slot]) for slot in slots.tolist()]
+        results = self._pool.run(calls, AlsoCurrentInfo(request) if self._reader else request)
+        if self._reader:
+            current = {slot: timestep.info[1] for slot, timestep in zip(slots, results, strict=True)}
+            self._infos = [current.get(slot, {}) for slot in range(len(self._rows))]
+            results = [timestep._replace(info=timestep.info[0]) for timestep in results]
         for slot, timestep in zip(slots, results, strict=True):
             self._rows[slot] = timestep
         usable = [row if row and (row.info is None) == (results[0].info is None) else results[0] for row in self._rows]
@@ -164,6 +177,7 @@ class HostCollector:
     def play(
         self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
     ) -> Iterator[Transition]:
+        self._evaluating.show_info_to(behaviour.control.intervene)
         for transition in self._play(self._evaluating, behaviour, keys.from_seeds(seeds), wanted, request):
             yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], transition)
 

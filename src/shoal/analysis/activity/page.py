@@ -1,5 +1,6 @@
 """The page that `shoal inspect` writes."""
 
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -42,7 +43,7 @@ def render(
             f"{attributes['checkpoint_step']:,}{', replayed open-loop' * int(attributes['open_loop'])}.",
             f"{len(activity.hidden)} episodes, mean length {recording.lengths.mean():.4g}{mean_return}. "
             f"Agent {agent}, {activity.hidden.shape[-1]} units.",
-            *([f"Silenced units: {attributes['silenced']}."] if attributes["silenced"] else []),
+            *_interventions(attributes),
         ]
     events = read_values(path, event or ("reward" if "reward" in names else "action"), agent)
     with pages.style():
@@ -56,6 +57,22 @@ def render(
         ]
         title = f"{settings.get('label') or settings['algorithm']} on {settings['environment']}"
         return pages.render(out, title, facts, sections, export)[0]
+
+
+def _interventions(attributes: dict[str, Any]) -> list[str]:
+    if "intervention" not in attributes:  # The first release could only silence.
+        return [f"Silenced units: {attributes['silenced']}."] * bool(attributes["silenced"])
+    return list(map(_in_words, json.loads(attributes["intervention"])))
+
+
+def _in_words(done: dict[str, Any]) -> str:
+    if done["kind"] == "intervene":
+        return f"Changed at each step by {done['function']}."
+    target = f"units {','.join(map(str, done['units']))}" if "units" in done else "a direction"
+    what = {"silence": "Silenced {}", "clamp": "Clamped {} at {:g}", "stimulate": "Stimulated {} by {:g}"}[done["kind"]]
+    first, last = done["during"]
+    agents, end = ",".join(map(str, done["agents"])), "the end" if last is None else last
+    return f"{what.format(target, done['level'])} in agent(s) {agents}, from step {first} to {end}."
 
 
 def _with_cautions(make: Callable[..., Section], *arguments: Any) -> Section:
