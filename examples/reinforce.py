@@ -51,7 +51,7 @@ class Reinforce(shoal.Algorithm):
 
         def loss(actor):
             weights, carry = {"actor": actor, **state["statistics"]}, ops.trees.take(steps.carry, 0)
-            heads = self.policy.forward(weights, before, carry, steps.first).heads
+            heads = self.policy.forward(weights, before, carry, steps.first, noise=steps.extras.get("core_noise")).heads
             log_prob = self.policy.distribution(heads, before.action_mask).log_prob(steps.extras["sample"])
             return -ops.masked_mean(log_prob * (returns - returns.mean(1, keepdims=True)), before.alive)
 

@@ -13,6 +13,8 @@ from shoal.networks.network import Head, Network
 
 def reference_step(core, params, carry, x, xp, sigmoid):
     driven, recurrent = x @ params["input_kernel"] + params["bias"], carry["hidden"] @ params["recurrent_kernel"]
+    if core == "rnn":
+        return {"hidden": 0.75 * carry["hidden"] + 0.25 * xp.tanh(driven + recurrent)}
     if core == "gru":
         r, z = sigmoid(driven[:, :3] + recurrent[:, :3]), sigmoid(driven[:, 3:6] + recurrent[:, 3:6])
         return {"hidden": z * carry["hidden"] + (1 - z) * xp.tanh(driven[:, 6:] + r * recurrent[:, 6:])}
@@ -23,7 +25,7 @@ def reference_step(core, params, carry, x, xp, sigmoid):
 
 @pytest.mark.parametrize("core", CORES)
 def test_a_core_and_its_gradient_match_a_plain_loop(core):
-    rng, module = np.random.default_rng(0), CORES[core](3)
+    rng, module = np.random.default_rng(0), CORES[core](3, **({"tau": 4.0} if core == "rnn" else {}))
     inputs, first = jnp.float32(rng.normal(size=(5, 2, 7))), rng.random((5, 2)) < 0.3
     carry = {name: jnp.float32(rng.normal(size=(2, 3))) for name in module.remembers}
     params = module.init(jax.random.PRNGKey(0), carry, inputs.reshape(10, 7), first)["params"]

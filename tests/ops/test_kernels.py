@@ -43,7 +43,9 @@ def test_the_gradient_of_products_under_vmap(axes, level):
     assert_close(gradients(kernels.product), gradients(jnp.matmul), 1e-4)
 
 
-@pytest.mark.parametrize(("core", "steps", "rows", "units"), [("gru", 9, 5, 19), ("lstm", 2, 33, 8), ("gru", 1, 1, 1)])
+@pytest.mark.parametrize(
+    ("core", "steps", "rows", "units"), [("gru", 9, 5, 19), ("lstm", 2, 33, 8), ("gru", 1, 1, 1), ("rnn", 7, 3, 5)]
+)
 def test_an_unrolled_core_and_its_gradient(core, steps, rows, units, level):
     rng, kind = np.random.default_rng(0), CORES[core]
     width, first = kind.gates * units, rng.random((steps, rows)) < 0.3
@@ -52,7 +54,7 @@ def test_an_unrolled_core_and_its_gradient(core, steps, rows, units, level):
 
     def results(unroll):
         def loss(arguments):
-            carries = unroll(kind.cell, *arguments, first)
+            carries = unroll(kind(units).cell, *arguments, first)
             return sum(jnp.sin(values).sum() for values in carries.values()), carries
 
         return compiled(jax.vmap(lambda each: (loss(each), ops.grad(loss, has_aux=True)(each))), level, arguments)
@@ -91,7 +93,7 @@ def test_another_backend_gets_no_kernel(monkeypatch):
         def loss(kernel):
             driven = kernels.product(jnp.ones((2, 1)), kernel)[:, None]
             carry = {"hidden": jnp.zeros((1, 1))}
-            return kernels.unroll(CORES["gru"].cell, kernel, kernel[0], carry, driven, jnp.ones((2, 1), bool))[
+            return kernels.unroll(CORES["gru"](1).cell, kernel, kernel[0], carry, driven, jnp.ones((2, 1), bool))[
                 "hidden"
             ].sum()
 

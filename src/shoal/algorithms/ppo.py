@@ -148,6 +148,7 @@ class PPOBatch(NamedTuple):
         value: The critic's estimate then.
         advantage: By GAE.
         target: For the critic.
+        core_noise: What a noisy core drew then.
 
     Example:
         >>> class PredictsReward(shoal.PPO):
@@ -164,6 +165,7 @@ class PPOBatch(NamedTuple):
     value: Array
     advantage: Array
     target: Array
+    core_noise: Array | None = None
 
     def sequences(self, chosen: Array) -> "PPOBatch":
         """Only those."""
@@ -327,9 +329,8 @@ class PPO(Algorithm):
         advantage = ops.gae(
             reward, value, next_value, after.terminated, after.done, settings.gamma, settings.gae_lambda, after.acting
         )
-        batch = PPOBatch(
-            before, first, action, after, extras["sample"], extras["log_prob"], value, advantage, value + advantage
-        )
+        sample, log_prob, noise = extras["sample"], extras["log_prob"], extras.get("core_noise")
+        batch = PPOBatch(before, first, action, after, sample, log_prob, value, advantage, value + advantage, noise)
 
         length = _sequence_length(settings, self.config)
         critic_carries = jax.tree.map(
@@ -358,7 +359,7 @@ class PPO(Algorithm):
     ) -> tuple[Array, Metrics]:
         """This device's part of equation 9. `weight` sums to one over the agents that chose, on all devices."""
         settings, weights = self.settings, params | statistics
-        output = self.policy.forward(weights, batch.before, carries["actor"], batch.first)
+        output = self.policy.forward(weights, batch.before, carries["actor"], batch.first, noise=batch.core_noise)
         distribution = self.policy.distribution(output.heads, batch.before.action_mask)
         log_ratio = jnp.where(batch.before.choosing, distribution.log_prob(batch.sample) - batch.log_prob, 0)
         ratio = jnp.exp(log_ratio)

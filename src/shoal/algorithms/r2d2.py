@@ -181,7 +181,10 @@ class R2D2(Algorithm):
             )
             batch = self._transformed(buffer.take(replay, places), transform_key)
             differentiate = ops.grad(self._loss, has_aux=True)
-            gradient, (new_priorities, metrics) = differentiate(online.params, target, statistics, batch, importance)
+            noise = self.policy.network.draw_noise(jax.random.fold_in(sample_key, 1), batch.first.shape)
+            gradient, (new_priorities, metrics) = differentiate(
+                online.params, target, statistics, batch, importance, noise
+            )
             online = self._optimiser().step(online, gradient)
             target = trees.select(online.steps % settings.target_period == 0, online.params, target)
             # A sequence may be drawn twice. Taking the larger priority does not depend on the order of writes.
@@ -193,21 +196,27 @@ class R2D2(Algorithm):
         return R2D2State(learnt.online, learnt.target, statistics, replay, owed), {**metrics, **counts}
 
     def _loss(
-        self, params: Tree, target: Tree, statistics: Weights, batch: ops.Sequences, importance: Array
+        self,
+        params: Tree,
+        target: Tree,
+        statistics: Weights,
+        batch: ops.Sequences,
+        importance: Array,
+        noise: Tree = None,
     ) -> tuple[Array, tuple[Array, Metrics]]:
         """The loss, and beside it each sequence's new priority, eta max|error| + (1 - eta) mean|error|, and metrics."""
-        error, q = self._td_errors({"actor": params, **statistics}, {"actor": target, **statistics}, batch)
+        error, q = self._td_errors({"actor": params, **statistics}, {"actor": target, **statistics}, batch, noise)
         loss = jnp.mean(importance[:, None] * 0.5 * error**2)
         size, eta = jnp.abs(error), self.settings.priority_max_weight
         priority = eta * size.max((0, 2)) + (1 - eta) * size.mean((0, 2)) + 1e-8
         return loss, (priority, {"loss": loss, "q_value": ops.signed_parabolic(q).mean(), "td_error": size.mean()})
 
     def _td_errors(
-        self, online: Weights, target: Weights, batch: ops.Sequences
+        self, online: Weights, target: Weights, batch: ops.Sequences, noise: Tree = None
     ) -> tuple[Float[Array, "time sequence agent"], Array]:
         """h(n-step return of h^-1(Q'(s', argmax Q))) - Q(s, a) over the trace, and beside it Q(s, a)."""
         settings, trace = self.settings, batch.during(slice(self.settings.burn_in, None))
-        (q, carries), (target_q, target_carries) = self._unroll(online, batch), self._unroll(target, batch)
+        (q, carries), (target_q, target_carries) = (self._unroll(each, batch, noise) for each in (online, target))
         fixed_online, fixed_q, carries = jax.lax.stop_gradient((online, q, carries))
 
         def value_after(index: tuple[Array, Array]) -> Array:
@@ -227,17 +236,17 @@ class R2D2(Algorithm):
         return ops.signed_hyperbolic(returns) - taken, taken
 
     def _unroll(
-        self, weights: Weights, batch: ops.Sequences
+        self, weights: Weights, batch: ops.Sequences, noise: Tree = None
     ) -> tuple[Float[Array, "time sequence agent choice"], Carry]:
         """Q-values over the trace, and the carry after each of its steps. No gradient flows through the burn-in."""
         carry, burn_in = batch.carry, self.settings.burn_in
-        inputs = (batch.before, batch.first, self.policy.contexts(carry, batch.first, batch.before, batch.action))
+        inputs = batch.before, batch.first, self.policy.contexts(carry, batch.first, batch.before, batch.action), noise
         if burn_in:
-            before, first, context = trees.take(inputs, slice(burn_in))
-            warmed = self.policy.forward(jax.lax.stop_gradient(weights), before, carry, first, context)
+            before, first, context, noise = trees.take(inputs, slice(burn_in))
+            warmed = self.policy.forward(jax.lax.stop_gradient(weights), before, carry, first, context, noise)
             carry = trees.take(warmed.carry, -1)
-        before, first, context = trees.take(inputs, slice(burn_in, None))
-        output = self.policy.forward(weights, before, carry, first, context)
+        before, first, context, noise = trees.take(inputs, slice(burn_in, None))
+        output = self.policy.forward(weights, before, carry, first, context, noise)
         return self.policy.q_values(output.heads, before.action_mask), output.carry
 
     def _transformed(self, batch: ops.Sequences, key: Array) -> ops.Sequences:

@@ -107,7 +107,7 @@ class Plan:
     def silencing(self, units: np.ndarray) -> "Plan":
         """With those units as its only edit, for the same agents and steps."""
         assert self.intervention
-        edits = (Edit("silence", units),)
+        edits = (Edit("silence", units, np.float32(0)),)
         return dataclasses.replace(self, intervention=dataclasses.replace(self.intervention, edits=edits))
 
     def description(self) -> list[dict[str, Any]]:
@@ -178,10 +178,10 @@ def read_target(target: Target, widths: set[int]) -> np.ndarray:
     return (vector / np.linalg.norm(vector)).astype(np.float32)
 
 
-def _marked(numbers: Numbers | int, count: int, noun: str) -> np.ndarray:
+def _marked(numbers: Any, count: int, noun: str) -> np.ndarray:
     """For each of `count`, whether `numbers` names it. Text is like `3,7,10-20` or `all`."""
     marked, listed = np.zeros(count, bool), numbers if np.iterable(numbers) else [numbers]
-    for part in numbers.split(",") if isinstance(numbers, str) else map(str, listed):  # type: ignore[arg-type]
+    for part in numbers.split(",") if isinstance(numbers, str) else map(str, listed):
         match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", f"0-{count - 1}" if part == "all" else part)
         if not match or int(match[1]) > int(match[2] or match[1]):
             direction = " A direction is FILE.npy, or a shoal.Direction." * (noun == "unit")

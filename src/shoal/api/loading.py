@@ -59,8 +59,9 @@ class LoadedPolicy:
         reward: Any = 0.0,
         acting: Any = None,
     ) -> tuple[Any, Carry, dict[str, Array]]:
-        """The action for a raw observation, in the environment's own layout and units. It is greedy without a `key`.
+        """The action for a raw observation, in the environment's own layout and units.
 
+        Without a `key` it is greedy, and its core has no noise.
         An observation with shoal's agent axis, such as a row of a recording, gets an action with that axis.
         `reward` is the one that came with the observation, which only R2D2 reads. In a game of turns, `acting`
         says for each agent whether it is its turn, and only those that act add to their memory. By default all do.
@@ -106,7 +107,7 @@ class LoadedPolicy:
             if acting is None and agents > 1 and jax.tree.leaves(carry):
                 notice("Without `acting`, every agent remembers this step. In training, only the one to move did.")
             timestep = timestep._replace(acting=jnp.broadcast_to(True if acting is None else jnp.bool_(acting), agents))
-        control = Control(noise=None if key is None or self._algorithm.deterministic else 1.0)
+        control = Control(quiet=True) if key is None else Control(noise=None if self._algorithm.deterministic else 1.0)
         policy = self._policy
         if key is None and isinstance(policy, Lineup):
             if policy.needs_key:

@@ -17,6 +17,7 @@ from shoal.api.probing import Probe
 from shoal.contracts import spaces
 from shoal.contracts.types import FullInfo, Transition
 from shoal.envs.registry import Source
+from shoal.networks.policies import CORE_NOISE
 from shoal.ops import trees
 from shoal.settings import schema, syntax
 from shoal.storage import ragged
@@ -43,7 +44,7 @@ _ACTIVITY = (
     "layer",
     "chosen_action",
 )
-_INTERNAL = ("sample", "log_prob", "seconds", ILLEGAL, SEATING, NON_FINITE)
+_INTERNAL = ("sample", "log_prob", "seconds", ILLEGAL, SEATING, NON_FINITE, CORE_NOISE)
 
 
 def record(

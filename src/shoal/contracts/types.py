@@ -150,6 +150,7 @@ class Control(NamedTuple):
         context: Anything else that the policy should be told, as a pytree of scalars.
         intervene: A function that the policy applies to its core's new carry, before anything reads that. Without a
             core it is given `{"hidden": ...}`. `shoal.evaluate` sets it. An algorithm's `ask` cannot.
+        quiet: If this is given, a core leaves out its `net.core_noise`.
 
     Example:
         >>> policy = shoal.DeterministicPolicy(networks.Architecture(hidden=(2,)), spec)
@@ -163,6 +164,7 @@ class Control(NamedTuple):
     silence: Any = None
     context: Tree = None
     intervene: Any = None
+    quiet: Any = None
 
 
 class Policy(Protocol):

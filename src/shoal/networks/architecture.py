@@ -15,7 +15,7 @@ class Architecture:
         channels: Of each convolution of the `cnn` encoder.
         image_axis: The axis of an image's height. By default it is judged by the shape.
         hidden: Widths of the layers before the core.
-        core: `none`, `gru`, `lstm`, or your own Flax `RNNCellBase`, itself or as `file.py:Name`.
+        core: `none`, `gru`, `lstm`, `rnn`, or your own Flax `RNNCellBase`, itself or as `file.py:Name`.
         core_size: Width of the core.
         post: Widths of the layers after a core.
         activation: The name of a function in `flax.linen`.
@@ -24,6 +24,9 @@ class Architecture:
         agent_id: With shared parameters, give each agent of a team its one-hot index.
         normalise_observations: Keep running statistics among the weights, and standardise by them.
         any_unit: As for `ops.standardise`.
+        core_tau: The time constant of an `rnn`, in steps.
+        core_noise: The strength of its noise.
+        core_activation: Its nonlinearity, as the name of a function in `flax.linen`.
 
     Example:
         >>> policy = networks.DeterministicPolicy(networks.Architecture(hidden=(5,)), spec)
@@ -44,12 +47,15 @@ class Architecture:
     agent_id: bool = True
     normalise_observations: bool = False
     any_unit: bool = True
+    core_tau: float = 2.0
+    core_noise: float = 0.0
+    core_activation: str = "tanh"
 
     @classmethod
     def of(cls, config: Config, section: Literal["net", "critic"] = "net") -> "Architecture":
         """What a run's settings ask for, for the actor (`net`) or for the `critic`."""
         return cls(
-            **dict(getattr(config, section)),
+            **dict(getattr(config, section)) | ({"core_noise": 0.0} if section == "critic" else {}),
             share_parameters=config.algo.share_parameters,
             agent_id=config.algo.agent_id,
             normalise_observations=config.algo.normalise_observations,

@@ -1,5 +1,6 @@
 """Recurrent cores. They take whole sequences, so that the input's share of every gate is one large product."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import flax.linen as nn
@@ -28,14 +29,16 @@ class Core(nn.Module):
         inputs: Float[Array, "time*row feature"],
         first: Bool[Array, "time row"],
         acting: Bool[Array, "time row"] | None = None,
+        noise: Float[Array, "time*row unit"] | None = None,
     ) -> Carry:
         """The carry after each step, with axes `time row unit`. It is zeroed before a step that is `first`.
 
-        A row that is not `acting` keeps its carry.
+        A row that is not `acting` keeps its carry. `noise` is added to the input's product.
         """
         width = self.gates * self.size
         gain = self.gates**0.5  # So that each gate's block has the scale of an orthogonal matrix.
         driven = inputs @ weight(self, "input_kernel", (inputs.shape[-1], width), gain)
+        driven = driven if noise is None else driven + noise
         bias = weight(self, "bias", (width,), 0)
         kernel = weight(self, "recurrent_kernel", (self.size, width), gain)
         return kernels.unroll(self.cell, kernel, bias, carry, driven.reshape(*first.shape, width), first, acting)
@@ -44,8 +47,8 @@ class Core(nn.Module):
     def initial_carry(self, rows: int) -> Carry:
         return {name: jnp.zeros((rows, self.size)) for name in self.remembers}
 
-    @staticmethod
-    def cell(carry: Carry, driven: Array, recurrent: Array) -> Carry:
+    @nn.nowrap
+    def cell(self, carry: Carry, driven: Array, recurrent: Array) -> Carry:
         raise NotImplementedError
 
 
@@ -55,8 +58,8 @@ class GRU(Core):
     gates: ClassVar[int] = 3
     remembers: ClassVar[tuple[str, ...]] = ("hidden",)
 
-    @staticmethod
-    def cell(carry: Carry, driven: Array, recurrent: Array) -> Carry:
+    @nn.nowrap
+    def cell(self, carry: Carry, driven: Array, recurrent: Array) -> Carry:
         (reset, keep, new), (by_reset, by_keep, by_new) = jnp.split(driven, 3, -1), jnp.split(recurrent, 3, -1)
         new = jnp.tanh(new + _sigmoid(reset + by_reset) * by_new)
         return {"hidden": new + _sigmoid(keep + by_keep) * (carry["hidden"] - new)}
@@ -68,11 +71,24 @@ class LSTM(Core):
     gates: ClassVar[int] = 4
     remembers: ClassVar[tuple[str, ...]] = ("hidden", "cell")
 
-    @staticmethod
-    def cell(carry: Carry, driven: Array, recurrent: Array) -> Carry:
+    @nn.nowrap
+    def cell(self, carry: Carry, driven: Array, recurrent: Array) -> Carry:
         write, forget, new, read = jnp.split(driven + recurrent, 4, -1)
         cell = _sigmoid(forget + 1) * carry["cell"] + _sigmoid(write) * jnp.tanh(new)
         return {"hidden": _sigmoid(read) * jnp.tanh(cell), "cell": cell}
 
 
-CORES: dict[str, type[Core]] = {"gru": GRU, "lstm": LSTM}
+class LeakyRNN(Core):
+    """The rate network tau dh/dt = -h + f(W h + U x + b + noise), by one Euler step (Yang et al. 2019)."""
+
+    tau: float = 1.0
+    activation: Callable[[Array], Array] = jnp.tanh
+    gates: ClassVar[int] = 1
+    remembers: ClassVar[tuple[str, ...]] = ("hidden",)
+
+    @nn.nowrap
+    def cell(self, carry: Carry, driven: Array, recurrent: Array) -> Carry:
+        return {"hidden": carry["hidden"] + (self.activation(driven + recurrent) - carry["hidden"]) / self.tau}
+
+
+CORES: dict[str, type[Core]] = {"gru": GRU, "lstm": LSTM, "rnn": LeakyRNN}

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.types import Carry, Tree
 from shoal.networks.architecture import Architecture
-from shoal.networks.cores import CORES, Core
+from shoal.networks.cores import CORES, Core, LeakyRNN
 from shoal.networks.layers import Hidden, Linear, encode, weight
 from shoal.networks.own_core import OwnCore
 from shoal.ops import trees
@@ -62,6 +62,8 @@ class Output(NamedTuple):
 
 
 def _core(net: Architecture, inputs: int, **options: Any) -> Core | OwnCore:
+    if net.core == "rnn":
+        return LeakyRNN(net.core_size, net.core_tau, getattr(nn, net.core_activation), **options)
     if isinstance(net.core, str) and net.core in CORES:
         return CORES[net.core](net.core_size, **options)
     return OwnCore(net.core, net.core_size, inputs, **options)
@@ -75,7 +77,14 @@ class _Stack(nn.Module):
 
     @nn.compact
     def __call__(
-        self, views: Tree, context: list[Array], carry: Carry, first: Any, hidden: Any = None, acting: Any = None
+        self,
+        views: Tree,
+        context: list[Array],
+        carry: Carry,
+        first: Any,
+        hidden: Any = None,
+        acting: Any = None,
+        noise: Any = None,
     ) -> Output:
         rows = len(jax.tree.leaves(views)[0])
         x = jnp.concatenate([encode(self.net, trees.merge_axes(views, 2)).reshape(rows, -1), *context], -1)
@@ -84,7 +93,9 @@ class _Stack(nn.Module):
         if self.net.core == "none":
             x = hidden = x if hidden is None else hidden
         else:
-            carry = trees.merge_axes(_core(self.net, x.shape[-1], name="core")(carry, x, first, acting), 2)
+            # The factor gives the activity nearly the same variance whatever the time constant.
+            noisy = {} if noise is None else {"noise": self.net.core_noise * math.sqrt(2 * self.net.core_tau) * noise}
+            carry = trees.merge_axes(_core(self.net, x.shape[-1], name="core")(carry, x, first, acting, **noisy), 2)
             x = hidden = carry["hidden"] if hidden is None else hidden
             for index, width in enumerate(self.net.post):
                 x = Hidden(width, self.net, name=f"post_{index}")(x)
@@ -129,6 +140,7 @@ class Network:
         self.architecture, self._stack = architecture, _Stack(architecture, tuple(heads))
         self._observation, self._agents, self._views, self._context = observation, agents, views, context
         self.separate = agents > 1 and not architecture.share_parameters
+        self._noisy = architecture.core == "rnn" and architecture.core_noise > 0
         self._identify = agents > 1 and architecture.share_parameters and architecture.agent_id
 
     def init(self, key: Array) -> Tree:
@@ -144,6 +156,10 @@ class Network:
         if self.architecture.core == "none":
             return {}
         return _core(self.architecture, self._core_inputs, parent=None).initial_carry(self._agents)
+
+    def draw_noise(self, key: Array, batch: tuple[int, ...] = ()) -> Float[Array, "*batch agent unit"] | None:
+        """The `noise` for a batch of that shape, or `None` if the core has none."""
+        return jax.random.normal(key, (*batch, self._agents, self.hidden_size)) if self._noisy else None
 
     @cached_property
     def shapes(self) -> Tree:
@@ -187,6 +203,7 @@ class Network:
         hidden: Float[Array, "*batch agent unit"] | None = None,
         capture: bool = False,
         acting: Bool[Array, "time *env agent"] | None = None,
+        noise: Float[Array, "time *env agent unit"] | float | None = None,
     ) -> Output:
         """The outputs for a batch.
 
@@ -199,7 +216,13 @@ class Network:
             hidden: Activity for the later layers to read, in place of the network's own. The carry stays its own.
             capture: Also give every layer's output.
             acting: In a game of turns. The core of an agent that waits stands still, and so takes in nothing.
+            noise: For a noisy core: standard Normal numbers, such as those of `draw_noise`, or 0 to leave it out.
         """
+        if self._noisy and noise is None:
+            raise UsageError(
+                "With net.core_noise, the network needs `noise`. To repeat steps that were played, pass their "
+                "extras['core_noise']. Else pass the network's `draw_noise`, or 0."
+            )
         if self._carry_shapes and (not carry or first is None):
             raise UsageError("A network with a core needs a `carry` and `first`. Pass both, or use net.core=none.")
         leaf, spec = jax.tree.leaves(observation)[0], jax.tree.leaves(self._observation)[0]
@@ -214,7 +237,7 @@ class Network:
 
         def run(params: Tree, rows: Tree, memory: Carry, flags: Any) -> Output:
             shape = leading[:-1] if self.separate else leading
-            views, contexts, hidden = trees.merge_axes(rows, len(shape))
+            views, contexts, hidden, noise = trees.merge_axes(rows, len(shape))
             starts, acting = jax.tree.map(lambda each: each.reshape(shape[0], -1), flags)
             output, captured = self._stack.apply(
                 {"params": params},
@@ -224,13 +247,15 @@ class Network:
                 starts,
                 hidden,
                 acting,
+                noise,
                 capture_intermediates=capture,
                 mutable=["intermediates"],
             )
             layers = _layers(captured.get("intermediates", {}), math.prod(shape), self._views)
             return trees.split_axis(output._replace(layers=layers), shape)
 
-        rows = views, contexts, hidden
+        noise = jnp.broadcast_to(noise, (*leading, self.hidden_size)) if self._noisy and noise is not None else None
+        rows = views, contexts, hidden, noise
         if not self.separate:
             return run(params, rows, memory, flags)
         agent = len(leading) - 1

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.types import Carry
+from shoal.networks.cores import CORES
 from shoal.networks.layers import own_class
 from shoal.ops import trees
 from shoal.support.errors import UsageError, describe
@@ -65,7 +66,7 @@ class OwnCore(nn.Module):
 
     @nn.nowrap
     def _kind(self) -> Any:
-        return own_class("core", self.given, ["none", "gru", "lstm"])
+        return own_class("core", self.given, ["none", *CORES])
 
 
 @functools.cache

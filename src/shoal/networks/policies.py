@@ -18,6 +18,8 @@ from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 
 Extras = dict[str, Array]
+CORE_NOISE = "core_noise"
+"""The extra that holds a noisy core's draws, so that a learner can repeat the step."""
 _LOG_STD = "spread"
 """That head's name in stored weights."""
 _LOG_STD_RANGE = (-5.0, 2.0)
@@ -65,10 +67,14 @@ class NetworkPolicy(ABC):
         carry: Carry | None = None,
         first: Array | None = None,
         context: Array | None = None,
+        noise: Array | float | None = None,
     ) -> Output:
-        """The network's outputs for a batch. If it is recurrent, the batch is a sequence with time leading."""
+        """The network's outputs for a batch. If it is recurrent, the batch is a sequence with time leading.
+
+        A noisy core needs `noise`. The steps' `extras.get("core_noise")` gives the outputs that they had.
+        """
         observation, acting = self._input(weights, timestep), self._acting(timestep)
-        return self.network.apply(weights["actor"], observation, context, carry, first, acting=acting)
+        return self.network.apply(weights["actor"], observation, context, carry, first, acting=acting, noise=noise)
 
     def _acting(self, timestep: TimeStep) -> Array | None:
         return timestep.acting if self.spec.turns else None
@@ -78,19 +84,29 @@ class NetworkPolicy(ABC):
         return normalisation.standardise(timestep.observation, self.spec.observation, statistics, any_unit)
 
     def perceive(
-        self, weights: Weights, carry: Carry, timestep: TimeStep, hidden: Array | None = None, capture: bool = False
+        self,
+        weights: Weights,
+        carry: Carry,
+        timestep: TimeStep,
+        hidden: Array | None = None,
+        capture: bool = False,
+        noise: Array | float | None = 0.0,
     ) -> Output:
         """The network's outputs for one step of one environment. The other arguments are `Network.apply`'s."""
         inputs = self._input(weights, timestep), self.context(carry, timestep), self._acting(timestep), hidden
         (observation, context, acting, hidden), first = trees.take(inputs, None), jnp.zeros(1, bool)
-        output = self.network.apply(weights["actor"], observation, context, carry, first, hidden, capture, acting)
+        output = self.network.apply(
+            weights["actor"], observation, context, carry, first, hidden, capture, acting, noise
+        )
         return trees.take(output, 0)
 
     def act(
         self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control
     ) -> tuple[Carry, Array, Extras]:
         """One step of one environment: the next carry, the action in the environment's units, and named extras."""
-        output = self.perceive(weights, carry, timestep)
+        noise = self.network.draw_noise(jax.random.fold_in(key, 2))
+        noise = None if noise is None else noise * (control.quiet is None)
+        output = self.perceive(weights, carry, timestep, noise=noise)
         if control.silence is not None or control.intervene is not None:
             # An intervention sees the whole team at once, so it comes between two passes. XLA keeps half of each.
             edited = _intervened(output.carry or {"hidden": output.hidden}, control)
@@ -100,6 +116,7 @@ class NetworkPolicy(ABC):
             action = self._explore(action, timestep.action_mask, jax.random.fold_in(key, 1), control.epsilon)
         if isinstance(self.spec.action, Box):
             action = self.spec.action.from_unit(action)
+        extras = extras if noise is None else extras | {CORE_NOISE: noise}
         return self.remember(output.carry, action), action, {"hidden": output.hidden, **output.carry, **extras}
 
     @abstractmethod
@@ -271,10 +288,13 @@ class QPolicy(NetworkPolicy):
         return heads["value"] + heads["head"] - legal_mean
 
     def q_values_after(self, weights: Weights, carry: Carry, action: Array, after: TimeStep) -> Array:
-        """Of a batch of time steps that followed `action` in the same episode. `carry` is from that step."""
+        """Of a batch of time steps that followed `action` in the same episode. `carry` is from that step.
+
+        A noisy core takes this one step without its noise.
+        """
         carry = self.remember(carry, action)
         one_step, context = trees.take((after, self.context(carry, after)), None)
-        heads = self.forward(weights, one_step, carry, jnp.zeros((1, len(action)), bool), context).heads
+        heads = self.forward(weights, one_step, carry, jnp.zeros((1, len(action)), bool), context, noise=0.0).heads
         return self.q_values(heads, after.action_mask)[0]
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:

@@ -16,9 +16,12 @@ def unused_keys(config: Config, agents: int) -> dict[str, str]:
     for name, net in (("net", config.net), ("critic", config.critic)):
         if net.core == "none":
             reasons |= dict.fromkeys([f"{name}.core_size", f"{name}.post"], f"{name}.core is none")
+        if net.core != "rnn":
+            own = [f"{name}.core_{key}" for key in ("tau", "noise", "activation")]
+            reasons |= dict.fromkeys(own, f"{name}.core is not rnn")
         if net.encoder != "cnn":
             reasons |= dict.fromkeys([f"{name}.channels", f"{name}.image_axis"], f"{name}.encoder is not cnn")
-    return reasons
+    return reasons | {"critic.core_noise": "critics have no noise"}
 
 
 def reason_unused(key: str, unused: dict[str, str]) -> str | None:

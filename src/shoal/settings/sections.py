@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, SerializeAsAny
 
 from shoal.settings.algo import AlgoSettings
-from shoal.settings.fields import Code, Count, NamesCode, Positive, Section, StepCount, Whole
+from shoal.settings.fields import Code, Count, NamesCode, NonNegative, Positive, Section, StepCount, Whole
 
 MOST_EPISODES = 10**7
 CONVENTIONS = 2
@@ -21,10 +21,16 @@ class NetSettings(Section):
     """For `cnn`, the axis of an image's height: 0 if channels come last, 1 if first. Default: judged by its shape."""
     hidden: tuple[Count, ...] = (64, 64)
     """Widths of the layers after the encoder and before the core."""
-    core: Annotated[str, NamesCode(("none", "gru", "lstm"))] = "none"
-    """The recurrent core. `file.py:Name` is your own Flax `RNNCellBase`, built with `features=net.core_size`."""
+    core: Annotated[str, NamesCode(("none", "gru", "lstm", "rnn"))] = "none"
+    """The recurrent core. `rnn` is a leaky rate network, and `file.py:Name` is your own Flax `RNNCellBase`."""
     core_size: Count = 64
     """Width of the core."""
+    core_tau: Annotated[Positive, Field(ge=1)] = 2.0
+    """The time constant of an `rnn`, in steps. At 1 it has no leak."""
+    core_noise: NonNegative = 0.0
+    """The strength of each `rnn` unit's own noise, in training and evaluation alike. Critics have none."""
+    core_activation: Literal["tanh", "relu", "softplus"] = "tanh"
+    """The nonlinearity of an `rnn`."""
     post: tuple[Count, ...] = ()
     """Widths of the layers after a core."""
     activation: Literal["relu", "tanh", "elu", "gelu", "silu"] = "relu"

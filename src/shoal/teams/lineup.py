@@ -57,10 +57,10 @@ class Lineup:
         return {name: player.policy.initial_carry() for name, player in self.players.items()}
 
     def greedy(self) -> "Lineup":
-        """In which no frozen network explores."""
+        """In which no frozen network explores or has noise."""
         lineup = copy.copy(self)
         lineup.players = {
-            name: each._replace(control=each.control and Control()) for name, each in self.players.items()
+            name: each._replace(control=each.control and Control(quiet=True)) for name, each in self.players.items()
         }
         return lineup
 

@@ -28,7 +28,7 @@ class Edit:
     kind: Kind = field(metadata=_STATIC)
     target: Bool[np.ndarray, " unit"] | Float[np.ndarray, " unit"]
     """The chosen units, or a direction of length 1."""
-    level: Any = np.float32(0)
+    level: Any
 
     def applied(self, carry: Carry) -> Carry:
         hidden = carry["hidden"]
