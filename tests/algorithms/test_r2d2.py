@@ -102,7 +102,7 @@ def test_an_update_weights_its_errors_sets_priorities_and_copies_the_target_when
         batch, importance = algorithm.buffer.take(replay, places), replay.priorities[places] ** (-0.9 * 0.6)
 
         def loss(params, batch=batch, importance=importance, target=old.target):
-            error, _ = algorithm._td_errors({"actor": params}, {"actor": target}, batch)
+            error, *_ = algorithm._td_errors({"actor": params}, {"actor": target}, batch)
             each = [importance[i] / importance.max() * (error[:, i] ** 2).mean() / 2 for i in range(8)]
             return sum(each) / 8, abs(error)
 

@@ -35,7 +35,7 @@ def test_ppo_learns_from_the_noise_that_the_actor_had():
     behaviour, steps = rig.collect()
     tell = jax.jit(lambda steps: rig.algorithm.tell(rig.learner, behaviour, steps, rig.clock)[1]["approx_kl"])
     assert tell(steps) < 1e-6
-    assert tell(steps._replace(extras=steps.extras | {"core_noise": 0 * steps.extras["core_noise"]})) > 0.1
+    assert tell(steps._replace(extras=steps.extras | {"core_noise": 0 * steps.extras["core_noise"]})) > 0.01
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from shoal import (
     Metrics,
     Moments,
     Steps,
+    TimeStep,
     Transition,
     Tree,
     UsageError,
@@ -29,10 +30,10 @@ from shoal import (
     stored_as,
 )
 from shoal.networks import NetworkPolicy, QCritic
-from shoal.settings import Config, Count, DecaySettings, Fraction, Horizon, Positive
+from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, Positive
 
 
-class LearnerSettings(DecaySettings):
+class LearnerSettings(ActivitySettings, DecaySettings):
     """The `algo.*` settings of any `Learner`.
 
     Example:
@@ -149,6 +150,14 @@ class Learner(ABC):
     @abstractmethod
     def update_actor(self, statistics: Weights, agent: Any, batch: ops.Batch, noise: Array) -> tuple[Any, Metrics]:
         """Likewise."""
+
+    def activity_loss(self, weights: Weights, timestep: TimeStep) -> Array | float:
+        """What `algo.activity_penalty` adds to the actor's loss."""
+        if self.settings.activity_penalty is None:
+            return 0.0
+        return ops.masked_mean(
+            self.settings.activity_cost(self.policy.forward(weights, timestep).hidden), timestep.alive
+        )
 
     def learn(self, statistics: Weights, agent: Any, replay: Tree, key: Array, ready: Array) -> tuple[Any, Metrics]:
         """One iteration's updates, or none unless `ready`. Each metric is a mean over the updates that ran."""

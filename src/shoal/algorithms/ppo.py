@@ -30,10 +30,10 @@ from shoal import (
 )
 from shoal.networks import Architecture, StochasticPolicy, VCritic
 from shoal.ops import trees
-from shoal.settings import Config, Count, DecaySettings, Fraction, NonNegative, Positive
+from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, NonNegative, Positive
 
 
-class PPOSettings(DecaySettings):
+class PPOSettings(ActivitySettings, DecaySettings):
     """The `algo.*` settings of PPO.
 
     Example:
@@ -369,6 +369,7 @@ class PPO(Algorithm):
         terms = {
             "policy_loss": _checked("policy_loss", self.policy_loss(ratio, batch.advantage), ratio),
             "auxiliary_loss": _checked("auxiliary_loss", auxiliary_loss, ratio),
+            "activity_loss": settings.activity_cost(output.hidden),
             "entropy": distribution.entropy(),
             "approx_kl": ratio - 1 - log_ratio,
             "clip_fraction": jnp.abs(ratio - 1) > settings.clip,
@@ -383,7 +384,7 @@ class PPO(Algorithm):
             - settings.entropy * metrics["entropy"]
             + settings.value_weight * metrics["value_loss"]
         )
-        return loss + metrics.get("auxiliary_loss", 0), metrics
+        return loss + metrics.get("auxiliary_loss", 0) + metrics.get("activity_loss", 0), metrics
 
     def _optimisers(self, decay: Array | float = 1) -> dict[str, ops.Optimiser]:
         settings = self.settings

@@ -28,10 +28,21 @@ from shoal import (
 )
 from shoal.networks import Architecture, QPolicy
 from shoal.ops import trees
-from shoal.settings import Code, Config, Count, Fraction, GradientSettings, Horizon, Positive, Whole, load_code
+from shoal.settings import (
+    ActivitySettings,
+    Code,
+    Config,
+    Count,
+    Fraction,
+    GradientSettings,
+    Horizon,
+    Positive,
+    Whole,
+    load_code,
+)
 
 
-class R2D2Settings(GradientSettings):
+class R2D2Settings(ActivitySettings, GradientSettings):
     """The `algo.*` settings of R2D2.
 
     Example:
@@ -205,18 +216,24 @@ class R2D2(Algorithm):
         noise: Tree = None,
     ) -> tuple[Array, tuple[Array, Metrics]]:
         """The loss, and beside it each sequence's new priority, eta max|error| + (1 - eta) mean|error|, and metrics."""
-        error, q = self._td_errors({"actor": params, **statistics}, {"actor": target, **statistics}, batch, noise)
+        error, q, hidden = self._td_errors(
+            {"actor": params, **statistics}, {"actor": target, **statistics}, batch, noise
+        )
+        cost = self.settings.activity_cost(hidden)
         loss = jnp.mean(importance[:, None] * 0.5 * error**2)
+        loss = loss if cost is None else loss + jnp.mean(importance[:, None] * cost)
         size, eta = jnp.abs(error), self.settings.priority_max_weight
         priority = eta * size.max((0, 2)) + (1 - eta) * size.mean((0, 2)) + 1e-8
         return loss, (priority, {"loss": loss, "q_value": ops.signed_parabolic(q).mean(), "td_error": size.mean()})
 
     def _td_errors(
         self, online: Weights, target: Weights, batch: ops.Sequences, noise: Tree = None
-    ) -> tuple[Float[Array, "time sequence agent"], Array]:
-        """h(n-step return of h^-1(Q'(s', argmax Q))) - Q(s, a) over the trace, and beside it Q(s, a)."""
+    ) -> tuple[Float[Array, "time sequence agent"], Array, Array]:
+        """h(n-step return of h^-1(Q'(s', argmax Q))) - Q(s, a) over the trace, then Q(s, a), and the activity."""
         settings, trace = self.settings, batch.during(slice(self.settings.burn_in, None))
-        (q, carries), (target_q, target_carries) = (self._unroll(each, batch, noise) for each in (online, target))
+        (q, carries, hidden), (target_q, target_carries, _) = (
+            self._unroll(each, batch, noise) for each in (online, target)
+        )
         fixed_online, fixed_q, carries = jax.lax.stop_gradient((online, q, carries))
 
         def value_after(index: tuple[Array, Array]) -> Array:
@@ -233,12 +250,12 @@ class R2D2(Algorithm):
             trace.after.reward, ops.signed_parabolic(next_value), terminated, truncated, settings.gamma, settings.n_step
         )
         taken = ops.chosen_values(q, trace.action)
-        return ops.signed_hyperbolic(returns) - taken, taken
+        return ops.signed_hyperbolic(returns) - taken, taken, hidden
 
     def _unroll(
         self, weights: Weights, batch: ops.Sequences, noise: Tree = None
-    ) -> tuple[Float[Array, "time sequence agent choice"], Carry]:
-        """Q-values over the trace, and the carry after each of its steps. No gradient flows through the burn-in."""
+    ) -> tuple[Float[Array, "time sequence agent choice"], Carry, Array]:
+        """Q-values, carries and activity over the trace. No gradient flows through the burn-in."""
         carry, burn_in = batch.carry, self.settings.burn_in
         inputs = batch.before, batch.first, self.policy.contexts(carry, batch.first, batch.before, batch.action), noise
         if burn_in:
@@ -247,7 +264,7 @@ class R2D2(Algorithm):
             carry = trees.take(warmed.carry, -1)
         before, first, context, noise = trees.take(inputs, slice(burn_in, None))
         output = self.policy.forward(weights, before, carry, first, context, noise)
-        return self.policy.q_values(output.heads, before.action_mask), output.carry
+        return self.policy.q_values(output.heads, before.action_mask), output.carry, output.hidden
 
     def _transformed(self, batch: ops.Sequences, key: Array) -> ops.Sequences:
         if not self.settings.transform:

@@ -135,7 +135,8 @@ class SACLearner(Learner):
         """
         action, log_prob = self.sample(actor, statistics, batch.before, noise)
         q = self.critic.values_if({"critics": agent.critics.params, **statistics}, batch.before, batch.action, action)
-        return ops.masked_mean(self.alpha(agent) * log_prob - q.min(0), batch.before.alive), log_prob
+        loss = ops.masked_mean(self.alpha(agent) * log_prob - q.min(0), batch.before.alive)
+        return loss + self.activity_loss({"actor": actor, **statistics}, batch.before), log_prob
 
     def update_actor(self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array) -> tuple[Agent, Metrics]:
         alive = batch.before.alive

@@ -104,7 +104,7 @@ class TD3Learner(Learner):
         critics = agent.critics.params[:1] if self.settings.actor_follows == "first" else agent.critics.params
         weights = {"actor": actor, "critics": critics, **statistics}
         q = self.critic.values_if(weights, batch.before, batch.action, self.action(weights, batch.before))
-        return -ops.masked_mean(q.min(0), batch.before.alive)
+        return self.activity_loss(weights, batch.before) - ops.masked_mean(q.min(0), batch.before.alive)
 
     def update_actor(self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array) -> tuple[Agent, Metrics]:
         loss, gradient = ops.value_and_grad(self.actor_loss)(agent.actor.params, statistics, agent, batch)

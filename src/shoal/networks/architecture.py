@@ -54,8 +54,11 @@ class Architecture:
     @classmethod
     def of(cls, config: Config, section: Literal["net", "critic"] = "net") -> "Architecture":
         """What a run's settings ask for, for the actor (`net`) or for the `critic`."""
+        shape = dict(getattr(config, section))
+        if section == "critic":
+            del shape["core_noise"]
         return cls(
-            **dict(getattr(config, section)) | ({"core_noise": 0.0} if section == "critic" else {}),
+            **shape,
             share_parameters=config.algo.share_parameters,
             agent_id=config.algo.agent_id,
             normalise_observations=config.algo.normalise_observations,

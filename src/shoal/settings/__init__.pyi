@@ -1,3 +1,4 @@
+from .algo import ActivitySettings as ActivitySettings
 from .algo import AlgoSettings as AlgoSettings
 from .algo import DecaySettings as DecaySettings
 from .algo import GradientSettings as GradientSettings

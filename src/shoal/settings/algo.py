@@ -80,6 +80,22 @@ class GradientSettings(AlgoSettings):
         return super().unused_keys(config) | {f"algo.{name}": f"algo.optimiser is {self.optimiser}" for name in ignored}
 
 
+class ActivitySettings(AlgoSettings):
+    """`AlgoSettings` with a cost of activity, for a learner that adds `activity_cost` to its loss.
+
+    Example:
+        >>> shoal.settings.ActivitySettings(activity_penalty=0.5).activity_cost(np.array([[1.0, 3.0]])).tolist()
+        [2.5]
+    """
+
+    activity_penalty: NonNegative | None = None
+    """Weight of the mean squared activity of the policy's `hidden` units in its loss."""
+
+    def activity_cost(self, hidden: Any) -> Any:
+        """For each entry of the axes before the units', or `None` if there is no penalty."""
+        return None if self.activity_penalty is None else self.activity_penalty * (hidden**2).mean(-1)
+
+
 class DecaySettings(GradientSettings):
     """`GradientSettings` with learning rates that can fall to zero over the run.
 
