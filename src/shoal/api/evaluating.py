@@ -24,6 +24,7 @@ from shoal.support import imports
 from shoal.support.errors import UsageError
 from shoal.teams import building
 from shoal.training import cache, compiling, keys
+from shoal.training.collector import Collector
 from shoal.training.evaluation import Evaluator, as_json, team_score
 from shoal.training.interventions import Intervene
 
@@ -79,8 +80,12 @@ class Trial:
             self._open = stack.pop_all()
 
     def evaluator(self, **options: Any) -> Evaluator:
+        """All of a trial's evaluators share one program, so their controls may differ only in numbers."""
+        return self._evaluator(self.collector, **options)
+
+    def _evaluator(self, collector: Collector, **options: Any) -> Evaluator:
         options["scoring"] = building.scoring(self.algorithm)
-        return Evaluator.of(self.collector, self.config, self.algorithm.rollout, self._audit, **options)
+        return Evaluator.of(collector, self.config, self.algorithm.rollout, self._audit, **options)
 
     def plan(self, experiment: Experiment) -> Plan:
         return experiment.planned(self.loaded, self.env.spec.time_limit, self._info_shapes)
@@ -89,7 +94,8 @@ class Trial:
         """A Python environment declares none, so its first episode is played to find them."""
         if self.collector.compiled:
             return self.env.shapes[1].info
-        steps = next(self.evaluator().play(self.loaded.params, self.seeds[:1], FullInfo())).steps
+        with contextlib.closing(collector_for(self.env, self.source, self.config, self.loaded._policy)) as scout:
+            steps = next(self._evaluator(scout).play(self.loaded.params, self.seeds[:1], FullInfo())).steps
         assert steps is not None
         columns = ragged.stack([detail.info for detail in (*steps.before.info, steps.after.info[-1])], "info")
         return {
