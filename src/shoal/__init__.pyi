@@ -14,6 +14,7 @@ from .api.environments import make_env as make_env
 from .api.evaluating import evaluate as evaluate
 from .api.inspecting import inspect as inspect
 from .api.intervening import Direction as Direction
+from .api.lesions import lesion as lesion
 from .api.loading import LoadedPolicy as LoadedPolicy
 from .api.loading import load as load
 from .api.planning import make_algorithm as make_algorithm

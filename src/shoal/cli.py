@@ -110,6 +110,25 @@ def _record(args: Arguments) -> None:
     print(path)
 
 
+def _lesion(args: Arguments) -> None:
+    options = {name: getattr(args, name) for name in ("controls", "during", "agents")} | _trial_options(args)
+    with console.diverted():
+        result = shoal.lesion(args.run, args.units, **options)
+    if args.json:
+        return print(json.dumps(result))
+    lesioned, controls = result["lesioned"], result["controls"]
+
+    def compared(mean: float, interval: list[float] | None) -> str:
+        spread = ", 95% interval {:.4g} to {:.4g}".format(*interval) if interval else ""
+        return f"{mean:.4g}. The lesion differs by {lesioned - mean:+.4g}{spread}."
+
+    print(f"Return without these {len(result['units'])} unit(s): {lesioned:.4g}.")
+    print("Intact:", compared(result["intact"], result["interval"]))
+    print("Without as many at random:", compared(sum(controls) / len(controls), result["interval_to_controls"]))
+    harmful = sum(each <= lesioned for each in controls)
+    print(f"{harmful} of {len(controls)} random sets did as much harm or more: p = {result['p_value']:.3g}.")
+
+
 def _inspect(args: Arguments) -> None:
     variables = {"decode": args.decode, "event": args.event, "variables": args.variable}
     print(shoal.inspect(args.file, args.out, **variables, agent=args.agent, export=args.export))
@@ -266,6 +285,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--out", required=True, metavar="FILE.h5")
     add("--layers", metavar="NAME,...", help="also record these layers, such as hidden_0 or encoder.conv_0_0")
     add("--replay", metavar="FILE.h5", help="feed the policy this recording's observations, open-loop")
+    add = command("lesion", _lesion, "Silence some units, against random sets of as many.", trial, limits, trust)
+    add("--units", required=True, metavar="UNITS", help="like 3,7,10-20")
+    add("--controls", type=int, default=99, metavar="N", help="how many random sets (default: 99)")
+    add("--json", action="store_true", help="print one JSON object")
     add = command("inspect", _inspect, "Analyse a recording.", page)
     add("file", metavar="FILE.h5")
     add("--decode", default="action", metavar="NAME", help="the variable for tuning and decoding (default: action)")
