@@ -26,7 +26,13 @@ _ALWAYS_STORED = ("algorithm", "environment", "steps", "seed", "env.time_limit",
 
 
 def checkpoint_steps(run: Path) -> list[int]:
-    return sorted(int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal())
+    """Of those that training can go on from. That of step 0 holds only the untrained policies."""
+    return sorted({int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal()} - {0})
+
+
+def readable_steps(run: Path) -> list[int]:
+    """Of the checkpoints whose policies can be read."""
+    return [0] * (run / "checkpoints/0").is_dir() + checkpoint_steps(run)
 
 
 def holds_work(path: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shoal.storage.checkpoints import Checkpoint
-from shoal.storage.run import checkpoint_steps
+from shoal.storage.run import readable_steps
 from shoal.support.errors import UsageError, unknown
 
 
@@ -40,8 +40,8 @@ def choose_policy(wanted: str | None, names: list[str], scores: dict[str, float 
 
 def read_policy(run: Path, which: str | int, policy: str | None) -> tuple[int, str, dict[str, np.ndarray]]:
     """The step, name and arrays of a stored policy. `which` is `last`, `best` or a step."""
-    steps = checkpoint_steps(run)
-    if not steps:
+    steps = readable_steps(run)
+    if not any(steps) and str(which) not in map(str, steps):
         raise UsageError(f"{run} has no checkpoint. Train or resume it first.")
     if str(which) not in ("last", "best", *map(str, steps)):
         raise UsageError(f"{run} has no checkpoint '{which}'. Choose from: last, best, {', '.join(map(str, steps))}.")

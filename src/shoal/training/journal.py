@@ -94,6 +94,11 @@ class Journal:
         notes = dataclasses.asdict(self.progress)
         checkpoints.save(self.folder.path, self.progress.step, items, notes, self.config.checkpoint.keep)
 
+    def save_untrained(self, policies: dict[str, Weights]) -> None:
+        """As a control for analyses. It holds no state, since that follows from the seed."""
+        notes = dataclasses.asdict(Progress(policies=list(policies)))
+        checkpoints.save(self.folder.path, 0, {"policies": {"last": policies}}, notes, self.config.checkpoint.keep)
+
     def replace_state(self, state: State, weights: Weights) -> None:
         """Training will go on from `state`. The checkpoint's policies stay those that earned its logged score."""
         checkpoint = checkpoints.Checkpoint(self.folder.path, self.progress.step)

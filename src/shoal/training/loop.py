@@ -49,7 +49,7 @@ class Loop:
         self, trainer: Trainer, evaluator: Evaluator, seeds: Seeds, stop: StopRequest, begin: Callable[[], None]
     ) -> None:
         """`begin` prepares the folders. It waits for the first iteration, so that a failure until then changes none."""
-        self._begin = functools.cache(begin)
+        self._prepare_folders, self._begun = begin, False
         self._trainer, self._evaluator, self._stop = trainer, evaluator, stop
         self._live = dict(seeds)
         first = next(iter(seeds.values()))
@@ -57,6 +57,7 @@ class Loop:
         self._progress: Progress = first.progress
         self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
         self._failures: dict[Journal, TrainingError] = {}
+        self._untrained = None if self._progress.step else trainer.policies()
 
     def run(self, pause: int | None, shown: bool) -> dict[Journal, TrainingError]:
         """Trains to the budget, or saves and returns at the step `pause`. Gives the seeds that failed."""
@@ -90,6 +91,13 @@ class Loop:
         if finished:
             self._finish(display)
         return self._failures
+
+    def _begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._prepare_folders()
+            if untrained := self._untrained:
+                _at_once(lambda place, journal: journal.save_untrained(untrained[place]), self._live)
 
     def _logged_before(self, step: int) -> Seeds:
         return {place: journal for place, journal in self._live.items() if journal.progress.logged_step < step}
