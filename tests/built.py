@@ -9,14 +9,16 @@ import shoal
 
 CUE_STEP, LAST_STEP, UNITS = 2, 6, 16
 HOLDERS = [3, 8, 13]
-SETTINGS = f"preset=rec_ppo net.hidden=[] net.post=[] net.core=rnn net.core_tau=1 net.core_size={UNITS} num_envs=4 steps=1"
+SETTINGS = (
+    f"preset=rec_ppo net.hidden=[] net.post=[] net.core=rnn net.core_tau=1 net.core_size={UNITS} num_envs=4 steps=1"
+)
 SETTINGS += " algo.lr=1e-30 algo.normalise_observations=false eval.greedy=true eval.episodes=64"
 
 
 class Recall:
     """Each agent sees its cue, -1 or 1, at one step. At the last it earns 1 for naming it, and else -1."""
 
-    axis_names = {"observation": {"sense": ["cue", "clock"]}, "info.cue": ["holder"]}
+    axis_names = {"observation": {"sense": ["cue", "clock"]}, "info.cue": ["agent"]}
 
     def __init__(self, agents=1):
         self.spec = shoal.EnvSpec(agents, shoal.Discrete(2), LAST_STEP + 1)
@@ -72,3 +74,16 @@ class Wired(shoal.PPO):
 
 def flip(carry, time, info):
     return carry | {"hidden": jnp.where(time == 4, -carry["hidden"], carry["hidden"])}
+
+
+GAINS = np.array([2.0, 1.5, 0.5])
+
+
+class Bistable(shoal.PPO):
+    """Three unconnected units, h' = tanh(gain h + cue). Without input, the first two have three fixed points each."""
+
+    def init_weights(self, key):
+        weights = super().init_weights(key)
+        inputs = jnp.zeros_like(weights["actor"]["core"]["input_kernel"]).at[0].set(1)
+        weights["actor"]["core"] |= {"input_kernel": inputs, "recurrent_kernel": jnp.diag(GAINS)}
+        return weights

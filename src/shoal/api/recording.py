@@ -1,6 +1,7 @@
 """`record`: episodes with the network's activity, played in an environment or replayed open-loop."""
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shoal.api import outputs, stimuli
+from shoal.api.axis_names import AxisNames
 from shoal.api.evaluating import Trial
 from shoal.api.intervening import During, Experiment, Levels, Numbers, Plan, Target
 from shoal.api.loading import LoadedPolicy, load
@@ -21,7 +23,7 @@ from shoal.networks.policies import CORE_NOISE
 from shoal.ops import trees
 from shoal.settings import schema, syntax
 from shoal.storage import ragged
-from shoal.storage.recording import Episode, RecordingWriter, Variable
+from shoal.storage.recording import Episode, Labels, RecordingWriter, Variable
 from shoal.storage.run import RunFolder
 from shoal.support.errors import TrainingError, UsageError, describe
 from shoal.teams.lineup import SEATING
@@ -125,10 +127,11 @@ def record(
             plan = experiment.planned(loaded, shown.longest, lambda: shown.info)
         probe, stop = Probe(loaded, plan.control, layers), stack.enter_context(StopRequest())
         if replay is None:
-            source = _played(trial, probe, plan, observer, stop)
+            names = AxisNames(trial.env)
+            source, labels = map(names.applied, _played(trial, probe, plan, observer, stop)), names.labels
         else:
-            numbered = enumerate(itertools.islice(shown.episodes, episodes))
-            source = (_replayed(loaded, probe, plan, episode, index) for index, episode in numbered)
+            respond = functools.partial(_replayed, loaded, probe, plan)
+            source, labels = map(respond, itertools.count(), itertools.islice(shown.episodes, episodes)), shown.labels
         attributes = {
             "run": str(run),
             "settings": json.dumps(syntax.plain(in_force)),
@@ -139,11 +142,13 @@ def record(
             "open_loop": int(replay is not None),
             **({"teams": json.dumps(loaded.spec.teams)} if loaded.spec.teams else {}),
         }
-        plan.warn_if_never_reached(longest=_write(target, attributes, source, stop))
+        plan.warn_if_never_reached(longest=_write(target, attributes, labels, source, stop))
     return Path(out) if Path(out).absolute() == given else target
 
 
-def _write(path: Path, attributes: dict[str, Any], episodes: Iterator[Episode], stop: StopRequest) -> int:
+def _write(
+    path: Path, attributes: dict[str, Any], labels: Labels, episodes: Iterator[Episode], stop: StopRequest
+) -> int:
     """Nothing is created until the first episode is ready. Returns the length of the longest."""
     with contextlib.ExitStack() as stack:
         writer, longest = None, 0
@@ -151,7 +156,7 @@ def _write(path: Path, attributes: dict[str, Any], episodes: Iterator[Episode], 
             try:
                 if writer is None:
                     stack.enter_context(outputs.folders_for(path))
-                    writer = stack.enter_context(contextlib.closing(RecordingWriter(path, attributes)))
+                    writer = stack.enter_context(contextlib.closing(RecordingWriter(path, attributes, labels)))
                 writer.append(episode)
             except OSError as error:
                 count = writer.episodes if writer else 0
@@ -255,7 +260,7 @@ def _jax_details(steps: Transition, observer: Any) -> Episode:
     return own | added
 
 
-def _replayed(loaded: LoadedPolicy, probe: Probe, plan: Plan, episode: Episode, index: int) -> Episode:
+def _replayed(loaded: LoadedPolicy, probe: Probe, plan: Plan, index: int, episode: Episode) -> Episode:
     """The source's variables stay, apart from its activity. `chosen_action` is what the policy would now have done."""
     given = stimuli.as_steps(episode, loaded.spec)
     info = {key: given.before.info[key] for key, _ in plan.intervention.reads} if plan.intervention else None

@@ -11,7 +11,7 @@ import numpy as np
 from shoal.contracts import spaces
 from shoal.contracts.spaces import Box
 from shoal.contracts.types import EnvSpec, TimeStep, Transition, Tree
-from shoal.storage.recording import Episode, Recording, Variable
+from shoal.storage.recording import Episode, Labels, Recording, Variable
 from shoal.support.errors import UsageError
 
 
@@ -20,6 +20,7 @@ class Stimuli(NamedTuple):
     longest: int
     info: dict[str, jax.ShapeDtypeStruct]
     """The shapes of one step's."""
+    labels: Labels
 
 
 @contextlib.contextmanager
@@ -29,7 +30,12 @@ def opened(source: Any, spec: EnvSpec) -> Iterator[Stimuli]:
         with Recording(source) as recording:
             info = as_steps(recording.episode(0), spec).before.info
             shapes = jax.eval_shape(lambda info: {key: rows[0] for key, rows in info.items()}, info)
-            yield Stimuli(map(recording.episode, range(len(recording.lengths))), recording.lengths.max(), shapes)
+            yield Stimuli(
+                map(recording.episode, range(len(recording.lengths))),
+                recording.lengths.max(),
+                shapes,
+                recording.labels(),
+            )
         return
     try:
         arrays = dict(
@@ -46,7 +52,7 @@ def opened(source: Any, spec: EnvSpec) -> Iterator[Stimuli]:
         {name: Variable(array[index], ("time", "agent")) for name, array in arrays.items()} | total
         for index in range(count)
     )
-    yield Stimuli(episodes, length, {})
+    yield Stimuli(episodes, length, {}, {})
 
 
 def _shapes(spec: EnvSpec) -> Any:

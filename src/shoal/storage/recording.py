@@ -27,6 +27,8 @@ class Variable(NamedTuple):
 
 
 Episode = dict[str, Variable]
+Labels = dict[str, list[Any]]
+"""Text or numbers for the entries of some axes. Those of the others are numbered from 0."""
 
 
 def _storage(variable: Variable) -> tuple[Any, Any]:
@@ -46,11 +48,11 @@ class RecordingWriter:
     If `append` fails, close the writer. The file then holds the earlier episodes, or is removed if there were none.
     """
 
-    def __init__(self, path: Path, attributes: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, attributes: Mapping[str, Any], labels: Labels | None = None) -> None:
         self._path, self._disk = path, TransactionalFile(path)
         self._file = h5py.File(self._disk, "w", rdcc_nbytes=0)
         self._attributes = {"format_version": FORMAT, **attributes}
-        self._sizes: dict[str, int] = {}
+        self._labels, self._sizes = labels or {}, dict[str, int]()
         self._variables: dict[str, tuple[h5py.Dataset, tuple[str, ...]]] = {}
         self.episodes = 0
 
@@ -133,6 +135,13 @@ class RecordingWriter:
         self._variables[name] = dataset, axes
 
     def _grow(self, axis: str, size: int) -> None:
+        if axis not in self._sizes and axis in self._labels:
+            labels = np.asarray(self._labels[axis])
+            labels = (
+                labels.astype(float) if labels.dtype.kind in "iuf" else labels.astype(str).astype(h5py.string_dtype())
+            )
+            self._file.create_dataset(axis, data=labels, maxshape=(None,)).make_scale(axis)
+            self._sizes[axis] = len(labels)
         if axis not in self._sizes:
             self._file.create_dataset(
                 axis, (0,), np.int32, maxshape=(None,), chunks=(256,), compression="gzip"
@@ -175,6 +184,10 @@ class Recording:
         if name not in self.names:
             raise unknown("variable", name, self.names)
         return tuple(dimension[0].name[1:] for dimension in self._file[name].dims)
+
+    def labels(self) -> Labels:
+        scales = {name: self.read(name) for name in self._file if name not in self.names}
+        return {name: each.tolist() for name, each in scales.items() if self._file[name].dtype != np.int32}
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._file[name].shape

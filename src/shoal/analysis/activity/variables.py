@@ -17,7 +17,7 @@ Kind = Literal["number", "category", "angle"]
 SHARED_AXES = ("episode", "time", "agent")
 _MOST_CLASSES = 12
 _OPTION = re.compile(r"(?P<rest>.+):(?:(?P<kind>number|category|angle)|lag=(?P<lag>[+-]?\d+))")
-_COMPONENT = re.compile(r"(.*)\[(\d+(?:, ?\d+)*)\]")
+_COMPONENT = re.compile(r"(.*?)\[([^][]+)\]")
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Variable:
     """Something to relate activity to. An analysis also takes a bare `source`, or text such as `action:category:lag=1`.
 
     Args:
-        source: A name in the recording, where `NAME[i]` or `NAME[i,j]` picks a component, by default the first. Or a
-            function, also as `file.py:name`, from the recording as an `xarray.Dataset` to an array with axes
-            `episode`, `episode time` or `episode time agent`.
+        source: A name in the recording, where `NAME[i]` or `NAME[i,j]` picks a component by its place or
+            its label, by default the first. Or a function, also as `file.py:name`, from the recording as an
+            `xarray.Dataset` to an array with axes `episode`, `episode time` or `episode time agent`.
         kind: `number`, `category`, or `angle` in radians. By default text, two values, or up to twelve whole
             numbers make a category.
         lag: Takes the value from this many steps earlier, or later if it is negative.
@@ -132,14 +132,25 @@ def _parse(source: Any, names: list[str]) -> Variable:
 
 def _stored(recording: Recording, source: str, agent: int) -> tuple[str, np.ndarray]:
     match = None if source in recording.names else _COMPONENT.fullmatch(source)
-    name, picked = (match[1], [int(part) for part in match[2].split(",")]) if match else (source, [])
-    sizes = components(recording, name)
-    picked += [0] * (len(sizes) - len(picked))
-    if len(picked) > len(sizes) or any(index >= size for index, size in zip(picked, sizes, strict=True)):
+    name, parts = (match[1], [part.strip() for part in match[2].split(",")]) if match else (source, [])
+    sizes, labels = components(recording, name), recording.labels()
+    own = [labels.get(axis, []) for axis in recording.axes(name) if axis not in SHARED_AXES]
+    words = [[label for label in each if isinstance(label, str)] for each in own]
+    picked = [_place(part, each) for part, each in zip(parts, words, strict=False)] + [0] * (len(sizes) - len(parts))
+    if len(parts) > len(sizes) or any(index >= size for index, size in zip(picked, sizes, strict=True)):
         raise UsageError(f"'{source}' is out of range: {name} has components of shape {sizes}.")
     rest, fixed = iter(picked), {"episode": slice(None), "time": slice(None), "agent": agent}
     table = recording.read(name, tuple(fixed[axis] if axis in fixed else next(rest) for axis in recording.axes(name)))
-    return f"{name}{picked}" if np.prod(sizes) > 1 else name, table
+    shown = ", ".join(each[index] if each else str(index) for index, each in zip(picked, words, strict=True))
+    return f"{name}[{shown}]" if np.prod(sizes) > 1 else name, table
+
+
+def _place(component: str, labels: list[str]) -> int:
+    if component.isdecimal():
+        return int(component)
+    if component not in labels:
+        raise unknown("component", component, labels, "Give its place from 0, or its label.")
+    return labels.index(component)
 
 
 def _derived(recording: Recording, function: Callable[[Any], Any], label: str, agent: int) -> np.ndarray:
