@@ -10,6 +10,7 @@ from .analysis.activity.encoding import tuning as tuning
 from .analysis.activity.geometry import principal_components as principal_components
 from .analysis.activity.geometry import similarity as similarity
 from .analysis.activity.variables import Variable as Variable
+from .api.dynamics import fixed_points as fixed_points
 from .api.environments import make_env as make_env
 from .api.evaluating import evaluate as evaluate
 from .api.inspecting import inspect as inspect

@@ -130,8 +130,14 @@ def _lesion(args: Arguments) -> None:
 
 
 def _inspect(args: Arguments) -> None:
+    from shoal.api.outputs import check_new
+
     variables = {"decode": args.decode, "event": args.event, "variables": args.variable}
-    print(shoal.inspect(args.file, args.out, **variables, agent=args.agent, export=args.export))
+    points = None
+    if args.fixed_points:
+        check_new(args.out)
+        points = shoal.fixed_points(args.fixed_points, args.file, agent=args.agent, trust=args.trust)
+    print(shoal.inspect(args.file, args.out, **variables, agent=args.agent, export=args.export, fixed_points=points))
 
 
 def _print_tables(tables: dict[str, list[dict[str, str]]]) -> None:
@@ -289,12 +295,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--units", required=True, metavar="UNITS", help="like 3,7,10-20")
     add("--controls", type=int, default=99, metavar="N", help="how many random sets (default: 99)")
     add("--json", action="store_true", help="print one JSON object")
-    add = command("inspect", _inspect, "Analyse a recording.", page)
+    add = command("inspect", _inspect, "Analyse a recording.", page, trust)
     add("file", metavar="FILE.h5")
     add("--decode", default="action", metavar="NAME", help="the variable for tuning and decoding (default: action)")
     add("--event", metavar="NAME", help="average around steps where this becomes non-zero (default: reward)")
     add("--variable", action="append", default=[], metavar="NAME", help="screen this one, and not all; repeat it")
     add("--agent", type=int, default=0, metavar="N")
+    add("--fixed-points", metavar="RUN", help="also draw those of the recorded run, under the mean observation")
     add = command("report", _report, "Compare runs across seeds.", page)
     add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
     add("--metric", default="eval/return", metavar="NAME", help="a key of metrics.jsonl (default: eval/return)")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.analysis.activity import page
+from shoal.analysis.activity.dynamics import FixedPoints
 from shoal.analysis.activity.variables import Variable, VariableLike
 from shoal.api.outputs import check_new, export_folder, write_all
 
@@ -17,6 +18,7 @@ def inspect(
     variables: Sequence[VariableLike] = (),
     agent: int = 0,
     export: str | Path | None = None,
+    fixed_points: FixedPoints | None = None,
 ) -> Path:
     """Analyses a recording, and writes one self-contained HTML page.
 
@@ -28,6 +30,7 @@ def inspect(
         variables: Those to screen beside `decode`. By default, the action, reward, and small infos and observations.
         agent: Whose activity.
         export: A folder for each figure as PDF and SVG, each table as LaTeX, and their numbers as CSV.
+        fixed_points: What `fixed_points` found, to draw among the trajectories.
 
     Returns:
         The page's path.
@@ -37,5 +40,9 @@ def inspect(
         True
     """
     screened = [variables] if isinstance(variables, str | Variable) or callable(variables) else list(variables)
-    write_all(page.render(Path(recording), check_new(out), decode, event, screened, agent, export_folder(export)))
+    write_all(
+        page.render(
+            Path(recording), check_new(out), decode, event, screened, agent, export_folder(export), fixed_points
+        )
+    )
     return Path(out)

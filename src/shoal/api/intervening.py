@@ -75,7 +75,7 @@ class Experiment:
             return Plan(None)
         widths = hidden_widths(loaded)
         edits = tuple(Edit(kind, read_target(target, widths), np.float32(level)) for kind, target, level in wanted)
-        intervention = Intervention(edits, _agents(self.agents, loaded), _during(self.during, steps))
+        intervention = Intervention(edits, _agents(self.agents, loaded), read_steps(self.during, steps))
         units_only = [edit.kind for edit in edits] == ["silence"] and edits[0].target.dtype == bool
         if units_only and not limited and self.intervene is None:
             return Plan(intervention, only_silences=True)
@@ -204,7 +204,8 @@ def _agents(agents: Numbers | int, loaded: LoadedPolicy) -> np.ndarray:
     return chosen
 
 
-def _during(during: During, steps: int) -> np.ndarray:
+def read_steps(during: During, steps: int) -> np.ndarray:
+    """The first and the last."""
     text = "0-" if during is None else "-".join(map(str, during)) if isinstance(during, tuple | list) else str(during)
     match = re.fullmatch(r"\s*(\d{1,9})(-(\d{1,9})?)?\s*", text)
     if not match or int(match[1]) > int(match[3] or match[1]):

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from shoal.analysis import pages
-from shoal.analysis.activity import decoding, encoding, findings, geometry, nulls
+from shoal.analysis.activity import decoding, dynamics, encoding, findings, geometry, nulls
 from shoal.analysis.activity.findings import LEVEL
 from shoal.analysis.activity.variables import Activity, Values, VariableLike, read_activity, read_values
 from shoal.analysis.pages import Section
@@ -30,6 +30,7 @@ def render(
     screened: Sequence[VariableLike],
     agent: int,
     export: Path | None,
+    points: dynamics.FixedPoints | None,
 ) -> list[tuple[Path, bytes]]:
     """The page and its exports, as files to write."""
     activity, values = read_activity(path, agent), read_values(path, variable, agent)
@@ -46,13 +47,15 @@ def render(
             *_interventions(attributes),
         ]
     events = read_values(path, event or ("reward" if "reward" in names else "action"), agent)
+    components = geometry.components_of(activity, 10)
     with pages.style():
         sections = [
             _with_cautions(findings.section, path, activity, values, screened, agent),
             _with_cautions(_tuning, activity, values),
             _with_cautions(_decoding, activity, values),
             _with_cautions(_events, activity, events),
-            _components(geometry.components_of(activity, 10), values, bool(export)),
+            _components(components, values, bool(export)),
+            *([] if points is None else [dynamics.section(points, activity, components, values)]),
             _heat_maps(activity),
         ]
         title = f"{settings.get('label') or settings['algorithm']} on {settings['environment']}"
