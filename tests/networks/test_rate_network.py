@@ -8,6 +8,7 @@ import shoal
 from shoal.contracts.spaces import ArraySpec
 from shoal.networks import Architecture, Network
 
+KEY = jax.random.PRNGKey(0)
 NOISY = "net.core=rnn net.core_size=6 net.core_noise=0.5 net.hidden=[4] num_envs=4"
 
 
@@ -59,9 +60,6 @@ def test_a_noisy_network_resumes_and_repeats_its_episodes(algorithm, settings, t
     policy, seen = shoal.load(whole, trust=True), data.observation.values[0, 0].astype("f")
     quiet, *noisy = (policy.act(seen, policy.initial_carry(), key)[2] for key in (None, *jax.random.split(KEY)))
     assert not quiet["core_noise"].any() and (noisy[0]["hidden"] != noisy[1]["hidden"]).all()
-
-
-KEY = jax.random.PRNGKey(0)
 
 
 @pytest.mark.parametrize(

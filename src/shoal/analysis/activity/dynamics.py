@@ -98,7 +98,7 @@ def section(points: FixedPoints, activity: Activity, components: Components, val
             spectrum.scatter(eigenvalues.real, eigenvalues.imag, 9, colour, marker=marker, alpha=0.6, linewidths=0)
     for number, place in enumerate(placed[:_LISTED]):
         space.annotate(str(number), place, (6, 5), textcoords="offset points")
-    space.legend()
+    space.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
     space.set(xlabel="component 1", ylabel="component 2")
     spectrum.set(xlabel="real part of eigenvalue", ylabel="imaginary part", aspect="equal")
 
