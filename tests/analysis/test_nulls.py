@@ -56,6 +56,39 @@ def test_a_variable_earns_nothing_by_going_with_the_one_that_is_encoded():
     assert 0.02 <= np.mean(passed) <= 0.08
 
 
+def drifting(rng, slow, *shape):
+    noise = walks(rng, 20, 30, *shape) if slow else rng.normal(size=(20, 30, *shape))
+    return noise + 0.3 * np.arange(30).reshape(-1, *[1] * len(shape))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slow", [False, True])
+@pytest.mark.parametrize("gaps", ["none", "window", "scattered"])
+def test_a_drift_that_all_share_is_no_finding_beside_another_variable_or_through_gaps(gaps, slow):
+    passed, time = [], np.arange(30)
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        since = time - rng.integers(22, size=(20, 1))
+        real = {"none": since < 30, "window": (since >= 0) & (since < 8), "scattered": rng.random((20, 30)) < 0.3}[gaps]
+        x, cause = (Values("", drifting(rng, slow), "number", None) for _ in range(2))
+        hidden, terms = drifting(rng, slow, 4), [encoding._smooth(each, real) for each in (x, cause)]
+        alone = encoding.tuning_of(Activity(hidden, real), x, permutations=99).p_uncorrected
+        beside = nulls.p_values(linear.exchanged_shares(hidden + cause.table[..., None], terms, real, 99))[1]
+        passed.append(np.array([alone, *beside]) <= 0.05)
+    alone, beside, cause = np.mean(passed, (0, 2))
+    most = 0.2 if slow and gaps != "none" else 0.08  # A walk's spread grows, so other times are not exchangeable.
+    assert 0.02 <= alone <= most and 0.02 <= beside <= most and cause > 0.5
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_number_that_is_mostly_zero_keeps_its_other_values_apart(sign):
+    rng = np.random.default_rng(0)
+    x = sign * rng.choice([0, 0.5, 1], (12, 50), p=[0.92, 0.04, 0.04])
+    activity = Activity(x[..., None] + rng.normal(0, 0.01, (12, 50, 1)), np.ones(x.shape, bool))
+    tuning = encoding.tuning_of(activity, Values("x", x, "number", None))
+    assert sorted(abs(tuning.levels)) == pytest.approx([0, abs(x[x != 0]).mean()]) and tuning.p_value < 0.01
+
+
 def test_one_unit_among_many_is_found_in_ten_episodes(tmp_path):
     rng = np.random.default_rng(0)
     x, hidden = walks(rng, 10, 40), walks(rng, 10, 40, 128)
@@ -87,12 +120,15 @@ def test_each_exchange_equals_a_refit_by_least_squares():
     terms = [linear.Term("", 2, table.__getitem__) for table in (tested, others)]
     effects = linear.exchanged_shares(hidden, terms, real, 5)[:, 0]
     (steps,) = nulls.exchangeable_steps(real)
-    rows, others = hidden[steps].reshape(-1, 3), others[steps].reshape(-1, 2)
-    new = residual(tested[steps].reshape(-1, 2), others).reshape(12, 9, 2)
+    rows, others, times = hidden[steps].reshape(-1, 3), others[steps].reshape(-1, 2), np.tile(np.eye(9), (12, 1))
+    tested = tested[steps].reshape(-1, 2)
+    new = residual(tested, others, times).reshape(12, 9, 2)
     for effect, order in zip(effects, nulls.orders(np.random.default_rng(1), 5, 12), strict=True):
-        full = residual(rows, others, new[np.argsort(order)].reshape(-1, 2))
-        np.testing.assert_allclose(effect, (residual(rows, others).var(0) - full.var(0)) / rows.var(0), atol=1e-7)
-    np.testing.assert_allclose(linear.shares(hidden, terms, real)[0][0], effects[0], atol=1e-7)
+        full = residual(rows, others, times, new[np.argsort(order)].reshape(-1, 2))
+        gained = residual(rows, others, times).var(0) - full.var(0)
+        np.testing.assert_allclose(effect, gained / rows.var(0), atol=1e-7)
+    gained = residual(rows, others).var(0) - residual(rows, others, tested).var(0)
+    np.testing.assert_allclose(linear.shares(hidden, terms, real)[0][0], gained / rows.var(0), atol=1e-7)
 
 
 def test_regression_tells_a_cause_from_its_companion_where_tuning_cannot(tmp_path):

@@ -54,8 +54,7 @@ class _EventAverage(NamedTuple):
 
 
 class EventAverage(_EventAverage, Tested):
-    explained: np.ndarray
-    """The share of each unit's variance that the lags explain, on the steps that its null uses."""
+    pass
 
 
 def tuning(
@@ -72,8 +71,8 @@ def tuning(
 
     Returns:
         The `levels`, the `mean` with axes `level unit`, and each unit's `selectivity`: the share of its variance
-        that the level explains. Also each unit's `p_value`, corrected over units, its `p_uncorrected`, and the
-        `null` selectivities.
+        that the level explains. The `effect` is the share beyond the time course that all episodes have in common. It
+        has a `p_value`, corrected over units, a `p_uncorrected` and a `null`.
 
     Example:
         >>> shoal.tuning(recording, "observation[2]", bins=3).levels.shape
@@ -111,8 +110,8 @@ def regress(
 
     Returns:
         The `variables`' labels, the `unique` share of variance with axes `variable unit`, and the share of each unit's
-        that is `explained` by all. Also the `p_value` of each unique share, corrected over variables and units, its
-        `p_uncorrected`, and the `null` shares.
+        that is `explained` by all. The `effect` is the unique share beyond the time course that all episodes have in
+        common. It has a `p_value`, corrected over variables and units, a `p_uncorrected` and a `null`.
 
     Example:
         >>> shoal.regress(recording, ["observation[2]", "action"]).variables
@@ -148,8 +147,8 @@ def event_average(
         permutations: How many exchanges of episodes make the null.
 
     Returns:
-        The `lags`, the `mean` with axes `lag unit`, and the `counts` of events at each lag. Also the share of each
-        unit's variance that is `explained` by the lags, with its `p_value`, `p_uncorrected` and `null`.
+        The `lags`, the `mean` with axes `lag unit`, and the `counts` of events at each lag. The `effect` is the share
+        of each unit's variance that the lags explain, with a `p_value`, `p_uncorrected` and `null` as for `tuning`.
 
     Example:
         >>> shoal.event_average(recording, "reward", window=1).lags.tolist()
@@ -176,9 +175,7 @@ def event_average_of(
     sums = nulls.products(since.__getitem__, activity.hidden.__getitem__, blocks)[0]
     average = EventAverage(np.arange(-window, window + 1), sums / np.where(counts, counts, np.nan)[:, None], counts)
     term = Term(event.label, len(counts), since.__getitem__)
-    effects = linear.exchanged_shares(activity.hidden, [term], activity.present, permutations)[:, 0]
-    average.explained = effects[0]
-    return average.tested(effects)
+    return average.tested(linear.exchanged_shares(activity.hidden, [term], activity.present, permutations)[:, 0])
 
 
 def levels_of(values: Values, real: np.ndarray, bins: int = BINS) -> tuple[np.ndarray, Term]:
@@ -188,7 +185,9 @@ def levels_of(values: Values, real: np.ndarray, bins: int = BINS) -> tuple[np.nd
         seen = (seen + np.pi) % (2 * np.pi) - np.pi
         binned = np.digitize(seen, np.linspace(-np.pi, np.pi, bins + 1)[1:-1])
     elif values.kind == "number":
-        binned = np.digitize(seen, np.quantile(seen, np.linspace(0, 1, bins + 1)[1:-1]))
+        edges = np.quantile(seen, np.linspace(0, 1, bins + 1)[:-1])
+        common = edges[1:][np.diff(edges) == 0]  # A value that fills a bin, such as a reward of 0, gets its own.
+        binned = np.digitize(seen, edges) + np.searchsorted(common, seen)
     else:
         binned = seen
     groups = np.zeros(real.shape, int)

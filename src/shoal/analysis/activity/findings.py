@@ -65,7 +65,8 @@ def section(path: Path, activity: Activity, first: Values, asked: Sequence[Varia
     caption = (
         f"{found.any(1).sum()} of the {len(labels)} variables tested are encoded beyond chance (p < {LEVEL}, corrected "
         f"over variables and units), in {present.any(1).sum():,} episodes. A share is the part of a unit's "
-        "variance that the variable explains. Its null is what 95% of exchanges of whole episodes stay under. "
+        "variance that the variable explains, beyond the time course that all episodes have in common. "
+        "Its null is what 95% of exchanges of whole episodes stay under. "
         "A variable that is encoded need not be used: an untrained network encodes its inputs too."
     )
     return Section("findings", "Findings", caption, figure, numbers, table)

@@ -79,8 +79,9 @@ def similarity(recordings: Sequence[str | Path], *, agent: int = 0, permutations
         permutations: How many exchanges of episodes make the null.
 
     Returns:
-        The `cka` of each pair, and its mean when the episodes are `shuffled`. Also each pair's `p_value`, corrected
-        over pairs, its `p_uncorrected`, and the `null`, which uses each recording's first 32 principal components.
+        The `cka` of each pair. The `effect` is that of each recording's first 32 principal components, on the steps
+        that can be exchanged. It has a `p_value`, corrected over pairs, a `p_uncorrected`, and a `null` whose mean is
+        `shuffled`.
 
     Example:
         >>> shoal.similarity([recording, recording]).cka.round(3).tolist()

@@ -30,12 +30,15 @@ def variance(hidden: np.ndarray, blocks: list[Steps]) -> np.ndarray:
 
 def shares(hidden: np.ndarray, terms: Sequence[Term], real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What each term adds to the others, with axes `term unit`, and what they all explain together."""
-    model = _Model(hidden, terms, nulls.all_steps(real), 0)
+    model = _Model(hidden, terms, nulls.all_steps(real))
     return np.array([model.added([index])[0] for index in range(len(terms))]), model.added(range(len(terms)))[0]
 
 
 def exchanged_shares(hidden: np.ndarray, terms: Sequence[Term], real: np.ndarray, permutations: int) -> np.ndarray:
-    """What each term adds, as recorded and then in each exchange: `1+permutations term unit`. NaN without a null."""
+    """What each term adds to the others and to the time course that episodes share, as recorded and in each exchange.
+
+    Its axes are `1+permutations term unit`, and it is NaN without a null.
+    """
     nulls.at_least(1, permutations=permutations)
     effects = np.full((1 + permutations, len(terms), hidden.shape[-1]), np.nan)
     label = ", ".join(term.label for term in terms)
@@ -49,26 +52,31 @@ def exchanged_shares(hidden: np.ndarray, terms: Sequence[Term], real: np.ndarray
         added = model.added([index])
         if not model.bases([index])[0].size:
             others = ", or the other variables determine it" * (len(terms) > 1)
-            nulls.caution(f"'{term.label}' has no p-value: it is constant{others}.")
-        elif added.std(0).max() <= ROUNDING:
             nulls.caution(
-                f"'{term.label}' has no p-value: it or the activity is the same in all episodes of like length, "
-                "so exchanging them changes nothing."
+                f"'{term.label}' has no p-value: it is constant, or the same in all episodes of like length{others}."
             )
+        elif added.std(0).max() <= ROUNDING:
+            nulls.caution(f"'{term.label}' has no p-value: the activity is the same in all episodes of like length.")
         else:
             effects[:, index] = added
     return effects
 
 
 class _Model:
-    """A regression on a constant and some terms, held as the sums of products that determine it."""
+    """A regression on a constant and some terms, held as the sums of products that determine it.
 
-    def __init__(self, hidden: np.ndarray, terms: Sequence[Term], blocks: list[Steps], permutations: int) -> None:
+    With `permutations`, it is also on the time course.
+    """
+
+    def __init__(self, hidden: np.ndarray, terms: Sequence[Term], blocks: list[Steps], permutations: int = 0) -> None:
+        tables = [*(term.columns for term in terms), hidden.__getitem__]
+        *variables, activity = (nulls.without_time_course(each, blocks) for each in tables) if permutations else tables
+
         def design(steps: Steps) -> np.ndarray:
-            return np.concatenate([np.ones((*steps[1].shape, 1)), *(term.columns(steps) for term in terms)], -1)
+            return np.concatenate([np.ones((*steps[1].shape, 1)), *(columns(steps) for columns in variables)], -1)
 
         sums = nulls.products(
-            design, lambda steps: np.concatenate([design(steps), hidden[steps]], -1), blocks, permutations
+            design, lambda steps: np.concatenate([design(steps), activity(steps)], -1), blocks, permutations
         )
         self._owners = np.repeat(np.arange(-1, len(terms)), [1, *(term.width for term in terms)])
         self._with_design, self._with_hidden = np.split(sums, [len(self._owners)], -1)

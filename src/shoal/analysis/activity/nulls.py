@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from shoal.support.errors import UsageError
 
@@ -16,6 +17,7 @@ Columns = Callable[[Steps], np.ndarray]
 ROUNDING = 1e-9
 _BLOCK_EPISODES = (5, 20)
 _BLOCK_STEPS = 2**14
+_POOLED_STEPS = 20
 
 
 class Caution(UserWarning):
@@ -39,11 +41,13 @@ class Tested:
     """The chance that the null gives an effect this clear in *any* of the units or times."""
     p_uncorrected: np.ndarray
     """The chance that it gives one this large in this unit or at this time."""
+    effect: np.ndarray
+    """What was tested, measured as the null is."""
     null: np.ndarray
     """The effects under each exchange of episodes, along a new first axis."""
 
     def tested(self, effects: np.ndarray) -> Self:
-        self.null, (self.p_value, self.p_uncorrected) = effects[1:], p_values(effects)
+        self.effect, self.null, (self.p_value, self.p_uncorrected) = effects[0], effects[1:], p_values(effects)
         return self
 
 
@@ -77,7 +81,8 @@ def all_steps(real: np.ndarray) -> list[Steps]:
 def exchangeable_steps(real: np.ndarray) -> list[Steps]:
     """Blocks of episodes of like length, each cut to its shortest.
 
-    Every pairing within a block then has the same steps, the true one included, which makes the test exact.
+    Every pairing within a block then has as many steps, the true one included. If they are also at the same times,
+    the test is exact.
     """
     counts, time = real.sum(1), np.nonzero(real)[1]
     starts = np.cumsum(counts) - counts
@@ -88,6 +93,38 @@ def exchangeable_steps(real: np.ndarray) -> list[Steps]:
         (block[:, None], time[starts[block, None] + np.arange(counts[block].min())])
         for block in np.array_split(episodes, max(1, len(episodes) // size))
     ]
+
+
+def without_time_course(columns: Columns, blocks: list[Steps]) -> Columns:
+    """Each episode's departure from the others of its block, so that a drift that all share explains nothing.
+
+    Where gaps put a block's episodes at different times, the mean at each time is taken away too.
+    """
+    if any(np.ptp(time, 0).any() for _, time in blocks):
+        columns = _less_mean_at_each_time(columns, blocks)
+
+    def departures(steps: Steps) -> np.ndarray:
+        table = columns(steps)
+        return table - table.mean(0, float)
+
+    return departures
+
+
+def _less_mean_at_each_time(columns: Columns, blocks: list[Steps]) -> Columns:
+    """Neighbouring times that few episodes reach are pooled, and fitted with one straight line."""
+    counts = np.bincount(np.concatenate([time.ravel() for _, time in blocks]))
+    times = np.arange(len(counts))
+    pools = np.minimum(np.cumsum(counts) - counts, max(0, counts.sum() - _POOLED_STEPS)) // _POOLED_STEPS
+
+    def pooled_sum(values: np.ndarray) -> np.ndarray:
+        return np.bincount(pools, counts * values)[pools].clip(ROUNDING)
+
+    offsets = times - pooled_sum(times) / pooled_sum(np.ones(1))
+    levels, slopes = pooled_sum(np.ones(1)) ** -0.5, offsets * pooled_sum(offsets**2) ** -0.5
+    basis = sparse.hstack([sparse.coo_array((each, (times, pools))) for each in (levels, slopes)], "csr")
+    weights = sum(basis[steps[1].ravel()].T @ columns(steps).reshape(steps[1].size, -1) for steps in blocks)
+    course = basis @ weights
+    return lambda steps: columns(steps) - course[steps[1]]
 
 
 def products(left: Columns, right: Columns, blocks: list[Steps], permutations: int = 0) -> np.ndarray:

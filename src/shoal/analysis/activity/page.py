@@ -151,12 +151,13 @@ def _components(components: geometry.Components, values: Values, export: bool) -
 
 
 def _against_null(axes: Any, share: np.ndarray, result: nulls.Tested) -> None:
-    units, found = np.arange(len(share)), result.p_value < LEVEL
-    axes.bar(units, share, color=np.where(found, "C0", "0.75"))
-    if np.isfinite(result.null).any():
+    """With a null, the effect that was tested is drawn in place of `share`."""
+    units, found, tested = np.arange(len(share)), result.p_value < LEVEL, np.isfinite(result.null).any()
+    axes.bar(units, result.effect if tested else share, color=np.where(found, "C0", "0.75"))
+    if tested:
         axes.hlines(np.quantile(result.null, 1 - LEVEL, axis=0), units - 0.5, units + 0.5, "black", linewidth=1)
         axes.set_title(f"{found.sum()} beyond chance, in blue. Black: 95% of the null", fontsize=9)
-    axes.set(xlabel="unit", ylabel="share of variance explained")
+    axes.set(xlabel="unit", ylabel="share of variance" + (", beyond time" if tested else " explained"))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
@@ -176,7 +177,7 @@ def _events(activity: Activity, event: Values) -> Section:
     seen = average.counts > 0
     usual = activity.hidden.mean((0, 1), float, where=activity.present[..., None])
     lags, change = average.lags[seen], average.mean[seen] - usual
-    tested = np.isfinite(average.explained).any()
+    tested = np.isfinite(average.effect).any()
     figure = Figure((10, 5.8 if tested else 3.4))
     axes = figure.subplot_mosaic("hc;nn" if tested else "hc", height_ratios=[3, 2] if tested else None)
     image = _heat(axes["h"], average.mean - usual, average.lags[0], np.abs(change).max() or 1)
@@ -186,7 +187,7 @@ def _events(activity: Activity, event: Values) -> Section:
     axes["c"].axvline(0, color="0.6", linestyle=":")
     axes["c"].set_xlabel("steps from the event")
     if tested:
-        _against_null(axes["n"], average.explained, average)
+        _against_null(axes["n"], average.effect, average)
     caption = (
         f"The mean over {average.counts.max():,} steps at which {event.label} became non-zero, "
         "and the units that change most."
@@ -202,7 +203,7 @@ def _tuning(activity: Activity, values: Values) -> Section:
     _against_null(everything, tuning.selectivity, tuning)
     _curves(strongest, tuning.levels, tuning.mean, tuning.selectivity, tuning)
     strongest.set_xlabel(values.label)
-    caption = "How much of each unit's variance the variable explains, over all steps, and the most selective units."
+    caption = "How much of each unit's variance the variable explains, and the most selective units."
     numbers = _rows(tuning.mean, "unit_", level=tuning.levels)
     return Section("tuning", f"Tuning to {values.label}", caption, figure, numbers)
 
