@@ -38,6 +38,12 @@ class Recall:
         )
 
 
+class RecallInBytes(Recall):
+    def show(self, cue, time):
+        state, timestep = super().show(cue, time)
+        return state, timestep._replace(observation=(100 + 100 * timestep.observation).astype(jnp.uint8))
+
+
 class PythonRecall(gymnasium.Env):
     """The same for one agent. Its info lacks `cue` until that is shown."""
 

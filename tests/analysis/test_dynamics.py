@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -65,6 +66,7 @@ def test_the_page_draws_them(bistable, tmp_path):
         ("rec_ippo", toy("Match"), "net.core=lstm algo.share_parameters=false num_envs=4", 2),
         ("r2d2", "gymnasium/CartPole-v1", "num_envs=2", 0),
         ("rec_ppo", "pgx/tic_tac_toe", "num_envs=16", 1),
+        ("rec_ppo", f"{BUILT}:RecallInBytes", "num_envs=4", 0),
     ],
 )
 def test_the_policy_itself_stands_still_at_each(algorithm, env, settings, agent, tmp_path):
@@ -74,6 +76,7 @@ def test_the_policy_itself_stands_still_at_each(algorithm, env, settings, agent,
     recording = shoal.record(run, tmp_path / "a.h5", checkpoint=0, trust=True)
     data, policy = xarray.open_dataset(recording), shoal.load(run, 0, trust=True)
     seen = shoal.ops.trees.zeros(policy.spec.observation)
+    seen = jax.tree.map(lambda leaf: leaf + 200 if leaf.dtype == jnp.uint8 else leaf, seen)
     points = shoal.fixed_points(run, recording, seen, agent=agent, starts=8, trust=True)
     assert points.fixed[0] and set(points.carry) == {"hidden", "cell"} & set(data)
     carry = policy.initial_carry()

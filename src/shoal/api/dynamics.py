@@ -73,7 +73,7 @@ def fixed_points(
         shapes = _state_shapes(player, recorded)
         kept = np.linspace(0, present.sum() - 1, min(present.sum(), _MOST_STATES)).astype(int)
         parts = [recorded.read(name, np.s_[:, :, agent])[present][kept] for name in shapes]
-        constant = _observation(recorded, loaded.spec, agent, present, observation)
+        constant = _bytes_scaled(_observation(recorded, loaded.spec, agent, present, observation), player)
     visited = np.concatenate(
         [
             part[(..., *map(slice, shape))].reshape(len(part), -1)
@@ -143,6 +143,18 @@ def _observation(recording: Recording, spec: EnvSpec, agent: int, present: np.nd
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         wanted = jax.tree.map(lambda leaf: list(leaf.shape), spec.observation)
         raise UsageError(f"This policy takes an observation of shape {wanted}, but: {error}") from error
+
+
+def _bytes_scaled(observation: Tree, player: Player) -> Tree:
+    """A mean of bytes is no byte, so a network that has no statistics would not scale it."""
+    statistics = player.weights.get("statistics")
+    if statistics is not None and statistics.count > 0:
+        return observation
+    return spaces.map_leaves(
+        lambda leaf, part: part / leaf.byte_scale if leaf.dtype == "uint8" else part,
+        player.team.game.observation,
+        observation,
+    )
 
 
 def _one_step(player: Player, row: int, observation: Tree, split: Callable[[Array], Carry]) -> Callable[[Array], Array]:
