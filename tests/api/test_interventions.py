@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import xarray
 from built import CUE_STEP, HOLDERS, SETTINGS, UNITS, flip
-from support import TESTS, toy, train
+from support import TESTS, game, toy, train
 
 import shoal
 from shoal.cli import main
@@ -56,6 +56,16 @@ def test_a_lesion_tells_the_holders_from_other_units(run, capsys):
     np.testing.assert_allclose(found["interval"], found["lesioned"] - 1 + np.array([-0.245, 0.245]), atol=0.04)
     assert shoal.lesion(run, "0-2", controls=20, episodes=8, trust=True)["p_value"] == 1
     assert shoal.lesion(run, HOLDERS, controls=20, episodes=8, during="0-1", trust=True)["lesioned"] == 1
+
+
+def test_a_lesion_draws_its_controls_from_the_chosen_teams_own_units(tmp_path):
+    settings = "net.hidden=[8] teams.lone.net.hidden=[3] num_envs=4 steps=1 eval.episodes=4"
+    run = train("ppo", game("Duel"), settings, tmp_path).path
+    found = shoal.lesion(run, "0", agents=[1], controls=20, trust=True)
+    assert set(np.concatenate(found["control_units"])) == {0, 1, 2}
+    for units, agents, message in (("0", None, "have 3 and 8 units"), ("5", [1], "0-2"), ("0-2", [1], "no control")):
+        with pytest.raises(shoal.UsageError, match=message):
+            shoal.lesion(run, units, agents=agents, trust=True)
 
 
 def test_each_edit_gives_the_activity_of_a_plain_loop(team, tmp_path):

@@ -73,9 +73,12 @@ class Experiment:
             )
         if not wanted and self.intervene is None:
             return Plan(None)
-        widths = hidden_widths(loaded)
+        agents = _agents(self.agents, loaded)
+        widths, own = hidden_widths(loaded), hidden_widths(loaded, agents)
         edits = tuple(Edit(kind, read_target(target, widths), np.float32(level)) for kind, target, level in wanted)
-        intervention = Intervention(edits, _agents(self.agents, loaded), read_steps(self.during, steps))
+        if any(edit.target[max(own) :].any() for edit in edits):
+            raise UsageError(f"A unit is out of range. The agents {self.agents} have units 0-{max(own) - 1}.")
+        intervention = Intervention(edits, agents, read_steps(self.during, steps))
         units_only = [edit.kind for edit in edits] == ["silence"] and edits[0].target.dtype == bool
         if units_only and not limited and self.intervene is None:
             return Plan(intervention, only_silences=True)
@@ -133,13 +136,14 @@ def _described(edit: Edit) -> dict[str, Any]:
     return {"kind": edit.kind, **target, "level": float(str(edit.level))}
 
 
-def hidden_widths(loaded: LoadedPolicy) -> set[int]:
-    """Of the networks under test. A frozen opponent's units are recorded too, but never changed."""
+def hidden_widths(loaded: LoadedPolicy, agents: np.ndarray | bool = True) -> set[int]:
+    """Of the marked agents' networks under test. A frozen opponent's units are recorded too, but never changed."""
     extras = jax.eval_shape(lambda: _act(loaded, Control()))[2]
     if "hidden" not in extras:
         raise UsageError("This policy reports no `hidden` units, so there are none to intervene on.")
     if isinstance(loaded._policy, Lineup):
-        return set(loaded._policy.own_units(loaded.params).values())
+        units, players = loaded._policy.own_units(loaded.params), loaded._policy.players
+        return {width for name, width in units.items() if np.any(players[name].team.members & agents)}
     return {extras["hidden"].shape[-1]}
 
 

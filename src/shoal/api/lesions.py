@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from shoal.api.evaluating import Trial
-from shoal.api.intervening import During, Experiment, Numbers, Plan
+from shoal.api.intervening import During, Experiment, Numbers, Plan, hidden_widths
 from shoal.envs.registry import Source
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError
@@ -69,9 +69,11 @@ def lesion(
     with contextlib.closing(trial):
         plan = trial.plan(Experiment(silence=units, during=during, agents=agents))
         chosen, generator = _chosen(plan), np.random.default_rng(trial.config.seed)
+        width = _width(trial, plan, chosen)
         if (controls + 1) * _LEVEL <= 1:
             say(f"Warning: with {controls} controls, p cannot be under {_LEVEL}. Use 20 or more.")
-        sets = [np.zeros_like(chosen), chosen, *(generator.permutation(chosen) for _ in range(controls))]
+        random = [np.append(generator.permutation(chosen[:width]), chosen[width:]) for _ in range(controls)]
+        sets = [np.zeros_like(chosen), chosen, *random]
         scores = [
             trial.evaluator(control=plan.silencing(each).control).scores(trial.loaded.params, trial.seeds)
             for each in sets
@@ -95,9 +97,18 @@ def lesion(
 def _chosen(plan: Plan) -> np.ndarray:
     if plan.silenced is None or not plan.silenced.any():
         raise UsageError("A lesion needs units, like 3,7,10-20. To silence a direction, use `eval`.")
-    if plan.silenced.all():
-        raise UsageError("A lesion of every unit has no control. Choose fewer, or use `eval` with --silence all.")
     return plan.silenced
+
+
+def _width(trial: Trial, plan: Plan, chosen: np.ndarray) -> int:
+    """How many units the controls are drawn from."""
+    assert plan.intervention
+    width, *wider = sorted(hidden_widths(trial.loaded, plan.intervention.agents))
+    if wider:
+        raise UsageError(f"These agents have {width} and {wider[0]} units. Choose one team's, with `agents`.")
+    if chosen[:width].all():
+        raise UsageError("A lesion of every unit has no control. Choose fewer, or use `eval` with --silence all.")
+    return width
 
 
 def _finite_episodes(returns: np.ndarray) -> np.ndarray:
