@@ -18,6 +18,20 @@ def test_ppo_is_charged_the_mean_square_of_what_the_living_agents_did():
 
 
 @pytest.mark.slow
+def test_r2d2_is_not_charged_for_dead_agents():
+    settings = "num_envs=4 algo.burn_in=1 algo.trace=4 algo.period=4 algo.n_step=1 algo.warmup_steps=400"
+    rig = Rig("r2d2", toy("Sacrifice"), f"{settings} net.hidden=[8] net.core_size=4 algo.activity_penalty=0.3")
+    rig.iterate(4)
+    algorithm, batch = rig.algorithm, rig.algorithm.buffer.take(rig.learner.replay, np.arange(8))
+    weights = algorithm.policies(rig.learner)["policy"]
+    error, _, hidden = jax.jit(algorithm._td_errors)(weights, weights, batch)
+    loss = jax.jit(algorithm._loss)(weights["actor"], weights["actor"], rig.learner.statistics, batch, np.ones(8))[0]
+    alive = np.asarray(batch.before.alive[1:])
+    assert not alive.all()
+    assert loss - 0.5 * np.square(error).mean() == pytest.approx(0.3 * np.square(hidden)[alive].mean(), rel=1e-3)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"),
     [

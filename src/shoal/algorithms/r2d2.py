@@ -219,9 +219,9 @@ class R2D2(Algorithm):
         error, q, hidden = self._td_errors(
             {"actor": params, **statistics}, {"actor": target, **statistics}, batch, noise
         )
-        cost = self.settings.activity_cost(hidden)
+        cost, alive = self.settings.activity_cost(hidden), batch.before.alive[self.settings.burn_in :]
         loss = jnp.mean(importance[:, None] * 0.5 * error**2)
-        loss = loss if cost is None else loss + jnp.mean(importance[:, None] * cost)
+        loss = loss if cost is None else loss + ops.masked_mean(importance[:, None] * cost, alive)
         size, eta = jnp.abs(error), self.settings.priority_max_weight
         priority = eta * size.max((0, 2)) + (1 - eta) * size.mean((0, 2)) + 1e-8
         return loss, (priority, {"loss": loss, "q_value": ops.signed_parabolic(q).mean(), "td_error": size.mean()})
