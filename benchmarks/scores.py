@@ -101,7 +101,7 @@ def publish():
             draw(results, DOCS / image)
             section = f"\n{table(results)}\n![The learning curve of each row and seed]({image})\n"
             markers = re.compile(rf"(?<=<!-- make scores: {group} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-            page.write_text(markers.sub(section, page.read_text()))
+            page.write_text(markers.sub(section, page.read_text(), count=1))
 
 
 if __name__ == "__main__":
