@@ -88,7 +88,8 @@ def section(points: FixedPoints, activity: Activity, components: Components, val
     figure = Figure((10, 4.2))
     space, spectrum = figure.subplots(1, 2, width_ratios=[3, 2])
     space.plot(x.T, y.T, color="0.85", linewidth=0.5, zorder=1)
-    figure.colorbar(space.scatter(x, y, 8, values.table[played], zorder=2), ax=space, label=values.label)
+    dots = space.scatter(x, y, 8, values.table[played], cmap=values.colour_map, zorder=2)
+    figure.colorbar(dots, ax=space, label=values.label)
     angles = np.linspace(0, 2 * np.pi, 200)
     spectrum.plot(np.cos(angles), np.sin(angles), color="0.6", linewidth=1)
     for kind, marker, colour in (("stable", "o", "black"), ("unstable", "X", "C3"), ("slow", "D", "C1")):

@@ -135,7 +135,7 @@ def _components(components: geometry.Components, values: Values, export: bool) -
     time = np.broadcast_to(np.arange(shown.shape[1]), first.shape)
     for axes, x, y in ((plane, first, second), (course, time, first)):
         axes.plot(x.T, y.T, color="0.8", linewidth=0.5, zorder=1)
-        dots = axes.scatter(x, y, c=colours, s=12, cmap="viridis", zorder=2)
+        dots = axes.scatter(x, y, c=colours, s=12, cmap=values.colour_map, zorder=2)
     plane.plot(first[:, 0], second[:, 0], "o", color="black", fillstyle="none", label="start")
     plane.legend()
     plane.set(xlabel="component 1", ylabel="component 2")

@@ -71,6 +71,10 @@ class Values(NamedTuple):
     kind: Kind
     names: np.ndarray | None
 
+    @property
+    def colour_map(self) -> str:
+        return "twilight" if self.kind == "angle" else "viridis"
+
 
 def read_activity(path: str | Path, agent: int = 0) -> Activity:
     with Recording(path) as recording:
