@@ -89,6 +89,14 @@ def test_a_number_that_is_mostly_zero_keeps_its_other_values_apart(sign):
     assert sorted(abs(tuning.levels)) == pytest.approx([0, abs(x[x != 0]).mean()]) and tuning.p_value < 0.01
 
 
+def test_events_that_end_unequal_episodes_are_said_to_be_untested():
+    rng = np.random.default_rng(0)
+    time, last = np.arange(30), rng.integers(10, 30, (20, 1))
+    activity = Activity(rng.normal(size=(20, 30, 2)), time <= last)
+    with pytest.warns(UserWarning, match="of 20 events are tested"):
+        encoding.event_average_of(activity, Values("end", 1.0 * (time == last), "category", None))
+
+
 def test_one_unit_among_many_is_found_in_ten_episodes(tmp_path):
     rng = np.random.default_rng(0)
     x, hidden = walks(rng, 10, 40), walks(rng, 10, 40, 128)

@@ -175,7 +175,15 @@ def event_average_of(
     sums = nulls.products(since.__getitem__, activity.hidden.__getitem__, blocks)[0]
     average = EventAverage(np.arange(-window, window + 1), sums / np.where(counts, counts, np.nan)[:, None], counts)
     term = Term(event.label, len(counts), since.__getitem__)
-    return average.tested(linear.exchanged_shares(activity.hidden, [term], activity.present, permutations)[:, 0])
+    average.tested(linear.exchanged_shares(activity.hidden, [term], activity.present, permutations)[:, 0])
+    if np.isfinite(average.effect).any():
+        kept = sum(onsets[steps].sum() for steps in nulls.exchangeable_steps(activity.present))
+        if kept < 0.75 * counts[window]:
+            nulls.caution(
+                f"Only {kept:,} of {counts[window]:,} events are tested, since the others come after the end of a "
+                "shorter episode. So a large p-value says little."
+            )
+    return average
 
 
 def levels_of(values: Values, real: np.ndarray, bins: int = BINS) -> tuple[np.ndarray, Term]:

@@ -56,7 +56,7 @@ def exchanged_shares(hidden: np.ndarray, terms: Sequence[Term], real: np.ndarray
                 f"'{term.label}' has no p-value: it is constant, or the same in all episodes of like length{others}."
             )
         elif added.std(0).max() <= ROUNDING:
-            nulls.caution(f"'{term.label}' has no p-value: the activity is the same in all episodes of like length.")
+            nulls.caution(f"'{term.label}' has no p-value: exchanging episodes of like length changes nothing.")
         else:
             effects[:, index] = added
     return effects
