@@ -219,6 +219,14 @@ def _config(args: Arguments) -> None:
     print(settings)
 
 
+class _Joined(argparse.Action):
+    """A repeated flag adds to its list, where argparse would keep only the last."""
+
+    def __call__(self, parser: Any, namespace: Arguments, values: Any, option_string: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, f"{earlier},{values}" if earlier else values)
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="shoal", description=str(shoal.__doc__).partition("\n")[0])
     parser.add_argument("--version", action="version", version=f"shoal {shoal.__version__}")
@@ -253,15 +261,25 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         add("--seed", type=int, metavar="N", help="picks the episodes (default: the run's seed)")
 
     def limits(add: Any) -> None:
-        add("--during", metavar="A-B", help="intervene only at steps A to B, both included, counted from 0")
-        add("--agents", metavar="AGENTS", help="intervene only in these agents, like 0,2-3")
+        add(
+            "--during",
+            action=_Joined,
+            metavar="A-B",
+            help="intervene only at steps A to B, both included, counted from 0",
+        )
+        add("--agents", action=_Joined, metavar="AGENTS", help="intervene only in these agents, like 0,2-3")
 
     def intervention(add: Any) -> None:
-        add("--silence", metavar="UNITS", help="hold at zero: 3,7,10-20, all, or a direction in FILE.npy")
+        add(
+            "--silence",
+            action=_Joined,
+            metavar="UNITS",
+            help="hold at zero: 3,7,10-20, all, or a direction in FILE.npy",
+        )
         add("--clamp", action="append", default=[], metavar="UNITS=LEVEL", help="hold at that level; repeat it")
         add("--stimulate", action="append", default=[], metavar="UNITS=LEVEL", help="add that at each step; repeat it")
         limits(add)
-        add("--intervene", metavar="FILE.py:NAME", help="a JAX function (carry, time, info) -> carry")
+        add("--intervene", action=_Joined, metavar="FILE.py:NAME", help="a JAX function (carry, time, info) -> carry")
 
     def page(add: Any) -> None:
         add("--out", required=True, metavar="PAGE.html")
@@ -289,10 +307,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--json", action="store_true", help="print one JSON object")
     add = command("record", _record, "Record episodes with the network's activity.", trial, intervention, trust)
     add("--out", required=True, metavar="FILE.h5")
-    add("--layers", metavar="NAME,...", help="also record these layers, such as hidden_0 or encoder.conv_0_0")
+    add(
+        "--layers",
+        action=_Joined,
+        metavar="NAME,...",
+        help="also record these layers, such as hidden_0 or encoder.conv_0_0",
+    )
     add("--replay", metavar="FILE.h5", help="feed the policy this recording's observations, open-loop")
     add = command("lesion", _lesion, "Silence some units, against random sets of as many.", trial, limits, trust)
-    add("--units", required=True, metavar="UNITS", help="like 3,7,10-20")
+    add("--units", action=_Joined, required=True, metavar="UNITS", help="like 3,7,10-20")
     add("--controls", type=int, default=99, metavar="N", help="how many random sets (default: 99)")
     add("--json", action="store_true", help="print one JSON object")
     add = command("inspect", _inspect, "Analyse a recording.", page, trust)

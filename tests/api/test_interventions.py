@@ -151,6 +151,9 @@ def test_in_a_game_agents_keep_their_numbers_and_a_stimulus_waits_for_the_turn(t
         ({"silence": [0.3, 1.2]}, "shoal.Direction"),
         ({"silence": shoal.Direction([1, 2])}, "one number for each unit"),
         ({"silence": shoal.Direction(np.zeros(UNITS))}, "not all zeros"),
+        ({"silence": shoal.Direction(ALONG), "clamp": {3: 1}}, "must be orthogonal"),
+        ({"clamp": {shoal.Direction(ALONG): 0, shoal.Direction(ALONG + 1): 0}}, "must be orthogonal"),
+        ({"silence": ALONG > 0}, "np.flatnonzero"),
         ({"silence": "missing.npy"}, "Cannot read the direction"),
         ({"silence": "1", "agents": "3"}, "Agent 3 is out of range"),
         ({"silence": "1", "during": "2-7"}, "Step 7 is out of range"),
@@ -176,6 +179,8 @@ def test_the_commands_take_interventions(team, tmp_path, capsys):
 
     assert "return -1," in command("eval", "--intervene", f"{BUILT}:flip")[1]
     assert "return 1," in command("eval", "--clamp", "3=-1", "--stimulate", "0=1e0", "--during", "5-6")[1]
+    assert command("eval", "--silence", "3,8", "--silence", "13") == command("eval", "--silence", "3,8,13")
+    assert "Cannot read the steps '2,4'" in command("eval", "--silence", "3", "--during", "2", "--during", "4")[1]
     assert "UNITS=LEVEL" in command("eval", "--clamp", "3")[1]
     assert "no control" in command("lesion", "--units", "all")[1]
     assert "p cannot be under" in command("lesion", "--units", "3", "--controls", "3")[1]

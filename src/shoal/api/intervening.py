@@ -1,6 +1,7 @@
 """An intervention as users ask for it: read, checked against the policy, and described for a recording."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,6 +23,7 @@ from shoal.training.collector import blank_timestep
 from shoal.training.interventions import Edit, Intervene, Intervention, Kind
 
 _FOREVER = 2**31 - 1
+_OVERLAP = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,7 @@ class Experiment:
         edits = tuple(Edit(kind, read_target(target, widths), np.float32(level)) for kind, target, level in wanted)
         if any(edit.target[max(own) :].any() for edit in edits):
             raise UsageError(f"A unit is out of range. The agents {self.agents} have units 0-{max(own) - 1}.")
+        _require_compatible(edits)
         intervention = Intervention(edits, agents, read_steps(self.during, steps))
         units_only = [edit.kind for edit in edits] == ["silence"] and edits[0].target.dtype == bool
         if units_only and not limited and self.intervene is None:
@@ -128,6 +131,17 @@ class Plan:
     def warn_if_never_reached(self, longest: int) -> None:
         if self.intervention and longest <= (first := self.intervention.during[0]):
             say(f"Warning: the intervention starts at step {first}, but no episode went beyond step {longest - 1}.")
+
+
+def _require_compatible(edits: tuple[Edit, ...]) -> None:
+    """Holding a direction at a level would move whatever else is held and overlaps it."""
+    held = [edit.target for edit in edits if edit.kind != "stimulate"]
+    for one, other in itertools.permutations(held, 2):
+        if one.dtype != bool and np.abs(one[other] if other.dtype == bool else one @ other).max(initial=0) > _OVERLAP:
+            raise UsageError(
+                "A direction that is clamped or silenced must be orthogonal to all else that is, or only the last "
+                "would hold. For a subspace, take the directions from np.linalg.qr."
+            )
 
 
 def _described(edit: Edit) -> dict[str, Any]:
@@ -189,7 +203,8 @@ def _marked(numbers: Any, count: int, noun: str) -> np.ndarray:
         match = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", f"0-{count - 1}" if part == "all" else part)
         if not match or int(match[1]) > int(match[2] or match[1]):
             direction = " A direction is FILE.npy, or a shoal.Direction." * (noun == "unit")
-            raise UsageError(f"Cannot read the {noun}s '{part}'. Write them like 3,7,10-20 or all.{direction}")
+            hint = " Give a mask as np.flatnonzero(mask)." if part in ("True", "False") else direction
+            raise UsageError(f"Cannot read the {noun}s '{part}'. Write them like 3,7,10-20 or all.{hint}")
         if (last := int(match[2] or match[1])) >= count:
             raise UsageError(f"{noun.title()} {last} is out of range. This policy has {noun}s 0-{count - 1}.")
         marked[int(match[1]) : last + 1] = True
@@ -260,7 +275,8 @@ def _checked_reads(function: Intervene, carries: list[Shapes], shapes: Shapes) -
         try:
             edited = jax.eval_shape(lambda carry, time: function(carry, time, info), carry, jnp.int32(0))
         except KeyError as error:
-            raise unknown("key, which `intervene` reads,", str(error.args[0]), [*carry, *shapes]) from error
+            where = "key of the carry or of the info's numbers, which `intervene` reads,"
+            raise unknown(where, str(error.args[0]), [*carry, *shapes]) from error
         except Exception as error:
             concrete = isinstance(error, jax.errors.ConcretizationTypeError)
             cause = "a Python test of a traced value. Use jnp.where in place of `if`." if concrete else located(error)
