@@ -195,6 +195,8 @@ def test_any_stimuli_can_be_replayed(fish, tmp_path):
         np.testing.assert_allclose(data.hidden[1, time], extras["hidden"], atol=1e-5)
     with pytest.raises(shoal.UsageError, match="Stimuli need axes"):
         shoal.record(fish, tmp_path / "b.h5", replay=np.zeros((2, 6, 3)))
+    with pytest.raises(shoal.UsageError, match="hold NaN"):
+        shoal.record(fish, tmp_path / "b.h5", replay=jax.tree.map(lambda leaf: leaf * np.nan, stimuli))
 
 
 @pytest.mark.parametrize(

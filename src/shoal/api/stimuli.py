@@ -45,6 +45,8 @@ def opened(source: Any, spec: EnvSpec) -> Iterator[Stimuli]:
             )
         )
         ((count, length),) = {array.shape[:2] for array in arrays.values()}
+    except UsageError:
+        raise
     except (ValueError, KeyError, AttributeError, TypeError) as error:
         raise UsageError(f"Stimuli need axes (episode, time, agent) and then {_shapes(spec)}, but: {error}") from error
     total = {"length": Variable(np.asarray(length), complete=True)}
@@ -61,6 +63,8 @@ def _shapes(spec: EnvSpec) -> Any:
 
 def _complete(stimuli: Any, leaf: spaces.ArraySpec, spec: EnvSpec) -> np.ndarray:
     """A single agent's stimuli may leave out the agent axis."""
+    if not np.isfinite(stimuli).all():
+        raise UsageError("The stimuli hold NaN or inf. For episodes of unequal lengths, replay the recording itself.")
     array = np.asarray(stimuli, leaf.dtype)
     if spec.num_agents == 1 and array.shape[2:] == leaf.shape:
         array = array[:, :, None]
