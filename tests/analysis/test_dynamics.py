@@ -88,6 +88,26 @@ def test_the_policy_itself_stands_still_at_each(algorithm, env, settings, agent,
     np.testing.assert_allclose(extras["hidden"][agent], points.hidden[0], atol=1e-5)
 
 
+def test_a_recording_of_another_network_or_of_an_intervention_is_not_passed_over(tmp_path):
+    settings = "net.core_size=3 num_envs=4 steps=1 eval.episodes=4"
+    one, other = (train("rec_ppo", "gymnax/CartPole-v1", f"{settings} seed={at}", tmp_path / at).path for at in "01")
+    recording = shoal.record(one, tmp_path / "a.h5", silence="0")
+    with pytest.raises(shoal.UsageError, match="of another network"):
+        shoal.fixed_points(other, recording)
+    with pytest.warns(UserWarning, match="the intact network's"):
+        shoal.fixed_points(one, recording, starts=2)
+
+
+def test_shared_noise_is_pointed_out_and_a_seed_draws_other_noise(bistable, tmp_path):
+    def replay(name, **options):
+        return shoal.record(bistable[0], tmp_path / name, replay=np.zeros((40, 6, 2)), trust=True, **options)
+
+    first = replay("a.h5")
+    with pytest.warns(UserWarning, match="the same noise"):
+        assert shoal.similarity([first, replay("b.h5", checkpoint=0)]).cka[0, 1] > 0.99
+    assert shoal.similarity([first, replay("c.h5", checkpoint=0, seed=1)]).cka[0, 1] < 0.3
+
+
 def test_what_has_no_answer_is_refused(bistable, tmp_path):
     with pytest.raises(shoal.UsageError, match=r"observation of shape \[2\]"):
         shoal.fixed_points(*bistable, [0, 0, 0], trust=True)

@@ -100,7 +100,14 @@ def _recorded_policy(run: str | Path, recording: Recording, trust: bool) -> Load
         run, step if step in readable_steps(Path(run)) else "best", recording.attributes["policy"], trust=trust
     )
     if loaded.step != step:
-        raise UsageError(f"{recording.path} was recorded at step {step:,}, which {run} does not keep. Record it again.")
+        raise UsageError(
+            f"{recording.path} was recorded at step {step:,}, which {run} does not keep. "
+            "Give the run that was recorded, or record it again."
+        )
+    if recording.attributes.get("weights") not in (None, trees.fingerprint(loaded.params)):
+        raise UsageError(f"{recording.path} is of another network. Give the run that was recorded.")
+    if recording.attributes["silenced"] or recording.attributes.get("intervention", "[]") != "[]":
+        nulls.caution(f"{recording.path} holds an intervention, but these are the intact network's points.")
     return loaded
 
 

@@ -80,7 +80,7 @@ def record(
         policy: Which of the run's policies, if it has several. By default, the one that earned the logged score.
         env: Another environment with the same spaces, as an id or a factory.
         episodes: How many. By default, `eval.episodes`.
-        seed: Picks other episodes.
+        seed: Picks other episodes, or in a replay other noise for a noisy core.
         silence: As for `evaluate`, and so are the next five. The recording's `intervention` says what was done.
         clamp: The level at which to hold each group of units.
         stimulate: What to add to each group of units.
@@ -115,14 +115,15 @@ def record(
             stack.callback(trial.close)
             loaded, plan = trial.loaded, trial.plan(experiment)
             in_force = {key: value for key, value in schema.flat(trial.config).items() if key in trial.request.given}
-        elif settings or env or observer or seed is not None or (episodes is not None and episodes < 1):
+        elif settings or env or observer or (seed or 0) < 0 or (episodes is not None and episodes < 1):
             raise UsageError(
-                "A replay uses no environment, so it takes no --env, --seed, settings or observer, "
-                "and at least one episode."
+                "A replay uses no environment, so it takes no --env, settings or observer. "
+                "It needs at least one episode, and a seed of 0 or more."
             )
         else:
             cache.enable_cache()
             loaded, in_force = load(run, checkpoint, policy, trust=trust), RunFolder(run).settings()
+            in_force["seed"] = loaded._algorithm.config.seed if seed is None else int(seed)
             shown = stack.enter_context(stimuli.opened(replay, loaded.spec))
             plan = experiment.planned(loaded, shown.longest, lambda: shown.info)
         probe, stop = Probe(loaded, plan.control, layers), stack.enter_context(StopRequest())
@@ -130,13 +131,14 @@ def record(
             names = AxisNames(trial.env)
             source, labels = map(names.applied, _played(trial, probe, plan, observer, stop)), names.labels
         else:
-            respond = functools.partial(_replayed, loaded, probe, plan)
+            respond = functools.partial(_replayed, loaded, probe, plan, in_force["seed"])
             source, labels = map(respond, itertools.count(), itertools.islice(shown.episodes, episodes)), shown.labels
         attributes = {
             "run": str(run),
             "settings": json.dumps(syntax.plain(in_force)),
             "checkpoint_step": loaded.step,
             "policy": loaded.name,
+            "weights": trees.fingerprint(loaded.params),
             "silenced": "" if plan.silenced is None else ",".join(map(str, np.flatnonzero(plan.silenced))),
             "intervention": json.dumps(plan.description()),
             "open_loop": int(replay is not None),
@@ -260,11 +262,11 @@ def _jax_details(steps: Transition, observer: Any) -> Episode:
     return own | added
 
 
-def _replayed(loaded: LoadedPolicy, probe: Probe, plan: Plan, index: int, episode: Episode) -> Episode:
+def _replayed(loaded: LoadedPolicy, probe: Probe, plan: Plan, seed: int, index: int, episode: Episode) -> Episode:
     """The source's variables stay, apart from its activity. `chosen_action` is what the policy would now have done."""
     given = stimuli.as_steps(episode, loaded.spec)
     info = {key: given.before.info[key] for key, _ in plan.intervention.reads} if plan.intervention else None
-    seed = keys.episode_seeds(loaded._algorithm.config.seed, index + 1)[index]
+    seed = keys.episode_seeds(seed, index + 1)[index]
     response = probe.open_loop(given._replace(before=given.before._replace(info=info)), seed, "action" in episode)
     judged = response._replace(action=given.action) if "action" in episode else response
     critic_fits = given.before.global_state is not None or loaded.spec.global_state is None

@@ -5,6 +5,7 @@ Example:
     (2,)
 """
 
+import hashlib
 import math
 from typing import Any
 
@@ -173,6 +174,11 @@ def split_axis(tree: Tree, shape: tuple[int, ...]) -> Tree:
 def cast_like(tree: Tree, shapes: Tree) -> Tree:
     """Gives each leaf a firm dtype, so that a loop's carry keeps its type."""
     return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), tree, shapes)
+
+
+def fingerprint(tree: Tree) -> str:
+    """On the host. It tells one network's weights from another's."""
+    return hashlib.sha256(b"".join(jax.device_get(leaf).tobytes() for leaf in jax.tree.leaves(tree))).hexdigest()[:16]
 
 
 def size_in_bytes(shapes: Tree) -> int:

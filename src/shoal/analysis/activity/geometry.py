@@ -93,6 +93,7 @@ def similarity(recordings: Sequence[str | Path], *, agent: int = 0, permutations
     activities = [read_activity(path, agent) for path in recordings]
     for path in recordings[1:]:
         _require_same_stimuli(recordings[0], path, agent)
+    _caution_if_noise_is_shared(recordings)
     real = np.all([activity.present for activity in activities], 0)
     if not real.any():
         raise UsageError(f"At no step does agent {agent} have activity in all of these recordings.")
@@ -119,6 +120,16 @@ def _alignments(tables: list[np.ndarray], blocks: list[Steps], permutations: int
 def _centred(table: np.ndarray, blocks: list[Steps]) -> Columns:
     mean = sum(table[steps].sum((0, 1), float) for steps in blocks) / sum(time.size for _, time in blocks)
     return lambda steps: table[steps] - mean
+
+
+def _caution_if_noise_is_shared(recordings: Sequence[str | Path]) -> None:
+    seeds = []
+    for path in recordings:
+        with Recording(path) as recording:
+            if any(key.endswith("net.core_noise") and value for key, value in recording.settings.items()):
+                seeds.append(recording.settings.get("seed", 0))
+    if len(set(seeds)) < len(seeds):
+        nulls.caution("Noisy cores drew the same noise, which counts as likeness. Replay each with its own --seed.")
 
 
 def _require_same_stimuli(first: str | Path, second: str | Path, agent: int) -> None:
