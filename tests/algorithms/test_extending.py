@@ -58,7 +58,7 @@ def test_the_penalty_example_differs_from_ppo_only_in_its_penalty():
         ("ppo", "algo.weight_decay=0.1", "no effect here, because algo.optimiser is adam"),
         ("r2d2", "algo.optimiser=sgd algo.adam_epsilon=0.1", "no effect here, because algo.optimiser is sgd"),
         ("es", "algo.optimiser=sgd", "the canonical strategy does not use it"),
-        ("rec_ppo", "net.core=grue", "one of none, gru, lstm, or your own"),
+        ("rec_ppo", "net.core=grue", "one of none, gru, lstm, rnn, or your own"),
     ],
 )
 def test_a_mistake_is_refused(algorithm, settings, message):
