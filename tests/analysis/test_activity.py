@@ -91,11 +91,12 @@ def test_the_page_leads_with_what_is_encoded_and_by_which_units(planted, tmp_pat
     assert main([*arguments, str(tmp_path), "--out", str(tmp_path / "a.html")]) == 0
     rows = list(csv.DictReader((tmp_path / "findings.csv").read_text().splitlines()))
     found = {(row["variable"], row["unit"]) for row in rows if float(row["p_value"]) < 0.05}
-    assert found == {("episode.formula", "0"), (f"episode.{HOSTILE}", "0"), ("info.both[1]", "1")}
+    # Unit 2 fires one step after the only reward, and so never with it: a real dependence.
+    assert found == {("episode.formula", "0"), (f"episode.{HOSTILE}", "0"), ("info.both[1]", "1"), ("reward", "2")}
     assert re.search("<h2>(.*)</h2>", (tmp_path / "a.html").read_text())[1] == "Findings"
 
     chosen = ["--variable", "reward:lag=1", "--variable", "info.both[0]"]
     assert main([*arguments, str(tmp_path / "b"), "--out", str(tmp_path / "b.html"), *chosen]) == 0
     rows = list(csv.DictReader((tmp_path / "b/findings.csv").read_text().splitlines()))
     assert [row["variable"] for row in rows[::4]] == ["reward (lag 1)", "episode.formula"]
-    assert "exchanging them changes nothing" in (tmp_path / "b.html").read_text()
+    assert "the same in all episodes of like length" in (tmp_path / "b.html").read_text()
