@@ -4,6 +4,8 @@ import os
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # For the tests' own small programs.
+# CMA-ES's pinned numbers need these kernels: others pick another basis for a repeated eigenvalue.
+os.environ["OPENBLAS_CORETYPE"] = "Haswell"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 
 import pytest
