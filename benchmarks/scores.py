@@ -81,7 +81,7 @@ def draw(results, path, columns=4):
         if "target" in ROWS[name]:
             axes.axhline(ROWS[name]["target"], color="grey", linestyle="--", linewidth=1)
         algorithm, env = ROWS[name]["train"].split()[:2]
-        axes.set_title(f"{algorithm.rpartition(':')[2]}  {env}", fontsize=10)
+        axes.set_title(f"{algorithm.rpartition(':')[2]}  {env}", fontsize=9)
         axes.set_ylabel(SCORES[seeds[0]["metric"]], fontsize=8)
         axes.set_xlim(0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
