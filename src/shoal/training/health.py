@@ -16,11 +16,16 @@ _STANDARD_ERRORS = 4
 _EXPLORING = ("entropy", "epsilon_min", "sigma", "exploration_noise", "warmup_steps")
 
 
+def _same(one: float, other: float) -> bool:
+    """Training sums its rewards in single precision, and evaluation in double."""
+    return math.isclose(one, other, rel_tol=1e-4)
+
+
 class Health:
     def __init__(self, config: Config) -> None:
         self._config, self._noticed = config, set[str]()
-        self._returns: set[float] = set()
-        """Up to two different mean returns, of training and evaluation alike."""
+        self._returns: list[float] = []
+        """The lowest and highest mean return, of training and evaluation alike."""
         self._highest_return, self._lowest_score, self._highest_entropy = -math.inf, math.inf, 0.0
 
     def see(self, line: Line) -> dict[str, str]:
@@ -29,8 +34,8 @@ class Health:
         score = line.get(f"eval/{self._config.eval.metric}")
         if evaluated is None or score is None:
             return {}
-        if len(self._returns) < 2:
-            self._returns |= {evaluated, evaluated if trained is None else trained}
+        returns = [*self._returns, evaluated, evaluated if trained is None else trained]
+        self._returns = [min(returns), max(returns)]
         self._highest_return, self._lowest_score = max(self._highest_return, evaluated), min(self._lowest_score, score)
         self._highest_entropy = max(self._highest_entropy, line.get("train/entropy", 0))
         new = {kind: message for kind, message in self._unrewarded(line) if kind not in self._noticed}
@@ -39,16 +44,17 @@ class Health:
 
     def _unrewarded(self, line: Line) -> Iterator[tuple[str, str]]:
         step, evaluated, entropy = line["step"], line["eval/return"], line.get("train/entropy", math.inf)
+        trained = line.get("train/return")
         # Nothing is paid, or as in a maze, every episode pays the same cost until its time runs out.
-        nothing = evaluated == self._highest_return == 0 or (evaluated < 0 and self._returns == {evaluated})
+        nothing = evaluated == self._highest_return == 0 or (evaluated < 0 and _same(*self._returns))
         if not nothing or step < _FEWEST_STEPS or len(self._config.teams) > 1:  # In a game, 0 may be a draw.
             return
         name = next((name for name in _EXPLORING if hasattr(self._config.algo, name)), None)
         remedy = f"a higher algo.{name} (it is {getattr(self._config.algo, name)})" if name else "more exploration"
-        if 0 <= entropy < self._highest_entropy / 2:
+        if self._highest_entropy > 0 and entropy < self._highest_entropy / 2:
             fall = f"the policy's entropy has fallen from {self._highest_entropy:.2g} to {entropy:.2g}"
             yield "entropy", f"{fall} before it has earned any reward. Try {remedy}, or a lower algo.lr."
-        elif line.get("train/return") == evaluated and step >= _LONG * self._config.steps:
+        elif trained is not None and _same(trained, evaluated) and step >= _LONG * self._config.steps:
             stuck = f"episodes still meet no reward after {step:,} steps: each returns {evaluated:g}"
             yield "reward", f"{stuck}. Try {remedy}, or begin with an easier task through schedule.env.*."
 
