@@ -5,6 +5,7 @@ import optax
 import pytest
 from support import Rig, toy
 
+import shoal
 from shoal import ops
 from shoal.ops import ranking, trees
 from shoal.training.compiling import Program
@@ -224,3 +225,9 @@ def test_erls_actors_move_toward_their_mean_before_they_learn(share):
     )
     rig.iterate()  # Still the warm-up, so nothing else moves them.
     assert rig.learner.agents.actor.params["head"]["bias"].ravel().tolist() == [4 * share, 8 - 4 * share]
+
+
+@pytest.mark.parametrize(("population", "actors", "elites"), [(16, 1, 4), (16, 4, 5), (4, 2, 3), (2, 2, 2)])
+def test_the_default_elites_leave_a_place_for_a_member(population, actors, elites):
+    settings = {"algo.population": population, "algo.actors": actors}
+    assert shoal.make_algorithm("erl_es", "gymnax/Pendulum-v1", settings).settings.elites == elites

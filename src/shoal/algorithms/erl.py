@@ -67,7 +67,9 @@ class ERLSettings(TD3LearnerSettings, PopulationSettings):
         return self.population * self.episodes + self.actors * self.actor_episodes
 
     def derived_values(self, config: Config) -> dict[str, Any]:
-        return super().derived_values(config) | {"algo.elites": self.elites or max(1, self.population // 4)}
+        # The actors may take an elite place each. Unless one is left for a member, nothing evolves.
+        elites = min(self.population, max(self.population // 4, self.actors + 1))
+        return super().derived_values(config) | {"algo.elites": self.elites or elites}
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         alone = {"algo.actor_averaging": "there is only one actor"} if self.actors == 1 else {}
