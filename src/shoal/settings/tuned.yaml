@@ -12,6 +12,7 @@
 - algorithms: ["*ppo"]
   environments: [jaxmarl/overcooked, jaxmarl/overcooked_v2]
   settings:
+    steps: 5_000_000
     algo: {lr: 1e-3, lr_decay: true}
     schedule: {env.shaped_reward: [[0, 1], [2_000_000, 0]]}
 - algorithms: [ppo]
@@ -31,6 +32,12 @@
     steps: 250_000
     critic: {hidden: [128, 128]}
     algo: {lr: 1.5e-3, critic_lr: 3e-3, lr_decay: true, gamma: 0.995, n_step: 2, tau: 0.02, warmup_steps: 5000}
+- algorithms: [erl_es]
+  environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
+  settings:
+    steps: 400_000
+    critic: {hidden: [128, 128]}
+    algo: {population: 4, actor_episodes: 2, updates: 1024, n_step: 3, lr_decay: true}
 - algorithms: [masac, isac, sac, td3]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
   settings:
