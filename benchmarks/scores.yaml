@@ -80,11 +80,11 @@ other:
     compare: about 0.9 (Mava, JaxMARL)
   spread_rec_mappo:
     train: rec_mappo jaxmarl/MPE_simple_spread_v3 steps=5e5
-    compare: random play earns -28
+    compare: random discrete play earns -28
   spread_masac:
     train: masac jaxmarl/MPE_simple_spread_v3 steps=2.5e5
     target: -13
-    compare: random play earns -26.5
+    compare: random continuous play earns -26.5
   pendulum_openes:
     train: openes gymnax/Pendulum-v1 steps=25e6
     target: -200
