@@ -88,8 +88,8 @@ def python_of(name):
     """Each peer gets a virtual environment of its own, on first use."""
     home = HERE / ".peers" / name
     if not (home / "ready").exists():
-        command(sys.executable, "-m", "venv", home)
-        command(home / "bin/python", "-m", "pip", "install", *PEERS[name])
+        command(sys.executable, "-m", "venv", "--without-pip", home)
+        command(sys.executable, "-m", "uv", "pip", "install", "--compile-bytecode", "--python", home, *PEERS[name])
         (home / "ready").touch()
     return home / "bin/python"
 
