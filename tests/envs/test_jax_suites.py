@@ -251,7 +251,7 @@ class Unstable(gymnasium.Env):
 from shoal.envs import registry
 env = registry.make(Unstable, {{}})
 assert not {{"mujoco", "jax"}} & sys.modules.keys() or "{{early}}"
-env.reset(0)
+env.reset(0), env.reset(1)
 """
 
 
@@ -260,7 +260,7 @@ def test_mujoco_warns_on_standard_error_and_leaves_no_file(early, tmp_path):
     script = early + UNSTABLE.replace("{early}", early)
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
-    assert "unstable" in done.stderr and not list(tmp_path.iterdir())
+    assert done.stderr.count("unstable") == 1 and not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow

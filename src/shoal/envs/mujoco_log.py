@@ -1,5 +1,6 @@
 """Sends MuJoCo's warnings to standard error. Left alone, it appends them to MUJOCO_LOG.TXT in the working folder."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -18,7 +19,13 @@ def redirect() -> None:
 
 def _handle_warnings(mujoco: ModuleType) -> None:
     if hasattr(mujoco, "get_mju_user_warning") and mujoco.get_mju_user_warning() is None:
-        mujoco.set_mju_user_warning(lambda message: say(f"MuJoCo warns: {message}"))
+        mujoco.set_mju_user_warning(_warn)
+
+
+@functools.lru_cache(maxsize=64)
+def _warn(message: str) -> None:
+    """Once, though each instance of an environment repeats what it has to say of its model."""
+    say(f"MuJoCo warns: {message}")
 
 
 class _Loader(SourceFileLoader):
