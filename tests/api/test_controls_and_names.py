@@ -65,3 +65,13 @@ def test_names_that_do_not_fit_are_refused(names, message):
     episode = {"observation": Variable(np.zeros((7, 1, 2)), axes), "reward": Variable(np.zeros((7, 1)), axes)}
     with pytest.raises(shoal.UsageError, match=message):
         AxisNames(shoal.make_env(lambda: env)).applied(episode)
+
+
+def test_units_reach_a_variable_and_its_final_value_and_wrong_ones_are_refused():
+    env, episode = Recall(), {name: Variable(np.zeros(1)) for name in ("info.cue", "final_info.cue", "reward")}
+    env.axis_names, env.variable_units = {}, {"info.cue": "mm"}
+    named = AxisNames(shoal.make_env(lambda: env)).applied(episode)
+    assert [variable.units for variable in named.values()] == ["mm", "mm", ""]
+    for env.variable_units, message in (({"info.cue": 1}, "should be like"), ({"rewards": "J"}, "mean 'reward'")):
+        with pytest.raises(shoal.UsageError, match=message):
+            AxisNames(shoal.make_env(lambda: env)).applied(episode)

@@ -1,4 +1,4 @@
-"""The names that an environment gives to the axes of what is recorded, in its attribute `axis_names`."""
+"""How an environment describes what is recorded, in its attributes `axis_names` and `variable_units`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,9 @@ _FORM = "{'observation': {'eye': ['left', 'right'], 'pixel': None}, 'info.positi
 class AxisNames:
     def __init__(self, env: Any) -> None:
         """`env` is under shoal's contract."""
-        declared: Any = next((layer.axis_names for layer in layers(env.inner) if has(layer, "axis_names")), {})
+        declared, self._units = _declared(env, "axis_names"), _declared(env, "variable_units")
+        if not (isinstance(self._units, Mapping) and all(isinstance(each, str) for each in self._units.values())):
+            raise UsageError("The environment's `variable_units` should be like {'info.position': 'mm'}.")
         self._agents = env.spec.num_agents
         self._axes: dict[str, tuple[str, ...]] = {}
         self.labels: Labels = {}
@@ -39,9 +41,7 @@ class AxisNames:
     def applied(self, episode: Episode) -> Episode:
         sizes, named = {"agent": self._agents} | {axis: len(each) for axis, each in self.labels.items()}, {}
         for given, own in self._axes.items():
-            if given not in episode and not str(given).startswith("info."):  # A Python info may come and go.
-                raise unknown("variable in the environment's `axis_names`", str(given), episode)
-            for name in {given, f"final_{given}"} & episode.keys():
+            for name in _meant(given, episode, "axis_names"):
                 variable = episode[name]
                 axes, shape = (*variable.axes, *own), variable.values.shape[len(variable.axes) :]
                 if len(own) != len(shape) or len(set(axes)) < len(axes) or set(own) & episode.keys():
@@ -56,7 +56,21 @@ class AxisNames:
                             f"{size}. Correct its labels, or give the axis another name."
                         )
                 named[name] = variable._replace(axes=axes)
-        return episode | named
+        episode = episode | named
+        for given, units in self._units.items():
+            episode |= {name: episode[name]._replace(units=units) for name in _meant(given, episode, "variable_units")}
+        return episode
+
+
+def _declared(env: Any, attribute: str) -> Any:
+    return next((getattr(layer, attribute) for layer in layers(env.inner) if has(layer, attribute)), {})
+
+
+def _meant(given: str, episode: Episode, attribute: str) -> set[str]:
+    """That variable and its final value. A Python environment's info may come and go."""
+    if given not in episode and not str(given).startswith("info."):
+        raise unknown(f"variable in the environment's `{attribute}`", str(given), episode)
+    return {given, f"final_{given}"} & episode.keys()
 
 
 def _is_free(axis: Any) -> bool:

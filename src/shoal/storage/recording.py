@@ -24,6 +24,7 @@ class Variable(NamedTuple):
     """Names for its leading axes. Any others are named after the variable."""
     complete: bool = False
     """Every episode has all of it, so it needs no fill value."""
+    units: str = ""
 
 
 Episode = dict[str, Variable]
@@ -130,6 +131,8 @@ class RecordingWriter:
         self._file[name] = dataset
         if fill is not None:
             dataset.attrs["_FillValue"] = np.array([fill], dtype)
+        if variable.units:
+            dataset.attrs["units"] = variable.units
         for dimension, axis in zip(dataset.dims, axes, strict=True):
             dimension.attach_scale(self._file[axis])
         self._variables[name] = dataset, axes
@@ -211,5 +214,6 @@ class Recording:
             dataset, axes = self._file[name], self.axes(name)[1:]
             at = (index, slice(self.lengths[index])) if "time" in axes else index
             values = np.asarray(dataset.asstr()[at], object) if dataset.dtype.kind == "O" else np.asarray(dataset[at])
-            variables[unquote(name)] = Variable(values, axes, "_FillValue" not in dataset.attrs)
+            complete, units = "_FillValue" not in dataset.attrs, dataset.attrs.get("units", "")
+            variables[unquote(name)] = Variable(values, axes, complete, units)
         return variables
