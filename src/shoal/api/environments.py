@@ -12,7 +12,8 @@ from shoal.envs.python_env import PythonEnv
 from shoal.envs.recipes import recipe
 from shoal.envs.registry import Source
 from shoal.envs.rivals import Teams
-from shoal.settings import schema, syntax
+from shoal.settings import syntax
+from shoal.settings.checking import checked
 from shoal.settings.sections import Config, EnvSettings
 from shoal.support import imports
 from shoal.support.console import say
@@ -44,7 +45,7 @@ def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords:
     imports.forget_edited()
     given = {**(settings or {}), **keywords}
     flat = syntax.flatten({key if key.partition(".")[0] == "env" else f"env.{key}": given[key] for key in given})
-    return registry.make(env, schema.checked(EnvSettings, syntax.nest(flat).get("env", {}), "env.").model_dump())
+    return registry.make(env, checked(EnvSettings, syntax.nest(flat).get("env", {}), "env.").model_dump())
 
 
 def name_of(env: Source) -> str:

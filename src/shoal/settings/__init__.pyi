@@ -3,12 +3,14 @@ from .algo import AlgoSettings as AlgoSettings
 from .algo import DecaySettings as DecaySettings
 from .algo import GradientSettings as GradientSettings
 from .algo import OptimiserName as OptimiserName
+from .checking import checked as checked
 from .fields import Code as Code
 from .fields import Count as Count
 from .fields import Fraction as Fraction
 from .fields import Horizon as Horizon
 from .fields import NonNegative as NonNegative
 from .fields import Positive as Positive
+from .fields import Section as Section
 from .fields import Whole as Whole
 from .fields import load_code as load_code
 from .sections import Config as Config

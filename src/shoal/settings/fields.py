@@ -71,6 +71,15 @@ def load_code(reference: str) -> Any:
 
 
 class Section(BaseModel):
+    """A group of settings, as a frozen pydantic model that refuses unknown keys and NaN. `checked` fills it.
+
+    Example:
+        >>> class Tank(shoal.settings.Section):
+        ...     depth: shoal.settings.Positive = 5.0
+        >>> Tank().depth
+        5.0
+    """
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any, get_args
 
-import pydantic
 from pydantic.fields import FieldInfo
 
 from shoal.settings import rosters, schedules, syntax
 from shoal.settings.algo import AlgoSettings
+from shoal.settings.checking import checked
 from shoal.settings.fields import Section
 from shoal.settings.sections import Config, EnvSettings, TeamSettings
 from shoal.support.errors import UsageError, unknown
@@ -99,21 +99,6 @@ def updated(section: Any, changes: dict[str, Any], prefix: str = "") -> Any:
         inner = isinstance(values.get(name), Section)
         values[name] = updated(values[name], change, f"{name}.") if inner else change
     return checked(type(section), values, prefix)
-
-
-def checked(section: Any, values: dict[str, Any], prefix: str) -> Any:
-    try:
-        return section.model_validate(values)
-    except pydantic.ValidationError as errors:
-        error = errors.errors()[0]
-        key = prefix + ".".join(part for part in error["loc"] if isinstance(part, str))
-        problem = (
-            error["msg"]
-            .removeprefix("Value error, ")
-            .removeprefix("Input ")
-            .replace("valid tuple", "list, like [64,64]")
-        )
-        raise UsageError(f"Bad value {str(error['input'])[:80]!r} for {key}: it {problem}.") from None
 
 
 def flat(config: Config) -> dict[str, Any]:
