@@ -134,6 +134,12 @@ def negate_rewards(sequences, key):
     return sequences._replace(before=before, after=after)
 
 
+def next_choice(batch, key):
+    """The learner is told that it took the next of three actions, in about nine sequences of ten."""
+    shift = jax.random.bernoulli(key, 0.9, batch.sample.shape)
+    return batch._replace(sample=(batch.sample + shift) % 3)
+
+
 class Cue:
     """Name the cue, one of three, on each of five steps. The best return is five rewards."""
 

@@ -211,3 +211,21 @@ def test_without_any_reward_the_policy_keeps_exploring():
 
     assert entropy("") > 0.99 * np.log(3)
     assert entropy("algo.advantage_floor=0") < entropy("")
+
+
+def test_ppo_learns_from_the_transformed_minibatches():
+    rig = Rig("ppo", toy("Cue"), f"{SMALL} algo.gamma=0 algo.lr=0.01 algo.transform={toy('next_choice')}")
+    rig.iterate(8)
+    rollout = rig.collect()[1]
+    cue = rollout.before.observation.argmax(-1)
+    assert (rollout.action == (cue + 1) % 3).mean() > 0.5
+
+
+def test_each_device_gives_a_transform_its_own_key():
+    def draw(batch):
+        return ops.augmented(batch, lambda batch, key: jax.random.uniform(key, batch.shape), jax.random.PRNGKey(0))
+
+    split = PartitionSpec(parallel.AXIS)
+    mesh = Mesh(np.array(jax.devices()[:2]), (parallel.AXIS,))
+    first, second = jax.shard_map(draw, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)(jnp.zeros(2))
+    assert first != second

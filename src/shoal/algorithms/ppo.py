@@ -30,7 +30,17 @@ from shoal import (
 )
 from shoal.networks import Architecture, StochasticPolicy, VCritic
 from shoal.ops import trees
-from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, NonNegative, Positive
+from shoal.settings import (
+    ActivitySettings,
+    Code,
+    Config,
+    Count,
+    DecaySettings,
+    Fraction,
+    NonNegative,
+    Positive,
+    load_code,
+)
 
 
 class PPOSettings(ActivitySettings, DecaySettings):
@@ -79,6 +89,8 @@ class PPOSettings(ActivitySettings, DecaySettings):
     """The least deviation that standardising divides by, so that it does not magnify the critic's noise."""
     scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
+    transform: Code | None = None
+    """`file.py:name` of a JAX function `(batch, key) -> batch`, applied to each minibatch, which is a `PPOBatch`."""
 
     def applies_to(self, algorithm: type) -> bool:
         return any(base.__module__ == __name__ for base in algorithm.__mro__)  # Others may borrow just the fields.
@@ -281,9 +293,11 @@ class PPO(Algorithm):
 
         def update(state: PPOState, minibatch: tuple[Array, Moments]) -> tuple[PPOState, Metrics]:
             chosen, advantages = minibatch
-            gradients, metrics = self._gradients(
-                state, batch.sequences(chosen), trees.take(carries, chosen), advantages
-            )
+            sequences = batch.sequences(chosen)
+            if settings.transform:
+                key = jax.random.fold_in(jax.random.fold_in(clock.key, 2**31), state.actor.steps)
+                sequences = ops.augmented(sequences, load_code(settings.transform), key)
+            gradients, metrics = self._gradients(state, sequences, trees.take(carries, chosen), advantages)
             stepped: Any = {name: optimisers[name].step(getattr(state, name), gradients[name]) for name in gradients}
             return state._replace(**stepped), metrics
 

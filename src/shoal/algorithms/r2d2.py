@@ -190,7 +190,9 @@ class R2D2(Algorithm):
             places, importance = buffer.sample(
                 priorities, sample_key, settings.batch_size, settings.priority_exponent, settings.importance_exponent
             )
-            batch = self._transformed(buffer.take(replay, places), transform_key)
+            batch = buffer.take(replay, places)
+            if settings.transform:
+                batch = ops.augmented(batch, load_code(settings.transform), transform_key)
             differentiate = ops.grad(self._loss, has_aux=True)
             noise = self.policy.network.draw_noise(jax.random.fold_in(sample_key, 1), batch.first.shape)
             gradient, (new_priorities, metrics) = differentiate(
@@ -266,17 +268,6 @@ class R2D2(Algorithm):
         output = self.policy.forward(weights, before, carry, first, context, noise)
         return self.policy.q_values(output.heads, before.action_mask), output.carry, output.hidden
 
-    def _transformed(self, batch: ops.Sequences, key: Array) -> ops.Sequences:
-        if not self.settings.transform:
-            return batch
-        transform = load_code(self.settings.transform)
-        try:
-            return jax.tree.map(_same_form, batch, transform(batch, key))
-        except Exception as error:
-            raise UsageError(
-                f"algo.transform must return sequences like those it is given, but: {error!r:.600}"
-            ) from error
-
     def _optimiser(self) -> ops.Optimiser:
         settings, separate = self.settings, self.policy.network.separate
         return ops.Optimiser(
@@ -287,9 +278,3 @@ class R2D2(Algorithm):
             settings.weight_decay,
             separate,
         )
-
-
-def _same_form(old: Array, new: Array) -> Array:
-    if new.shape != old.shape:
-        raise ValueError(f"an array of shape {old.shape} became {new.shape}")
-    return new.astype(old.dtype)

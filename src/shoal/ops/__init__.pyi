@@ -1,4 +1,5 @@
 from . import trees as trees
+from .augmentation import augmented as augmented
 from .distributions import Categorical as Categorical
 from .distributions import TanhNormal as TanhNormal
 from .kernels import grad as grad
