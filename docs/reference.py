@@ -5,8 +5,11 @@ import typing
 from pydantic.fields import FieldInfo
 
 from shoal.api import requests
-from shoal.settings import AlgoSettings, catalogue, schema, syntax
+from shoal.settings import AlgoSettings, Section, catalogue, schema, syntax
 from shoal.settings.fields import NamesCode
+from shoal.zebrafish.bouts import Bout
+from shoal.zebrafish.facts import Facts
+from shoal.zebrafish.tethered import Stimulus
 
 INTRODUCTION = f"""# Settings
 
@@ -45,6 +48,17 @@ def table(title, fields, defaults):
         yield f"| `{key}` | {default} | {bounds} | {' '.join(field.description.split())} |"
 
 
+def of_the_fish(section, prefix):
+    """As `zebrafish/forage` has them. The bouts' own values are in zebrafish.md."""
+    for name, field in type(section).model_fields.items():
+        if name == "bouts":
+            yield from ((f"{prefix}bouts.KIND.{key}", inner) for key, inner in Bout.model_fields.items())
+        elif isinstance(field.default, Section):
+            yield from of_the_fish(field.default, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
 def assignments(settings):
     return " ".join(f"`{key}={syntax.show(value)}`" for key, value in settings.items())
 
@@ -61,6 +75,8 @@ def page():
             if key.startswith("algo.") and key not in general
         ]
         yield from table(title, own, kind.defaults)
+    yield from table("The zebrafish", of_the_fish(Facts(), "env."), {})
+    yield from table("A tethered fish's stimulus", Stimulus.model_fields.items(), {})
     yield "\n## Presets\n\n| Name | Sets |\n|---|---|"
     for name, preset in catalogue.presets().items():
         yield f"| `{name}` | {assignments(requests.algorithm_class(name).defaults | preset.settings)} |"

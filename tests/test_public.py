@@ -25,7 +25,7 @@ from shoal.api import requests
 from shoal.contracts.spaces import ArraySpec
 from shoal.settings import catalogue, schema
 
-PACKAGES = [shoal, shoal.algorithms, shoal.networks, shoal.ops, shoal.ops.trees, shoal.settings]
+PACKAGES = [shoal, shoal.algorithms, shoal.networks, shoal.ops, shoal.ops.trees, shoal.settings, shoal.zebrafish]
 PUBLIC = {f"{package.__name__}.{name}": getattr(package, name) for package in PACKAGES for name in package.__all__}
 CALLABLES = {
     name: value
@@ -109,6 +109,13 @@ def private_names(source):
 )
 def test_algorithms_and_examples_use_only_public_names(path):
     assert not private_names(path.read_text())
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(shoal.zebrafish.__file__).parent.glob("[a-z]*.py")), ids=lambda path: path.name
+)
+def test_the_zebrafish_uses_only_public_names_and_its_own_files(path):
+    assert not [name for name in private_names(path.read_text()) if not re.match(r"\.\w", name)]
 
 
 def test_a_private_name_would_be_noticed():

@@ -1,7 +1,8 @@
 """Train agents by gradient, by evolution or by both, and record what their networks did.
 
-The public names are those of `shoal`, `shoal.algorithms`, `shoal.networks`, `shoal.ops` and `shoal.settings`. Each
-package lists its own in `__init__.pyi`, and imports one when it is first used, so that `import shoal` is instant.
+The public names are those of `shoal`, `shoal.algorithms`, `shoal.networks`, `shoal.ops`, `shoal.settings` and
+`shoal.zebrafish`. Each package lists its own in `__init__.pyi`, and imports one when it is first used, so that
+`import shoal` is instant.
 """
 
 import lazy_loader

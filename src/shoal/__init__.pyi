@@ -2,6 +2,7 @@ from . import algorithms as algorithms
 from . import networks as networks
 from . import ops as ops
 from . import settings as settings
+from . import zebrafish as zebrafish
 from .algorithms.ppo import PPO as PPO
 from .analysis.activity.decoding import decode as decode
 from .analysis.activity.encoding import event_average as event_average

@@ -9,6 +9,9 @@ from shoal.envs import registry
 from shoal.settings import merging
 from shoal.support.errors import UsageError
 
+_SHIPPED = ("shoal.zebrafish:Retina", "shoal.zebrafish:mirrored")
+"""Parts of shoal that settings name as they would a user's."""
+
 
 def named_code(settings: dict[str, Any]) -> dict[str, str]:
     """The settings that would import code of their own choosing."""
@@ -19,7 +22,7 @@ def named_code(settings: dict[str, Any]) -> dict[str, str]:
 def require_trust(settings: dict[str, Any], origin: Path, trust: bool, vouched: Sequence[dict[str, Any]] = ()) -> None:
     """Refuses stored settings that would import code, unless the user trusts them all or has `vouched` for those."""
     own = [pair for each in vouched for pair in named_code(each).items()]
-    code = {key: reference for key, reference in named_code(settings).items() if (key, reference) not in own}
+    code = {key: name for key, name in named_code(settings).items() if (key, name) not in own and name not in _SHIPPED}
     if code and not trust and os.environ.get("SHOAL_TRUST") != "1":
         listed = ", ".join(f"{key}={reference}" for key, reference in code.items())
         raise UsageError(

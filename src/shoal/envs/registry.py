@@ -29,6 +29,7 @@ class Suite(NamedTuple):
 SUITES = {
     "lbf": Suite("jumanji", None, "2s-8x8-2p-2f-coop, 10x10-3p-3f, or any [2s-]GxG-Pp-Ff[-coop]"),
     "rware": Suite("jumanji", None, "tiny-2ag, small-4ag, or any tiny|small|medium|large-Nag[-easy|-hard]"),
+    "zebrafish": Suite("zebrafish", None, "hunt, forage, patchy, empty, tethered, shoal"),
     "jumanji": Suite("jumanji", None, "Snake-v1, Game2048-v1, Connector-v3, Cleaner-v0, ..."),
     "gymnax": Suite("gymnax", "gymnax", "CartPole-v1, Pendulum-v1, MemoryChain-bsuite, Breakout-MinAtar, ..."),
     "jaxmarl": Suite(
@@ -108,6 +109,8 @@ def _adapted(environment: Source, settings: dict[str, Any], conventions: int) ->
         rebuild = None
         if isinstance(environment, str) and is_suite_id(environment):
             suite, _, task = environment.partition("/")
+            if suite == "zebrafish" and time_limit:  # Its predator and its stimuli must fit in the episode.
+                options["time_limit"] = time_limit
             native = getattr(_adapter(SUITES[suite].adapter), f"make_{suite}")(task, options)
             team_reward = suite == "lbf" if team_reward is None else team_reward
         else:

@@ -1,0 +1,12 @@
+"""The zebrafish's tasks are shoal's own kind of environment, and so need only a name."""
+
+from typing import Any
+
+from shoal.support.errors import UsageError
+from shoal.zebrafish import tasks
+
+
+def make_zebrafish(task: str, options: dict[str, Any]) -> Any:
+    if "task" in options:
+        raise UsageError("The id names the task. Remove env.task.")
+    return tasks.make(task, **options)

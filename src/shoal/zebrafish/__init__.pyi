@@ -1,0 +1,2 @@
+from .mirror import mirrored as mirrored
+from .retina import Retina as Retina

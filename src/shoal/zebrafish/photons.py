@@ -1,0 +1,26 @@
+"""Photon noise."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+_FEW, _MOST_OF_FEW = 4.0, 16
+"""Below the first as a mean, a count exceeds the second less than once in 800,000."""
+
+
+def approximate_poisson(key: Array, mean: Array) -> Array:
+    """The shortcut for `jax.random.poisson`: its quantile at one uniform number, with no loop of rejections."""
+    return poisson_quantile(jax.random.uniform(key, mean.shape, minval=2**-24), mean)
+
+
+def poisson_quantile(level: Array, mean: Array) -> Array:
+    """For small means it adds up the probabilities. For others it is a Cornish-Fisher expansion."""
+    term = below = jnp.exp(-mean)
+    few = jnp.zeros_like(mean)
+    for count in range(1, _MOST_OF_FEW + 1):
+        few += level > below
+        term *= mean * (1 / count)
+        below += term
+    normal, deviation = 2**0.5 * jax.scipy.special.erfinv(2 * level - 1), jnp.sqrt(jnp.maximum(mean, _FEW))
+    many = mean + deviation * normal + (2 + normal**2) / 6 - normal * (2 + normal**2) / (72 * deviation)
+    return jnp.where(mean < _FEW, few, jnp.floor(jnp.maximum(many, 0)))
