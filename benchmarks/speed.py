@@ -108,6 +108,16 @@ def score():
             yield what, seconds, ours if reached["best"] >= goal else float("inf"), f">= {target}"
 
 
+def fish():
+    def speed(*settings):
+        core = min(os.sched_getaffinity(0))
+        return command("taskset", "-c", core, sys.executable, HERE / "fish.py", *settings).speed
+
+    quick = speed()
+    yield "zebrafish/forage under a random policy, on one core: steps/s, against its target", quick, 40_000, ">= 1"
+    yield "The same, against env.exact=true", quick, speed("exact"), ">= 1"
+
+
 def replay():
     runs = (
         train(f"sac gymnax/Pendulum-v1 steps=12000 eval.every=2000 algo.buffer_size={size} {QUICK}")
@@ -258,6 +268,7 @@ USUAL = (
     e,
     python,
     score,
+    fish,
     replay,
     evolution,
     recording,
