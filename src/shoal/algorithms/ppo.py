@@ -90,7 +90,7 @@ class PPOSettings(ActivitySettings, DecaySettings):
     scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
     transform: Code | None = None
-    """`file.py:name` of a JAX function `(batch, key) -> batch`, applied to each minibatch, which is a `PPOBatch`."""
+    """`file.py:name` of a JAX function `(batch, key) -> batch`, which changes a minibatch's `before` and `sample`."""
 
     def applies_to(self, algorithm: type) -> bool:
         return any(base.__module__ == __name__ for base in algorithm.__mro__)  # Others may borrow just the fields.

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from shoal.contracts.types import Tree
 from shoal.ops import parallel
-from shoal.support.errors import UsageError
+from shoal.support.errors import UsageError, located
 
 
 def augmented(batch: Tree, transform: Callable[[Tree, Array], Tree], key: Array) -> Tree:
@@ -29,7 +29,9 @@ def augmented(batch: Tree, transform: Callable[[Tree, Array], Tree], key: Array)
     try:
         return jax.tree.map(_same_form, batch, transform(batch, key))
     except Exception as error:
-        raise UsageError(f"algo.transform must return sequences like those it is given, but: {error!r:.600}") from error
+        raise UsageError(
+            f"algo.transform must return sequences like those it is given, but failed with {located(error)}"
+        ) from error
 
 
 def _same_form(old: Array, new: Array) -> Array:
