@@ -25,6 +25,7 @@ def test_a_fish_that_darts_through_the_predator_is_caught():
     assert play(env, scene(env, predator=(18, 0)), [action("burst")])[1].info["caught"][0, 0] == 1
 
 
+@pytest.mark.slow
 def test_attacks_begin_only_in_five_late_epochs_and_away_from_walls():
     env = blind(PLAIN, "forage")
 
@@ -42,3 +43,31 @@ def test_attacks_begin_only_in_five_late_epochs_and_away_from_walls():
     np.testing.assert_allclose(info["predator_distance"][:, 1:][begins], 18, 1e-5)
     assert np.nanmax(info["predator_position"][..., 1]) <= 125
     assert not repeats(lambda key: episode((0, 115.5), key), 20)[1]["attacks"].any()
+
+
+def test_a_fleeing_fish_is_caught_when_it_would_be_in_a_simulation_of_small_steps():
+    env, rng = blind(f"{PLAIN} {exactly('burst', 12.5)}", "forage"), np.random.default_rng(0)
+    headings, distances, times = (
+        rng.uniform(0, 360, 3000),
+        rng.uniform(6.7, 12, 3000),
+        np.linspace(0, 0.2, 401)[:, None],
+    )
+
+    def caught(heading, distance):
+        return play(env, scene(env, heading=heading, predator=(distance, 0)), [action("burst")])[1].info["caught"][0, 0]
+
+    fish = 12.5 * (1 - np.exp(-times / 0.056)) * np.exp(1j * np.radians(headings))
+    expected = (abs(distances - 9 * times - fish) <= 6.65).any(0)
+    assert 600 < expected.sum() < 1200 and (jax.jit(jax.vmap(caught))(headings, distances) != expected).mean() < 0.003
+
+
+def test_among_several_fish_it_attacks_a_living_one_and_appears_on_top_of_none():
+    env = blind(f"{PLAIN} fish.count=3 predator.earliest=0 predator.chance=1", "forage")
+    state = scene(env, [(0, 0), (50, 0), (70, 0)], [0, 0, 0])
+    state = state._replace(
+        fish=state.fish._replace(energy=jnp.array([-1.0, 1, 1])), attack=state.attack._replace(epochs=jnp.zeros(5))
+    )
+    states, steps = repeats(lambda key: play(env, state, [action("null", "null", "null")] * 8, key), 600)
+    begun = states.attack.active[:, 0]
+    assert 0.85 < begun.mean() < 0.95 and set(states.attack.victim[begun, 0]) == {1, 2}
+    assert steps.info["predator_distance"][begun, 0, 1:].min() > 6.65 and not steps.info["escapes"].any()

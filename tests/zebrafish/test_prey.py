@@ -33,6 +33,7 @@ def test_prey_within_ten_millimetres_jump_along_their_own_heading():
     assert (jumps.x[::2] > 0).mean() == pytest.approx(0.3, abs=0.025)
 
 
+@pytest.mark.slow
 def test_prey_stay_in_their_patches_and_within_the_walls():
     for env, centres, half in (
         (blind(task="patchy"), np.tile([[0, 60], [0, -60], [70, 0]], (10, 1)), 10),

@@ -1,7 +1,7 @@
 """A fish's shape, how a bout moves it, and what that costs."""
 
 import math
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,10 +44,14 @@ class Path(NamedTuple):
 
     start: Vector
     forward: Vector
-    strike: Vector
-    """Their motion while a capture is possible."""
-    motion: Vector
-    """Their motion in the whole step."""
+    glide: Vector
+    """How far they would go in the end, if no wall were in the way."""
+    room: Array
+    """The share of that which a wall allows."""
+
+    def moved(self, share: Any) -> Vector:
+        """Once that share of the glide is over."""
+        return self.glide * jnp.minimum(self.room, share)
 
 
 class Body(Section):
@@ -72,20 +76,19 @@ class Body(Section):
         position, zeros = arena.random_places(place_key, self.count), jnp.zeros(self.count)
         return Fish(position, heading, Vector(zeros, zeros), zeros + 1, jnp.full(self.count, bouts.NULL), zeros, zeros)
 
-    def glided(self, seconds: float) -> float:
+    def glided(self, seconds: Any) -> Any:
         """The share of a glide that is over by then."""
-        return 1 - math.exp(-seconds / self.glide_time)
+        return 1 - np.exp(-seconds / self.glide_time)
 
     def swim(self, fish: Fish, arena: Arena, seconds: float) -> tuple[Fish, Path]:
         """Carries out `fish.bout`: the turn at once, and then the glide, which a wall stops."""
         heading = wrapped(fish.heading + fish.turn)
         forward = unit(heading)
         glide = fish.coast + forward * fish.distance
-        room, share = arena.room(fish.position, glide, self.mouth_radius), self.glided(seconds)
-        strike, motion = (glide * jnp.minimum(room, part) for part in (self.glided(self.capture_time), share))
-        coast = (glide - motion) * (room >= share)
-        moved = fish._replace(position=fish.position + motion, heading=heading, coast=coast)
-        return moved, Path(fish.position, forward, strike, motion)
+        path = Path(fish.position, forward, glide, arena.room(fish.position, glide, self.mouth_radius))
+        share = self.glided(seconds)
+        coast = glide * ((1 - share) * (path.room >= share))
+        return fish._replace(position=fish.position + path.moved(share), heading=heading, coast=coast), path
 
     def touches_wall(self, fish: Fish, arena: Arena) -> Bool[Array, " fish"]:
         return arena.clearance(fish.position) <= self.mouth_radius + _TOUCHING
@@ -119,4 +122,5 @@ class Energy(Section):
     def after(self, energy: Array, cost: Array, meals: Array) -> Array:
         if self.clamped:
             return energy
-        return jnp.where(meals > 0, jnp.minimum(jnp.maximum(energy - cost, 0) + self.meal * meals, 1), energy - cost)
+        gain = self.meal * meals
+        return jnp.where(gain > 0, jnp.minimum(jnp.maximum(energy - cost, 0) + gain, 1), energy - cost)

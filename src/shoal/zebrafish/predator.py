@@ -1,6 +1,6 @@
 """A dark disc that appears beside a fish, and moves to where it was."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from shoal.settings import Fraction, NonNegative, Positive, Section, Whole
 from .arena import Arena
 from .body import Body, Fish, Path
 from .geometry import TINY, Vector, first_contact, unit
+
+_PIECES = np.linspace(0, 1, 7) ** 2
+"""A fish slows within a step and the predator does not, so their relative path is taken in straight pieces."""
 
 
 class Attack(NamedTuple):
@@ -81,24 +84,28 @@ class Predator(Section):
 
     def advance(self, attack: Attack, fish: Fish, path: Path, body: Body, seconds: float) -> tuple[Attack, Outcome]:
         """It vanishes once it touches any fish or reaches its target."""
-        ahead, stride = attack.target - attack.position, self.speed * seconds
-        motion = ahead * jnp.minimum(stride / jnp.maximum(ahead.length, TINY), 1)
-        reach = self.radius + body.head_radius
-        contact = first_contact(attack.position - path.start, motion - path.motion, reach)
-        caught = attack.active & contact.happens & fish.alive
-        ends = attack.active & (caught.any() | (ahead.length <= stride * 1.001))
-        escaped = ends & (jnp.arange(body.count) == attack.victim) & ~caught & fish.alive
-        return attack._replace(active=attack.active & ~ends, position=attack.position + motion), Outcome(
-            escaped, caught
-        )
+        ahead = attack.target - attack.position
 
-    def begin(self, attack: Attack, fish: Fish, arena: Arena, time: Array, key: Array) -> Attack:
-        """Perhaps an attack on a random fish, from a random direction that keeps the predator's centre inside."""
+        def place(time: Any) -> Vector:
+            return attack.position + ahead * jnp.minimum(self.speed * time / jnp.maximum(ahead.length, TINY), 1)
+
+        times = seconds * _PIECES[:, None]
+        offset = place(times) - path.start - path.moved(body.glided(times))
+        contact = first_contact(offset[:-1], offset[1:] - offset[:-1], self.radius + body.head_radius)
+        caught = attack.active & contact.happens.any(0) & fish.alive
+        arrives = attack.active & (ahead.length <= self.speed * seconds * 1.001)
+        escaped = arrives & (jnp.arange(body.count) == attack.victim) & ~caught & fish.alive
+        goes_on = attack.active & ~arrives & ~caught.any()
+        return attack._replace(active=goes_on, position=place(seconds)), Outcome(escaped, caught)
+
+    def begin(self, attack: Attack, fish: Fish, body: Body, arena: Arena, time: Array, key: Array) -> Attack:
+        """Perhaps an attack on a random living fish, from a random direction that keeps its centre inside."""
         coin, choice, direction = jax.random.uniform(key, (3,))
-        victim = (choice * len(fish.heading)).astype(int)
+        victim = (fish.alive.cumsum() > choice * fish.alive.sum()).argmax()
         target, offset = fish.position[victim], unit(2 * np.pi * direction) * self.distance
         position = target.map(lambda at, by: jnp.where(abs(at + by) > arena.half, at - by, at + by), offset)
         in_epoch = ((attack.epochs <= time) & (time < attack.epochs + self.epoch_length)).any()
         exposed = fish.alive[victim] & (arena.clearance(target) > self.wall_refuge)
-        begins = ~attack.active & in_epoch & exposed & (coin < self.chance)
+        occupied = (fish.alive & ((fish.position - position).length <= self.radius + body.head_radius)).any()
+        begins = ~attack.active & in_epoch & exposed & ~occupied & (coin < self.chance)
         return trees.select(begins, Attack(begins, position, target, victim, attack.epochs), attack)

@@ -93,7 +93,8 @@ class Prey(Section):
 
         striking = present & bouts.is_capture_swim(fish.bout)[:, None]
         eaten = self._captures(offset, travel(body.capture_time), path, body, striking)
-        touch = first_contact(offset, travel(seconds) - path.motion[:, None], body.head_radius + self.radius)
+        relative = travel(seconds) - path.moved(body.glided(seconds))[:, None]
+        touch = first_contact(offset, relative, body.head_radius + self.radius)
         touched = touch.happens & present
         pushed = (touch.offset * (touched * self.knock / jnp.maximum(touch.offset.length, TINY))).map(sum)
         position = swarm.position + travel(seconds) + pushed + forward * (self.jump * (touched.any(0) & ~startled))
@@ -114,7 +115,8 @@ class Prey(Section):
 
     def _captures(self, offset: Vector, travel: Vector, path: Path, body: Body, striking: Array) -> Array:
         """Of several fish that would take one prey, the first to reach it does."""
-        contact = first_contact(offset, travel - path.strike[:, None], body.mouth_radius + self.radius)
+        relative = travel - path.moved(body.glided(body.capture_time))[:, None]
+        contact = first_contact(offset, relative, body.mouth_radius + self.radius)
         least = math.cos(math.radians(body.capture_angle)) * contact.offset.length
         caught = striking & contact.happens & (contact.offset.dot(path.forward[:, None]) >= least)
         if body.count == 1:

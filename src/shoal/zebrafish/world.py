@@ -58,7 +58,7 @@ class World:
         cost = facts.energy.cost(fish)
         fish = fish._replace(energy=facts.energy.after(fish.energy, cost, latest.captured))
         if facts.predator.epochs:
-            attack = facts.predator.begin(attack, fish, arena, time * seconds, predator_key)
+            attack = facts.predator.begin(attack, fish, body, arena, time * seconds, predator_key)
         reward = (
             facts.rewards.capture * latest.captured
             + facts.rewards.escape * escaped
