@@ -53,9 +53,9 @@ def test_a_wall_stops_the_fish_and_costs_two_for_each_step_that_it_is_touched():
 
 
 def test_energy_pays_for_distance_turn_and_time_and_five_times_as_much_in_a_capture_swim():
-    env = blind(f"{exactly('routine_turn', 3, 40)} {exactly('long_capture', 4, 10)} prey.count=0")
+    env = blind(f"{exactly('routine_turn', 3, 40)} {exactly('long_capture', 4)} prey.count=0")
     _, steps = play(env, scene(env), action("null", "routine_turn_right", "long_capture")[:, None])
-    costs = np.array([2e-5, 6.9e-4 + 6.981e-5 + 2e-5, 5 * (9.2e-4 + 1.745e-5 + 2e-5)])
+    costs = np.array([2e-5, 6.9e-4 + 6.981e-5 + 2e-5, 5 * (9.2e-4 + 2e-5)])
     np.testing.assert_allclose(steps.reward[:, 0], -10 * costs, rtol=1e-3)
     np.testing.assert_allclose(steps.info["energy"][:, 0], 1 - costs.cumsum(), atol=1e-6)
     np.testing.assert_array_equal(

@@ -1,8 +1,11 @@
 """The walls, the light and the salt."""
 
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
+from pydantic import Field
 
 from shoal import UsageError
 from shoal.settings import Fraction, NonNegative, Positive, Section
@@ -19,9 +22,9 @@ class Arena(Section):
     """The share of the arena that the dark strip covers, from the wall of lowest x."""
     dark_light: Fraction = 0.1
     """The light in that strip, where the rest has 1."""
-    dark_edge: Positive = 2.0
+    dark_edge: Annotated[Positive, Field(ge=0.01)] = 2.0
     """The width of its linear edge, in mm."""
-    attenuation: Positive = 10.0
+    attenuation: Annotated[Positive, Field(le=1000)] = 10.0
     """Light falls by a factor of e over this distance, in mm."""
     sight: Positive = 69.0
     """Nothing farther is seen, in mm."""
@@ -75,7 +78,8 @@ class Arena(Section):
     def lit_length(self, origin: Vector, ray: Vector) -> Array:
         """The integral of light times attenuation along a unit `ray`, up to the wall or the limit of sight.
 
-        By parts, it is a term for each end, and one for the stretch that crosses the strip's edge.
+        By parts, it is a term for each end, and one for the stretch that crosses the strip's edge. They nearly
+        cancel, which is why the edge's width and the attenuation are bounded.
         """
         scale, length = self.attenuation, jnp.minimum(self.room(origin, ray), self.sight)
         ends = self.light(origin.x) - self.light(origin.x + length * ray.x) * jnp.exp(-length / scale)

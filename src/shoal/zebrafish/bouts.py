@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int
 from pydantic import Field
 
+from shoal import UsageError
 from shoal.settings import NonNegative, Section
 
 
@@ -44,6 +45,11 @@ class Bouts(Section):
     short_latency_c_start: Bout = _bout(12.53, 3.55, 63.8, 26.3, 0.36)
     spot_avoidance_turn: Bout = _bout(4.86, 1.37, 93.9, 14.7, 0.20)
     o_bend: Bout = _bout(8.54, 2.42, 134.1, 17.1, 0.04)
+
+    def check(self) -> None:
+        for kind in _KINDS[:_FIRST_TURN]:
+            if getattr(self, kind).turn or getattr(self, kind).correlation:
+                raise UsageError(f"env.bouts.{kind} has no side, so its turn and its correlation must be 0.")
 
     def draw(self, action: Int[Array, " fish"], key: Array) -> tuple[Array, Array]:
         """Each fish's distance, which is never negative, and its turn to the left in radians."""

@@ -6,7 +6,6 @@ view of a scene is the right eye's view of its mirror image.
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Annotated, NamedTuple
 
 import jax.numpy as jnp
@@ -77,7 +76,7 @@ class Eyes(Section):
     noise: bool = True
     """Draw Poisson counts. If false, each count is its mean, rounded down."""
     interpolate: bool = False
-    """Give every channel at common angles, half the fine spacing apart, as Simfish does. It adds no information."""
+    """Interpolate every channel over the UV receptors' span, at half the fine spacing, as Simfish does."""
     uv: bool = True
     """If false, the UV channel is blank."""
     red: bool = True
@@ -92,7 +91,7 @@ class Eyes(Section):
                 f"{self.uv_angles[0]:g} to {self.red_angles[-1]:g} degrees. Keep that within -180 to 180."
             )
 
-    @cached_property
+    @property
     def uv_angles(self) -> np.ndarray:
         """Of the receptors, in degrees."""
         places = [0.0]

@@ -22,7 +22,7 @@ class Rewards(Section):
     capture: Number = 3.0
     """For each prey eaten."""
     escape: Number = 2.0
-    """For an attack that ends without touching its victim."""
+    """For the victim of an attack that reaches its target without touching it."""
     caught: Number = -2.0
     """For being touched by the predator. The episode goes on."""
     wall: Number = -2.0
@@ -70,6 +70,7 @@ class Facts(Section):
     def check(self) -> None:
         """Refuses values that are each possible, but together make no world."""
         self.arena.check()
+        self.bouts.check()
         self.eyes.check()
         self.prey.check(self.arena)
         self.predator.check(self.arena, self.fish, self.duration)

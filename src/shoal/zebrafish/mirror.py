@@ -1,4 +1,4 @@
-"""Training on mirrored episodes. The world is symmetric, so each is as real as its original."""
+"""Training on mirrored episodes. Left and right are alike to a fish, so each is as real as its original."""
 
 from typing import Any
 

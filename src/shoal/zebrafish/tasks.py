@@ -7,7 +7,7 @@ from shoal import UsageError
 from shoal.settings import checked
 
 from .facts import Facts
-from .tethered import Tethered, TetheredFacts
+from .tethered import Tethered, TetheredFacts, refuse_unused
 from .world import World
 
 _SAFE = {"predator": {"epochs": 0}, "arena": {"salt": False}}
@@ -22,7 +22,7 @@ TASKS: dict[str, dict[str, Any]] = {
     "forage": {},
     "patchy": {"prey": {"count": 30, "patches": [[0, 60], [0, -60], [70, 0]]}, "shortcuts": {"nearest_prey": 10}},
     "empty": _BARE,
-    "tethered": _BARE | {"time_limit": 300},
+    "tethered": _BARE | {"time_limit": 300, "shortcuts": {"nearest_prey": None}},
     "shoal": _SAFE | {"fish": {"count": 4}},
 }
 
@@ -33,7 +33,10 @@ def make(task: str = "forage", **settings: Any) -> World:
         raise UsageError(f"There is no zebrafish task '{task}'. Choose from: {', '.join(TASKS)}.")
     kind = TetheredFacts if task == "tethered" else Facts
     facts = checked(kind, _overlaid(_overlaid(kind().model_dump(), TASKS[task]), settings), "env.")
-    return Tethered(facts) if isinstance(facts, TetheredFacts) else World(facts)
+    if isinstance(facts, TetheredFacts):
+        refuse_unused(settings)
+        return Tethered(facts)
+    return World(facts)
 
 
 def _overlaid(base: Any, changes: Any) -> Any:

@@ -1,5 +1,6 @@
 """An assay: a paralysed fish at the arena's centre, which is shown scripted dots and looms."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -19,6 +20,20 @@ from .state import State
 from .world import World
 
 MOST_SHOWINGS = 1000
+_ONLY_USES = {
+    "bouts": (),
+    "energy": (),
+    "rewards": (),
+    "fish": ("head_radius", "tail"),
+    "prey": ("radius",),
+    "predator": ("radius", "speed", "visible"),
+}
+
+
+def refuse_unused(settings: Mapping[str, Any]) -> None:
+    for group, used in _ONLY_USES.items():
+        for name in settings.get(group, {}).keys() - used:
+            raise UsageError(f"env.{group}.{name} has no effect on a tethered fish, alone with env.stimuli. Remove it.")
 
 
 def _as_pair(value: Any) -> Any:
@@ -81,11 +96,6 @@ class TetheredFacts(Facts):
 
     def check(self) -> None:
         super().check()
-        if self.fish.count > 1 or self.prey.count or self.predator.epochs:
-            raise UsageError(
-                "A tethered fish is alone with env.stimuli. Leave env.fish.count, env.prey.count and "
-                "env.predator.epochs as they were."
-            )
         if not 0 < sum(each.repeat for each in self.stimuli) <= MOST_SHOWINGS:
             raise UsageError(f"env.stimuli must show from 1 to {MOST_SHOWINGS:,} stimuli, counting repeats.")
         for showing in self.showings():
