@@ -7,6 +7,9 @@ from jaxtyping import Array
 
 _BYTE = 255
 _TYPICAL_COUNT = 10.0
+_SURROUNDS = 3
+"""So wide that a prey hardly raises its own, and yet they follow a wall or the dark."""
+_SPOT_GAIN = 1.5
 
 
 class Retina(nn.Module):
@@ -18,7 +21,8 @@ class Retina(nn.Module):
 
     Args:
         features: Units for each eye. `--layers encoder.ganglion` records their input, with axes `eye unit`.
-        sectors: How many overlapping sectors each channel is pooled into.
+        sectors: How many overlapping sectors each channel's brightness is pooled into. Spots are summed in twice as
+            many, so that what is learnt of one receptor carries over to its neighbours.
         threshold: A receptor reports only what exceeds this many deviations.
         parent: Set by Flax.
         name: Likewise.
@@ -32,17 +36,24 @@ class Retina(nn.Module):
 
     features: int = 32
     sectors: int = 7
-    threshold: float = 1.0
+    threshold: float = 1.75
 
     @nn.compact
     def __call__(self, observation: dict[str, Array]) -> Array:
         uv, red = _BYTE * observation["uv"], _BYTE * observation["red"]
-        spread = _sectors(self.sectors, uv.shape[-1])
-        pool = spread.T / np.maximum(spread.sum(1), 1e-6)
-        surround = (uv @ pool) @ spread
-        spots = nn.relu((uv - surround) / jnp.sqrt(nn.relu(surround) + 1) - self.threshold)
+        receptors = uv.shape[-1]
+        surround = uv @ _pooling(_SURROUNDS, receptors) @ _sectors(_SURROUNDS, receptors)
+        spots = _SPOT_GAIN * nn.relu((uv - surround) / jnp.sqrt(nn.relu(surround) + 1) - self.threshold)
+        pool = _pooling(self.sectors, receptors)
         brightness = jnp.concatenate([uv @ pool, (red @ pool).reshape(len(red), -1)], -1)
-        filtered = jnp.concatenate([spots, jnp.sqrt(nn.relu(brightness) / _TYPICAL_COUNT) - 1], -1)
+        filtered = jnp.concatenate(
+            [
+                spots,
+                spots @ _sectors(2 * self.sectors, receptors).T,
+                jnp.sqrt(nn.relu(brightness) / _TYPICAL_COUNT) - 1,
+            ],
+            -1,
+        )
         ganglion = nn.Dense(self.features, kernel_init=nn.initializers.orthogonal(2**0.5), name="ganglion")
         return jnp.concatenate(
             [nn.relu(ganglion(filtered)).ravel(), jnp.tanh(observation["body"]), observation["bout"]]
@@ -52,3 +63,9 @@ class Retina(nn.Module):
 def _sectors(count: int, receptors: int) -> np.ndarray:
     """Triangular weights with axes `sector receptor`, which sum to 1 at each receptor."""
     return np.maximum(1 - abs(np.linspace(0, count - 1, receptors) - np.arange(count)[:, None]), 0)
+
+
+def _pooling(count: int, receptors: int) -> np.ndarray:
+    """Weights with axes `receptor sector`, which give each sector's mean."""
+    weights = _sectors(count, receptors).T
+    return weights / np.maximum(weights.sum(0), 1e-6)
