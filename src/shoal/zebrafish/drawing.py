@@ -17,30 +17,37 @@ _PANEL, _GAP, _TITLE, _STRIP = 300, 10, 22, 16
 """In pixels: the side of a view, the space around it, and the heights of a line of text and of one channel."""
 _SMOOTHING = 3
 """Views are drawn this many times as large, and then shrunk."""
-_CLOSE_UP = 30.0
+_CLOSE_UP = 24.0
 """Its width, in mm."""
 _TRAIL = 50
 """In steps."""
 _SPEED = 2
 """Times as fast as life."""
 _PAGE, _TEXT, _WALL, _WATER = (18, 20, 26), (220, 224, 232), (0, 0, 0), np.array([44, 74, 104])
-_FISH, _EATING, _PREY, _PATH, _PREDATOR = (
-    (250, 214, 140),
-    (120, 255, 140),
-    (226, 190, 255),
-    (130, 160, 185),
-    (150, 24, 34),
-)
+_FISH, _EATING, _PATH = (250, 214, 140), (120, 255, 140), (130, 160, 185)
+_PREY, _PREDATOR, _FLOOR = (226, 190, 255), (150, 24, 34), (255, 80, 70)
 
 
 def animate(states: Sequence[State], observe: Callable[[State], Any], facts: Facts, path: Path) -> None:
     seen, states, font = [observe(state) for state in states], jax.device_get(states), ImageFont.load_default(13)
     trail = np.array([_points(state.fish.position) for state in states])
-    first, *rest = (
-        _frame(state, trail[max(0, time - _TRAIL) : time + 1], jax.device_get(seen[time]), facts, font).quantize(64)
+    frames = (
+        _frame(state, trail[max(0, time - _TRAIL) : time + 1], jax.device_get(seen[time]), facts, font)
         for time, state in enumerate(states)
     )
+    palette = _palette()
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 * facts.step_seconds / _SPEED, loop=0)
+
+
+def _palette() -> Image.Image:
+    """Each colour, blended into what it is drawn on. One palette for all frames keeps the file small."""
+    blends = [(_WATER, colour, 4) for colour in (_FISH, _EATING, _PREY, _PATH, _PREDATOR)]
+    blends += [(_PAGE, _TEXT, 4), (_WALL, _WATER, 8), (_WALL, _PREY, 8), (_WALL, _FLOOR, 6)]
+    colours = np.concatenate([np.linspace(start, end, count) for start, end, count in blends])
+    image = Image.new("P", (1, 1))
+    image.putpalette(colours.astype(np.uint8).tobytes())
+    return image
 
 
 def _points(vector: Vector) -> np.ndarray:
@@ -78,7 +85,7 @@ def _retina(uv: np.ndarray, red: np.ndarray, facts: Facts, flipped: bool) -> Ima
 
     floor = [facts.sediment.brightness * np.exp(-ring / facts.arena.attenuation) for ring in eyes.rings]
     rows = [row(uv, eyes.uv_angles, 2.6 * eyes.background * facts.arena.attenuation, _PREY)]
-    rows += [row(counts, eyes.red_angles, most, (255, 80, 70)) for counts, most in zip(red, floor, strict=True)]
+    rows += [row(counts, eyes.red_angles, most, _FLOOR) for counts, most in zip(red, floor, strict=True)]
     return Image.fromarray(np.repeat(rows, _STRIP, 0).astype(np.uint8))
 
 
