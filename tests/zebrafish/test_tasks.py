@@ -11,7 +11,8 @@ from tank import action, play, repeats, world
 
 import shoal
 from shoal import cli
-from shoal.settings import syntax
+from shoal.api import requests
+from shoal.settings import schedules, schema, syntax
 from shoal.zebrafish import tasks
 
 DOT = "start: 1, duration: 1, angle: 0, distance: 3"
@@ -31,6 +32,8 @@ DOT = "start: 1, duration: 1, angle: 0, distance: 3"
         ("hunt", {"prey.count": True}, "should be a number"),
         ("hunt", {"rewards.wall": float("nan")}, "finite"),
         ("hunt", {"bouts.burst.correlation": 2}, "env.bouts.burst.correlation"),
+        ("hunt", {"bouts.burst.turn": 20}, "has no side"),
+        ("hunt", {"arena.attenuation": 1e6}, "equal to 1000"),
         ("hunt", {"step_seconds": 0.05}, "longer than a step"),
         ("hunt", {"eyes.field": 1}, "only one receptor"),
         ("hunt", {"eyes.vergence": -90}, "within -180 to 180"),
@@ -50,6 +53,7 @@ DOT = "start: 1, duration: 1, angle: 0, distance: 3"
         ("tethered", "[{start: 1, duration: 1, angle: [9, 1], distance: 3}]", r"\[lowest,highest\]"),
         ("tethered", "[{start: 1, duration: 1, angle: 0, distance: 70}]", "out of sight"),
         ("tethered", {"fish.count": 2}, "alone"),
+        ("tethered", {"rewards.wall": 0}, "env.rewards.wall has no effect"),
     ],
 )
 def test_settings_that_make_no_world_are_refused_with_the_cause(task, settings, message):
@@ -65,6 +69,23 @@ def test_every_task_has_the_same_spaces_and_only_those_with_a_predator_log_escap
     assert [task for task, env in envs.items() if "escapes" in env.spec.metrics] == ["forage", "patchy"]
     assert [env.spec.num_agents for env in envs.values()] == [1, 1, 1, 1, 1, 4]
     assert set(envs["hunt"].shapes[1].info) == {name[5:] for name in envs["hunt"].inner.axis_names if "info." in name}
+
+
+@pytest.mark.parametrize("algorithm", ["rec_ppo", "r2d2", "es"])
+@pytest.mark.parametrize("task", tasks.TASKS)
+def test_a_shipped_curriculum_makes_worlds_and_ends_in_the_task_itself(algorithm, task):
+    config = requests.request({"algorithm": algorithm, "environment": f"zebrafish/{task}"}).config
+    stages = [schema.with_env(config, values).env for values in schedules.stages(config.schedule).values()]
+    worlds = [tasks.make(task, **each.model_dump(exclude={"time_limit", "team_reward"})) for each in stages]
+    assert not worlds or worlds[0].facts != worlds[-1].facts == tasks.make(task).facts
+    assert config.net.encoder == "shoal.zebrafish:Retina" and not config.algo.normalise_observations
+
+
+def test_a_tethered_fish_sees_every_dot_that_is_shown_at_once():
+    dots = [{"start": 0, "duration": 1, "angle": angle, "distance": 3} for angle in range(-110, 111, 20)]
+    shipped, exact = (tasks.make("tethered", stimuli=dots, exact=flag) for flag in (False, True))
+    uv = [repeats(lambda key, env=env: env.senses.mean_photons(env.reset(key)[0])[0], 1) for env in (shipped, exact)]
+    np.testing.assert_array_equal(*uv)
 
 
 def test_a_tethered_fish_is_shown_its_script_whatever_it_does():
@@ -86,6 +107,7 @@ def test_a_tethered_fish_is_shown_its_script_whatever_it_does():
     np.testing.assert_array_equal((red[:, 0, 1] == 0).sum(-1) > 5, ~np.isnan(info["predator_angle"]))
 
 
+@pytest.mark.slow
 def test_blank_channels_are_zero_and_the_others_are_unchanged():
     whole, no_uv, no_red = (
         jax.jit(world(settings).reset)(jax.random.PRNGKey(3))[1].observation

@@ -77,3 +77,40 @@
     net: {hidden: [64, 64]}
     selfplay: {pool: 0}
     eval: {greedy: false}
+- algorithms: ["*ppo", r2d2, es, openes, ars, sep_cma_es]
+  environments: ["zebrafish/*"]
+  settings:
+    net: {encoder: "shoal.zebrafish:Retina", activation: relu}
+    algo: {normalise_observations: false}
+- algorithms: ["*ppo"]
+  environments: ["zebrafish/*"]
+  settings:
+    steps: 6_000_000
+    num_envs: 128
+    algo: {rollout_length: 32, epochs: 2, lr: 2e-3, lr_decay: true, gamma: 0.97, gae_lambda: 0.85, entropy: 0.015}
+- algorithms: [r2d2]
+  environments: ["zebrafish/*"]
+  settings:
+    steps: 3_000_000
+    num_envs: 64
+    algo: {burn_in: 4, trace: 12, n_step: 3, gamma: 0.95, updates_per_step: 0.004, buffer_size: 200_000, warmup_steps: 20_000}
+# A nursery comes first: small, thick with prey and forgiving. Without it the fish learns to lie still.
+- algorithms: ["*ppo", r2d2]
+  environments: [zebrafish/hunt, zebrafish/forage, zebrafish/patchy, zebrafish/shoal]
+  settings:
+    schedule:
+      env.arena.size: [[0, 120], [2_000_000, 250]]
+      env.prey.respawn: [[0, true], [2_000_000, false]]
+      env.rewards.wall: [[0, -0.5], [2_000_000, -2]]
+      env.rewards.energy: [[0, -5], [2_000_000, -10]]
+- algorithms: ["*ppo", r2d2]
+  environments: [zebrafish/forage, zebrafish/patchy]
+  settings:
+    schedule:
+      env.predator.epochs: [[0, 20], [2_000_000, 5]]
+- algorithms: ["*ppo", r2d2]
+  environments: [zebrafish/patchy]
+  settings:
+    schedule:
+      env.prey.count: [[0, 120], [2_000_000, 30]]
+      env.prey.patches: [[0, []], [2_000_000, [[0, 60], [0, -60], [70, 0]]]]
