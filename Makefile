@@ -3,10 +3,13 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo install test test-slow lint kills census docs reference bench scores games
+.PHONY: demo fish install test test-slow lint kills census docs reference bench scores games
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
+
+fish: .venv/.core ## Raise a zebrafish, and study its brain in runs/fish/study.html
+	$(BIN)/python examples/fish_study.py runs/fish
 
 install: .venv/.all ## Install shoal with every extra
 
