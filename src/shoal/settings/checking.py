@@ -1,6 +1,7 @@
 """Checks values against a declared section of settings, and words the first error."""
 
 from collections.abc import Mapping
+from itertools import dropwhile
 from typing import Any, TypeVar, get_args
 
 import pydantic
@@ -34,7 +35,8 @@ def checked(section: type[AnySection], values: Mapping[str, Any], prefix: str = 
     except pydantic.ValidationError as errors:
         error = errors.errors()[0]
     names = [part for part in error["loc"] if isinstance(part, str)]
-    key = prefix + ".".join(names)
+    path = list(dropwhile(lambda part: isinstance(part, int), reversed(error["loc"])))[::-1]
+    key = prefix + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
     if error["type"] == "extra_forbidden":
         group = key.removesuffix(names[-1])
         raise unknown("setting", key, [group + name for name in _inner(section, names[:-1]).model_fields])
@@ -43,7 +45,10 @@ def checked(section: type[AnySection], values: Mapping[str, Any], prefix: str = 
     if error["type"] == "model_type":
         raise UsageError(f"'{key}' is a group of settings, not one. Write {key}.NAME=VALUE, or {{NAME: VALUE}}.")
     problem = (
-        error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("valid tuple", "list, like [64,64]")
+        error["msg"]
+        .removeprefix("Value error, ")
+        .removeprefix("Input ")
+        .replace("valid tuple", "list in square brackets")
     )
     if error["type"] in ("missing", "too_short", "too_long"):
         problem = "has too many entries" if error["type"] == "too_long" else "has too few entries"

@@ -153,7 +153,7 @@ def _place(component: str, labels: list[str]) -> int:
     if component.isdecimal():
         return int(component)
     if component not in labels:
-        raise unknown("component", component, labels, "Give its place from 0, or its label.")
+        raise unknown("component", component, labels, "Give its place from 0, or its label if that is text.")
     return labels.index(component)
 
 
