@@ -21,6 +21,7 @@ from shoal.settings import completing, rosters, syntax
 from shoal.storage import ragged
 from shoal.storage.run import RunFolder
 from shoal.support import imports
+from shoal.support.console import say
 from shoal.support.errors import UsageError
 from shoal.teams import building
 from shoal.training import cache, compiling, keys
@@ -60,6 +61,7 @@ class Trial:
             if "env.time_limit" not in RunFolder(run).description["given"]:
                 saved.pop("env.time_limit", None)  # It was the environment's own, which other `env.*` may change.
         else:
+            _point_out_dropped(saved, RunFolder(run).description["given"], changes)
             saved = syntax.without(saved, "env", "workers") | {"environment": name_of(env)}
         changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}
         self.request = requests.request(saved | changes, tune=False)
@@ -106,6 +108,12 @@ class Trial:
 
     def close(self) -> None:
         self._open.close()
+
+
+def _point_out_dropped(saved: dict[str, Any], given: list[str], changes: dict[str, Any]) -> None:
+    """Such a setting may have shaped what the policy saw."""
+    if dropped := [key for key in saved if key.startswith("env.") and key in given and key not in changes]:
+        say(f"Note: another environment does not get the run's {', '.join(dropped)}. Give again any that should hold.")
 
 
 def evaluate(
