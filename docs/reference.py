@@ -44,7 +44,8 @@ def table(title, fields, defaults):
     yield f"\n## {title}\n\n| Key | Default | Range | Meaning |\n|---|---|---|---|"
     for key, field in fields:
         default = "" if field.is_required() else f"`{syntax.show(syntax.plain(defaults.get(key, field.default)))}`"
-        bounds = ", ".join(allowed(field.annotation, field.metadata))
+        rules = allowed(field.annotation, field.metadata)
+        bounds = ", ".join(rule for rule in rules if rule != "> 0" or not any(each[0] == "≥" for each in rules))
         yield f"| `{key}` | {default} | {bounds} | {' '.join(field.description.split())} |"
 
 

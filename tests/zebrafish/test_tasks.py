@@ -28,7 +28,10 @@ DOT = "start: 1, duration: 1, angle: 0, distance: 3"
         ("hunt", {"arena.margin": 0}, "could start in a wall"),
         ("hunt", {"arena": 3}, "'env.arena' is a group of settings"),
         ("hunt", {"prey.cuont": 3}, "Did you mean 'env.prey.count'"),
-        ("hunt", {"stimuli": []}, "Unknown setting 'env.stimuli'"),
+        ("hunt", {"stimuli": []}, "Only zebrafish/tethered"),
+        ("hunt", {"predator.visible": False}, "turns env.predator.epochs off"),
+        ("hunt", {"rewards.salt": -1}, "turns env.arena.salt off"),
+        ("hunt", {"eyes.rings": [6, 6]}, "same radius twice"),
         ("hunt", {"prey.count": True}, "should be a number"),
         ("hunt", {"rewards.wall": float("nan")}, "finite"),
         ("hunt", {"bouts.burst.correlation": 2}, "env.bouts.burst.correlation"),
@@ -44,12 +47,14 @@ DOT = "start: 1, duration: 1, angle: 0, distance: 3"
         ("forage", {"predator.distance": 6}, "already touches"),
         ("forage", {"arena.size": 30}, "no room for an attack"),
         ("tethered", {"time_limit": 100}, "the episode ends at 20 s.* to 290 steps"),
-        ("tethered", f"[{{{DOT.replace('start: 1', 'start: 61')}}}]", "starts at 61 s is shown until 62 s"),
+        ("tethered", f"[{{{DOT.replace('start: 1', 'start: 61')}}}]", "at 61 s is shown until 62 s"),
         ("tethered", f"[{{{DOT}, repeat: 1e9}}]", "from 1 to 1,000"),
-        ("tethered", f"[{{{DOT}, kind: loom, repeat: 2, every: 0.4}}]", "Two looms overlap at 1.4 s"),
-        ("tethered", f"[{{{DOT}, speed: 3}}]", "Did you mean 'env.stimuli.sweep'"),
-        ("tethered", "[{start: 1}]", "env.stimuli.duration is missing"),
-        ("tethered", "[{start: 1.01, duration: 0.1, angle: 0, distance: 3}]", "between two steps"),
+        ("tethered", f"[{{{DOT}0, kind: loom, repeat: 2, every: 0.4}}]", "Two looms overlap at 1.4 s"),
+        ("tethered", f"[{{{DOT}, speed: 3}}]", r"Did you mean 'env.stimuli\[0\].sweep'"),
+        ("tethered", "[{start: 1}]", r"env.stimuli\[0\].duration is missing"),
+        ("tethered", f"[{{{DOT}, every: 5}}]", "is shown once"),
+        ("tethered", f"[{{{DOT}, kind: loom}}]", "already touches"),
+        ("tethered", f"[{{{DOT}3, kind: loom}}]", "is never seen"),
         ("tethered", "[{start: 1, duration: 1, angle: [9, 1], distance: 3}]", r"\[lowest,highest\]"),
         ("tethered", "[{start: 1, duration: 1, angle: 0, distance: 70}]", "out of sight"),
         ("tethered", {"fish.count": 2}, "alone"),
@@ -79,6 +84,12 @@ def test_a_shipped_curriculum_makes_worlds_and_ends_in_the_task_itself(algorithm
     worlds = [tasks.make(task, **each.model_dump(exclude={"time_limit", "team_reward"})) for each in stages]
     assert not worlds or worlds[0].facts != worlds[-1].facts == tasks.make(task).facts
     assert config.net.encoder == "shoal.zebrafish:Retina" and not config.algo.normalise_observations
+
+
+def test_each_showing_of_a_stimulus_lasts_as_many_steps():
+    dot = {"start": 20, "duration": 0.3, "repeat": 4, "every": 0.7, "angle": 0, "distance": 3}
+    showings = tasks.make("tethered", stimuli=[dot]).facts.showings()
+    assert [(first, end) for _, first, end in showings] == [(100, 102), (104, 106), (107, 109), (111, 113)]
 
 
 def test_a_tethered_fish_sees_every_dot_that_is_shown_at_once():
@@ -138,7 +149,9 @@ MIRRORED = "num_envs=4 net.core_size=8 algo.transform=shoal.zebrafish:mirrored"
         ("r2d2", "empty", f"{MIRRORED} algo.warmup_steps=96 algo.buffer_size=1000 algo.batch_size=4"),
     ],
 )
-def test_a_fish_trains_resumes_records_and_is_drawn_without_trust(algorithm, task, settings, tmp_path, monkeypatch):
+def test_a_fish_trains_resumes_records_and_is_drawn_without_trust(
+    algorithm, task, settings, tmp_path, monkeypatch, capfd
+):
     monkeypatch.delenv("SHOAL_TRUST")
     settings = f"tuned=false {SMALL} {settings} eval.every=96"
     whole = train(algorithm, f"zebrafish/{task}", f"{settings} steps=192", tmp_path / "whole").path
@@ -155,5 +168,8 @@ def test_a_fish_trains_resumes_records_and_is_drawn_without_trust(algorithm, tas
         assert data["observation.uv"].sel(eye="left").uv_degrees[0] == -30
         np.testing.assert_array_equal(data["info.bout"][:, 1:], data["action"][:, :-1])
     assert xarray.open_dataset(played)["layer.encoder.ganglion"].shape[-2:] == (2, 32)
+    if task == "empty":
+        shoal.evaluate(run, {"env.time_limit": 12}, env="zebrafish/empty")
+        assert "does not get the run's env.prey.count." in capfd.readouterr().err
     assert not cli.main(["render", str(run), "--out", str(tmp_path / "a.gif")])
     assert Image.open(tmp_path / "a.gif").n_frames == 13

@@ -83,6 +83,8 @@ class Eyes(Section):
     """If false, the red channels are blank."""
 
     def check(self) -> None:
+        if len(set(self.rings)) < len(self.rings):
+            raise UsageError("env.eyes.rings has the same radius twice. Give each once.")
         if len(self.uv_angles) < 2:
             raise UsageError(f"env.eyes.field={self.field:g} holds only one receptor. Widen it, or lower the spacings.")
         if self.uv_angles[0] < -180 or self.red_angles[-1] > 180:

@@ -26,7 +26,7 @@ class Senses:
         uv, red = (eyes.given_at(angles).round(2) for angles in (eyes.uv_angles, eyes.red_angles))
         return {
             "observation.uv": {"eye": ["left", "right"], "uv_degrees": uv},
-            "observation.red": {"eye": ["left", "right"], "ring": range(len(eyes.rings)), "red_degrees": red},
+            "observation.red": {"eye": ["left", "right"], "ring": eyes.rings, "red_degrees": red},
             "observation.body": {"sense": BODY},
             "observation.bout": {"bout": bouts.NAMES},
         }

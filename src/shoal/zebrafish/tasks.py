@@ -7,7 +7,8 @@ from shoal import UsageError
 from shoal.settings import checked
 
 from .facts import Facts
-from .tethered import Tethered, TetheredFacts, refuse_unused
+from .tethered import Tethered, TetheredFacts
+from .unused import refuse_unused
 from .world import World
 
 _SAFE = {"predator": {"epochs": 0}, "arena": {"salt": False}}
@@ -31,12 +32,12 @@ def make(task: str = "forage", **settings: Any) -> World:
     """The factory. `settings` are nested, as `env.prey.count=3` gives `prey={"count": 3}`."""
     if task not in TASKS:
         raise UsageError(f"There is no zebrafish task '{task}'. Choose from: {', '.join(TASKS)}.")
+    if "stimuli" in settings and task != "tethered":
+        raise UsageError("Only zebrafish/tethered shows env.stimuli. To record in it, add --env zebrafish/tethered.")
     kind = TetheredFacts if task == "tethered" else Facts
     facts = checked(kind, _overlaid(_overlaid(kind().model_dump(), TASKS[task]), settings), "env.")
-    if isinstance(facts, TetheredFacts):
-        refuse_unused(settings)
-        return Tethered(facts)
-    return World(facts)
+    refuse_unused(settings, facts)
+    return Tethered(facts) if isinstance(facts, TetheredFacts) else World(facts)
 
 
 def _overlaid(base: Any, changes: Any) -> Any:

@@ -1,6 +1,6 @@
 """An assay: a paralysed fish at the arena's centre, which is shown scripted dots and looms."""
 
-from collections.abc import Mapping
+import math
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -20,28 +20,14 @@ from .state import State
 from .world import World
 
 MOST_SHOWINGS = 1000
-_ONLY_USES = {
-    "bouts": (),
-    "energy": (),
-    "rewards": (),
-    "fish": ("head_radius", "tail"),
-    "prey": ("radius",),
-    "predator": ("radius", "speed", "visible"),
-}
-
-
-def refuse_unused(settings: Mapping[str, Any]) -> None:
-    for group, used in _ONLY_USES.items():
-        for name in settings.get(group, {}).keys() - used:
-            raise UsageError(f"env.{group}.{name} has no effect on a tethered fish, alone with env.stimuli. Remove it.")
 
 
 def _as_pair(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else (value, value)
 
 
-def _in_order(pair: tuple[float, float]) -> tuple[float, float]:
-    if pair[0] > pair[1]:
+def _in_order(pair: tuple[float, ...]) -> tuple[float, ...]:
+    if len(pair) != 2 or pair[0] > pair[1]:
         raise ValueError("should be one number, or [lowest,highest]")
     return pair
 
@@ -51,14 +37,14 @@ _RANGE = BeforeValidator(_as_pair), AfterValidator(_in_order)
 
 class Stimulus(Section):
     kind: Literal["dot", "loom"] = "dot"
-    """A dot looks like a prey. A loom is the predator, which comes straight at the fish until it touches."""
+    """A `dot` of `env.prey.radius`, or a `loom`: the predator, which comes straight at the fish until it touches."""
     start: NonNegative
-    """When it first appears, in seconds."""
+    """When it first appears, in seconds. Each showing waits for the next step."""
     duration: Positive
-    """How long it stays, in seconds."""
-    angle: Annotated[tuple[Number, Number], *_RANGE]
+    """How long it stays, in seconds, rounded up to whole steps."""
+    angle: Annotated[tuple[Number, ...], *_RANGE]
     """Where it appears, in degrees to the left. With `[lowest,highest]`, each showing of each episode draws its own."""
-    distance: Annotated[tuple[Positive, Positive], *_RANGE]
+    distance: Annotated[tuple[Positive, ...], *_RANGE]
     """From the mouth to its centre, in mm, or likewise a range."""
     sweep: Number = 0.0
     """How fast it circles the fish to the left, in degrees a second."""
@@ -85,14 +71,14 @@ class TetheredFacts(Facts):
 
     def showings(self) -> list[Showing]:
         def step(seconds: float) -> int:
-            return int(np.ceil(round(seconds / self.step_seconds, 6)))
+            return math.ceil(seconds / self.step_seconds * (1 - 1e-9))
 
         starts = [
             (each, each.start + count * (each.every or 2 * each.duration))
             for each in self.stimuli
             for count in range(each.repeat)
         ]
-        return [Showing(each, step(start), step(start + each.duration)) for each, start in starts]
+        return [Showing(each, step(start), step(start) + step(each.duration)) for each, start in starts]
 
     def check(self) -> None:
         super().check()
@@ -107,16 +93,29 @@ class TetheredFacts(Facts):
 
     def _check(self, showing: Showing) -> None:
         stimulus, first, end = showing
-        name = f"The {stimulus.kind} of env.stimuli that starts at {stimulus.start:g} s"
+        name = f"The {stimulus.kind} of env.stimuli at {first * self.step_seconds:g} s"
         if end > self.time_limit:
             raise UsageError(
                 f"{name} is shown until {end * self.step_seconds:g} s, but the episode ends at {self.duration:g} s. "
-                f"Show it earlier, or raise env.time_limit to {max(each.end for each in self.showings())} steps."
+                f"Give other env.stimuli, or raise env.time_limit to {max(each.end for each in self.showings())} steps."
             )
-        if first == end:
-            raise UsageError(f"{name} falls between two steps of {self.step_seconds:g} s. Make it last longer.")
+        if stimulus.every and stimulus.repeat == 1:
+            raise UsageError(f"{name} has `every` but is shown once. Give it a `repeat` too.")
         if stimulus.distance[1] > min(self.arena.half, self.arena.sight):
             raise UsageError(f"{name} is {stimulus.distance[1]:g} mm away: beyond a wall, or out of sight.")
+        if stimulus.kind == "dot":
+            return
+        nearest, farthest = (distance - self.predator.radius for distance in stimulus.distance)
+        if nearest <= self.fish.head_radius:
+            raise UsageError(
+                f"{name} already touches the fish at {stimulus.distance[0]:g} mm, since env.predator.radius is "
+                f"{self.predator.radius:g}. Start it farther away."
+            )
+        if farthest - self.predator.speed * (end - first - 1) * self.step_seconds >= max(self.eyes.rings):
+            raise UsageError(
+                f"{name} is never seen from {stimulus.distance[1]:g} mm, since its edge stays outside the outer "
+                f"ring of {max(self.eyes.rings):g} mm. Start it nearer, or show it for longer."
+            )
 
 
 class Tethered(World):
