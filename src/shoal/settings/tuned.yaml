@@ -30,8 +30,8 @@
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
     steps: 250_000
-    critic: {hidden: [128, 128]}
-    algo: {lr: 1.5e-3, critic_lr: 3e-3, lr_decay: true, gamma: 0.995, n_step: 2, tau: 0.02, warmup_steps: 5000}
+    net: {hidden: [128, 128]}
+    algo: {lr: 1.5e-3, critic_lr: 3e-3, lr_decay: true, gamma: 0.995, n_step: 2, tau: 0.02, warmup_steps: 5000, normalise_observations: true}
 - algorithms: [erl_es]
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
