@@ -157,6 +157,17 @@ class Cue:
         return following, timestep._replace(reward=self.reward * (action == cue))
 
 
+class Hollow(Cue):
+    """Its state holds an array with no entries."""
+
+    def reset(self, key):
+        cue, timestep = super().reset(key)
+        return (cue, jnp.zeros(0)), timestep
+
+    def step(self, state, action, key):
+        return super().step(state[0], action, key)
+
+
 class Film:
     """Bytes that show a number for the episode, and the time. An episode lasts up to `longest` steps."""
 

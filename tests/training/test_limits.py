@@ -89,3 +89,11 @@ def test_the_precision_and_the_deterministic_kernels_reach_the_compiler():
         compiled = lowered().compile(compiling.gpu_options())  # XLA refuses an option that it does not know.
     np.testing.assert_array_equal(compiled(jnp.ones((2, 2))), 2)
     assert "HIGHEST" not in lowered().as_text() and not compiling.gpu_options()
+
+
+@pytest.mark.parametrize("settings", ["", "num_seeds=2"])
+def test_a_state_with_an_empty_array_trains_and_resumes_on_two_devices(settings, tmp_path):
+    small = "num_envs=4 net.hidden=[4] algo.rollout_length=4 eval.episodes=2 eval.every=32"
+    result = train("ppo", toy("Hollow"), f"{small} steps=64 devices=2 {settings}", tmp_path / "run")
+    shoal.resume(result.path, {"steps": 96})
+    assert shoal.load(result.seeds[0].path if settings else result.path).step == 96

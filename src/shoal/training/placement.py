@@ -82,6 +82,7 @@ class Placement:
         def place(leaf: Any, spec: PartitionSpec) -> Any:
             if self._mesh.size == 1:
                 return jax.device_put(leaf, self._mesh.devices[0], may_alias=isinstance(leaf, jax.Array))
+            spec = spec if leaf.size else PartitionSpec()  # A program returns an empty array unsplit, however it came.
             return jax.make_array_from_callback(
                 leaf.shape, NamedSharding(self._mesh, spec), lambda at: np.array(np.asarray(leaf)[at])
             )
