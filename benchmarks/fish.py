@@ -28,7 +28,7 @@ class Random:
 collector = CompiledCollector(shoal.make_env("zebrafish/forage", exact="exact" in sys.argv), Random())
 key = jax.random.PRNGKey(0)
 collect = Program(lambda state: collector.steps(state, shoal.Behaviour({}), key, STEPS), quick_to_run(threads=False))
-state, _ = collect(collector.init(key, ENVS))
+state, _ = collect(jax.tree.map(jax.numpy.copy, collector.init(key, ENVS)))  # It consumes each array.
 
 
 def advance():
