@@ -12,14 +12,25 @@ import sys
 import yaml
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from measure import HERE, train
+from measure import HERE, shoal, train
 
 GROUPS = yaml.safe_load((HERE / "scores.yaml").read_text())
 ROWS = {name: row for rows in GROUPS.values() for name, row in rows.items()}
 DEFAULTS = "devices=1 eval.episodes=128 eval.absolute_episodes=0"
 DOCS = HERE.parent / "docs"
-SCORES = {"eval/win_rate": "wins", "eval/centre/return": "centre's return", "eval/return": "return"}
+SCORES = {
+    "eval/win_rate": "wins",
+    "eval/captures": "captures",
+    "eval/centre/return": "centre's return",
+    "eval/return": "return",
+}
 """What a row is judged by: the first of these that it logs."""
+
+
+def evaluated(run, words):
+    """The last policy's means in an environment with other settings."""
+    result = json.loads(shoal("eval", run, *words.split(), "--json").output.splitlines()[-1])
+    return {name: round(value, 3) for name, value in result.items() if isinstance(value, float)}
 
 
 def train_seed(row, seed):
@@ -29,6 +40,7 @@ def train_seed(row, seed):
     metric = next(key for key in SCORES if key in trained.metrics[0])
     return {
         "metric": metric,
+        **({"under": {words: evaluated(trained.run, words) for words in row["under"]}} if "under" in row else {}),
         "steps": [line["step"] for line in trained.metrics],
         "scores": [round(line[metric], 3) for line in trained.metrics],
         "warnings": [line for line in trained.output.splitlines() if line.startswith("Warning")],
@@ -39,7 +51,7 @@ def train_row(name):
     seeds = []
     for seed in range(ROWS[name].get("seeds", 3)):
         seeds.append(train_seed(ROWS[name], seed))
-        print(name, seed, seeds[-1]["scores"], *seeds[-1]["warnings"], flush=True)
+        print(name, seed, seeds[-1]["scores"], seeds[-1].get("under", ""), *seeds[-1]["warnings"], flush=True)
     stored(name).write_text("[\n" + ",\n".join(map(json.dumps, seeds)) + "\n]\n")
 
 
@@ -53,10 +65,10 @@ def figure_of(value):
 
 def cells(row, seeds):
     last = [seed["scores"][-1] for seed in seeds]
-    median, target = statistics.median(last), row.get("target")
+    median, target, unit = statistics.median(last), row.get("target"), SCORES[seeds[0]["metric"]]
     return {
         "`shoal train ...`": f"`{row['train']}`",
-        "Score": f"**{figure_of(median)}**" + (" wins" if seeds[0]["metric"] == "eval/win_rate" else ""),
+        "Score": f"**{figure_of(median)}**" + ("" if "return" in unit else f" {unit}"),
         "Each seed": "; ".join(map(figure_of, last)),
         "Target": "" if target is None else figure_of(target) + (" (**missed**)" if median < target else ""),
         "Compare": row.get("compare", ""),
@@ -64,10 +76,18 @@ def cells(row, seeds):
     }
 
 
-def table(results):
-    rows = [cells(ROWS[name], seeds) for name, seeds in results.items()]
-    columns = [column for column in rows[0] if any(row[column] for row in rows)]
-    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
+def controls(row, seeds):
+    """A row for each of its further evaluations."""
+    for words in row.get("under", ()):
+        results = [seed["under"][words] for seed in seeds]
+        names = [name for name in results[0] if name != "length"]
+        means = {name.capitalize(): "; ".join(figure_of(result[name]) for result in results) for name in names}
+        yield {"Trained by": f"`{row['train']}`", "`shoal eval RUN ...`": f"`{words}`"} | means
+
+
+def table(rows):
+    columns = [column for column in max(rows, key=len) if any(row.get(column) for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -99,7 +119,10 @@ def publish():
         if results:
             image = f"images/scores-{group}.png"
             draw(results, DOCS / image)
-            section = f"\n{table(results)}\n![The learning curve of each row and seed]({image})\n"
+            scores = [cells(ROWS[name], seeds) for name, seeds in results.items()]
+            further = [each for name, seeds in results.items() for each in controls(ROWS[name], seeds)]
+            tables = "\n".join(table(each) for each in (scores, further) if each)
+            section = f"\n{tables}\n![The learning curve of each row and seed]({image})\n"
             markers = re.compile(rf"(?<=<!-- make scores: {group} -->\n).*?(?=<!-- end -->)", re.DOTALL)
             page.write_text(markers.sub(section, page.read_text(), count=1))
 

@@ -1,5 +1,6 @@
 # Each row has the arguments of `shoal train`, and may have a `target` for the median of its seeds' last scores.
 # Unless it says otherwise, it trains 3 seeds and evaluates 128 episodes. Each group is a table in docs/scores.md.
+# Each last policy is also evaluated with each line of arguments in `under`.
 standard:
   cheetah_sac:
     train: sac gymnasium/HalfCheetah-v5 steps=25e4 eval.episodes=10
@@ -103,3 +104,16 @@ other:
   deep_sea_ppo:
     train: ppo gymnax/DeepSea-bsuite env.size=16 steps=5e5
     compare: the same, without curiosity
+
+zebrafish:
+  fish_hunt:
+    train: rec_ppo zebrafish/hunt
+    target: 20
+    under: [env.exact=true, --checkpoint 0]
+  fish_r2d2:
+    train: r2d2 zebrafish/hunt
+    seeds: 1
+  fish_forage:
+    train: rec_ppo zebrafish/forage
+    seeds: 1
+    under: [env.eyes.red=true, env.eyes.red=false, env.predator.visible=false]
