@@ -8,7 +8,7 @@ from shoal.support import imports
 
 def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     """The settings that came after this format, at the values that keep the behaviour of a run with `stored`."""
-    implied: dict[str, Any] = {}
+    implied: dict[str, Any] = {"algo.transform": None} if "algo.gae_lambda" in stored and not _is_users(stored) else {}
     if version < 2:
         implied |= {"conventions": 1, "eval.info": [], "non_finite": "stop"}
         implied |= {"preset": None} | ({} if _is_users(stored) else _optimiser(stored) | _learner(stored))
