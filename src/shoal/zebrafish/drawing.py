@@ -23,7 +23,7 @@ _TRAIL = 50
 """In steps."""
 _SPEED = 2
 """Times as fast as life."""
-_PAGE, _TEXT, _WALL, _WATER = (18, 20, 26), (220, 224, 232), (0, 0, 0), np.array([44, 74, 104])
+_PAGE, _TEXT, _WALL, _WATER = (18, 20, 26), (220, 224, 232), (0, 0, 0), (44, 74, 104)
 _FISH, _EATING, _PATH = (250, 214, 140), (120, 255, 140), (130, 160, 185)
 _PREY, _PREDATOR, _FLOOR = (226, 190, 255), (150, 24, 34), (255, 80, 70)
 
@@ -121,7 +121,7 @@ class _View:
         return self._side / 2 + x, self._side / 2 - y
 
     def _water(self, left: float, right: float, half: float, light: float) -> None:
-        colour = tuple((_WATER * light**0.35).astype(int).tolist())
+        colour = tuple((np.array(_WATER) * light**0.35).astype(int).tolist())
         self._pen.rectangle([self._pixel(np.array([left, half])), self._pixel(np.array([right, -half]))], colour)
 
     def _disc(self, centre: np.ndarray, radius: float, colour: tuple[int, ...]) -> None:

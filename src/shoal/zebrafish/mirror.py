@@ -30,9 +30,7 @@ def mirrored(batch: Any, key: Array) -> Any:
         'shoal.zebrafish:mirrored'
     """
     chosen = jnp.broadcast_to(jax.random.bernoulli(key, shape=batch.first.shape[1:]), batch.first.shape)
-    actions = {
-        name: jnp.asarray(MIRROR)[getattr(batch, name)] for name in ("action", "sample") if name in batch._fields
-    }
+    actions = {name: jnp.asarray(MIRROR)[getattr(batch, name)] for name in ("action", "sample") if hasattr(batch, name)}
     image = batch._replace(
         before=_swapped(batch.before), after=_swapped(batch.after), first=batch.first.at[0].set(True), **actions
     )
