@@ -10,7 +10,6 @@ from PIL import Image, ImageDraw, ImageFont
 
 from . import bouts
 from .facts import Facts
-from .geometry import Vector
 from .state import State
 
 _PANEL, _GAP, _TITLE, _STRIP = 300, 10, 22, 16
@@ -30,7 +29,7 @@ _PREY, _PREDATOR, _FLOOR = (226, 190, 255), (150, 24, 34), (255, 80, 70)
 
 def animate(states: Sequence[State], observe: Callable[[State], Any], facts: Facts, path: Path) -> None:
     seen, states, font = [observe(state) for state in states], jax.device_get(states), ImageFont.load_default(13)
-    trail = np.array([_points(state.fish.position) for state in states])
+    trail = np.array([state.fish.position.stacked() for state in states])
     frames = (
         _frame(state, trail[max(0, time - _TRAIL) : time + 1], jax.device_get(seen[time]), facts, font)
         for time, state in enumerate(states)
@@ -48,10 +47,6 @@ def _palette() -> Image.Image:
     image = Image.new("P", (1, 1))
     image.putpalette(colours.astype(np.uint8).tobytes())
     return image
-
-
-def _points(vector: Vector) -> np.ndarray:
-    return np.stack([vector.x, vector.y], -1)
 
 
 def _frame(state: State, trail: np.ndarray, seen: dict[str, np.ndarray], facts: Facts, font: Any) -> Image.Image:
@@ -104,8 +99,8 @@ class _View:
         if arena.dark_share:
             self._water(-arena.half, arena.dark_until, arena.half, arena.dark_light)
         if state.attack.active:
-            self._disc(_points(state.attack.position), facts.predator.radius, _PREDATOR)
-        for place in _points(state.swarm.position)[state.swarm.alive]:
+            self._disc(np.asarray(state.attack.position.stacked()), facts.predator.radius, _PREDATOR)
+        for place in np.asarray(state.swarm.position.stacked())[state.swarm.alive]:
             self._disc(place, 1.5 * facts.prey.radius, _PREY)
         for index in np.flatnonzero(fish.alive):
             self._pen.line([self._pixel(place) for place in trail[:, index]], _PATH, _SMOOTHING)
