@@ -31,12 +31,9 @@ def mirrored(batch: Any, key: Array) -> Any:
     """
     chosen = jnp.broadcast_to(jax.random.bernoulli(key, shape=batch.first.shape[1:]), batch.first.shape)
     actions = {name: jnp.asarray(MIRROR)[getattr(batch, name)] for name in ("action", "sample") if hasattr(batch, name)}
-    image = batch._replace(
-        before=_swapped(batch.before), after=_swapped(batch.after), first=batch.first.at[0].set(True), **actions
-    )
-    changed = ("before", "after", "first", *actions)
+    image = {"before": _swapped(batch.before), "after": _swapped(batch.after), "first": batch.first.at[0].set(True)}
     return batch._replace(
-        **{name: trees.select(chosen, getattr(image, name), getattr(batch, name)) for name in changed}
+        **{name: trees.select(chosen, value, getattr(batch, name)) for name, value in (image | actions).items()}
     )
 
 

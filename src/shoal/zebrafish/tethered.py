@@ -144,7 +144,7 @@ class Tethered(World):
         (angle, distance), predator = state.script, self.facts.predator
         shown = (self._first <= state.time) & (state.time < self._end)
         seconds = (state.time - self._first) * self.facts.step_seconds
-        touching = jnp.minimum(distance, predator.radius + self.facts.fish.head_radius)
+        touching = predator.radius + self.facts.fish.head_radius
         distance = jnp.where(self._is_loom, jnp.maximum(distance - predator.speed * seconds, touching), distance)
         position, looming = unit(angle + self._sweep * seconds) * distance, shown & self._is_loom
         state = state._replace(
