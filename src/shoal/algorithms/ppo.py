@@ -34,16 +34,16 @@ from shoal.settings import (
     ActivitySettings,
     Code,
     Config,
-    Count,
     DecaySettings,
     Fraction,
+    MinibatchSettings,
     NonNegative,
     Positive,
     load_code,
 )
 
 
-class PPOSettings(ActivitySettings, DecaySettings):
+class PPOSettings(ActivitySettings, DecaySettings, MinibatchSettings):
     """The `algo.*` settings of PPO.
 
     Example:
@@ -55,14 +55,6 @@ class PPOSettings(ActivitySettings, DecaySettings):
 
     centralised: bool = False
     """The critic sees the global state (MAPPO) rather than each agent's observation (IPPO)."""
-    rollout_length: Count = 32
-    """Steps in each environment between updates."""
-    chunk_length: Count | None = None
-    """Train recurrent networks on consecutive pieces of this many steps. Default: the whole rollout."""
-    epochs: Count = 4
-    """Passes over each rollout."""
-    minibatches: Count = 4
-    """Gradient steps in each pass."""
     lr: Positive = 2e-3
     """The actor's learning rate."""
     critic_lr: Positive | None = None
@@ -95,42 +87,11 @@ class PPOSettings(ActivitySettings, DecaySettings):
     def applies_to(self, algorithm: type) -> bool:
         return any(base.__module__ == __name__ for base in algorithm.__mro__)  # Others may borrow just the fields.
 
-    def _sequences(self, config: Config) -> int:
-        return config.num_envs * self.rollout_length // _sequence_length(self, config)
-
-    def check_run(self, config: Config, spec: EnvSpec) -> None:
-        length, sequences, devices = _sequence_length(self, config), self._sequences(config), config.devices or 1
-        if self.rollout_length % length:
-            raise UsageError(f"algo.chunk_length={length} must divide algo.rollout_length={self.rollout_length}.")
-        if sequences % (self.minibatches * devices):
-            raise UsageError(
-                f"A rollout gives {sequences} {'sequences' if _recurrent(config) else 'steps'}, which do not divide "
-                f"into algo.minibatches={self.minibatches} on {devices} device(s). "
-                "Change num_envs, algo.minibatches or devices."
-            )
-
     def unused_keys(self, config: Config) -> dict[str, str]:
         reasons = super().unused_keys(config)
-        if not _recurrent(config):
-            reasons["algo.chunk_length"] = "no network is recurrent"
         if not (self.normalise_advantages and self.scale_returns):
             reasons["algo.advantage_floor"] = "it needs both algo.normalise_advantages and algo.scale_returns"
         return reasons
-
-    def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
-        per_minibatch = self._sequences(config) // self.minibatches
-        rows = per_minibatch * _sequence_length(self, config) * spec.num_agents
-        fitting = (n for n in range(1, available + 1) if per_minibatch % n == 0 and config.num_envs % n == 0)
-        return max(n for n in fitting if n == 1 or rows // n >= 128)
-
-
-def _recurrent(config: Config) -> bool:
-    return config.net.core != "none" or config.critic.core != "none"
-
-
-def _sequence_length(settings: PPOSettings, config: Config) -> int:
-    """Steps in each of the pieces that minibatches are made of."""
-    return (settings.chunk_length or settings.rollout_length) if _recurrent(config) else 1
 
 
 @stored_as(
@@ -346,7 +307,7 @@ class PPO(Algorithm):
         sample, log_prob, noise = extras["sample"], extras["log_prob"], extras.get("core_noise")
         batch = PPOBatch(before, first, action, after, sample, log_prob, value, advantage, value + advantage, noise)
 
-        length = _sequence_length(settings, self.config)
+        length = settings.sequence_length(self.config)
         critic_carries = jax.tree.map(
             lambda start, later: jnp.concatenate([start[None], later[:-1]]), state.critic_carry.value, carries
         )

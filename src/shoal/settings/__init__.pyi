@@ -13,4 +13,5 @@ from .fields import Positive as Positive
 from .fields import Section as Section
 from .fields import Whole as Whole
 from .fields import load_code as load_code
+from .minibatches import MinibatchSettings as MinibatchSettings
 from .sections import Config as Config
