@@ -5,45 +5,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.spaces import Box
-from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree, Weights
+from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Weights
 from shoal.networks.architecture import Architecture
-from shoal.networks.network import Head, Network
-from shoal.ops import normalisation, trees
+from shoal.networks.network import Head
+from shoal.networks.viewpoint import Viewpoint
+from shoal.ops import trees
 
 
 class _Critic:
     """Gives one value for each agent. A centralised critic gives them all in one pass."""
 
     def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool, context: int) -> None:
-        self.centralised, self._spec, self._architecture = centralised, spec, architecture
-        self._sees_state = centralised and spec.global_state is not None
-        together = spec.num_agents if centralised else 1
-        self._adds_axis = self._sees_state or together > 1  # The one "agent" that sees everything.
-        self.network = Network(
-            architecture,
-            [Head("head", together)],
-            spec.global_state if self._sees_state else spec.observation,
-            agents=spec.num_agents // together,
-            views=1 if self._sees_state else together,
-            context=together * context,
-        )
+        self.centralised, self._spec, self._viewpoint = centralised, spec, Viewpoint(architecture, spec, centralised)
+        together = self._viewpoint.together
+        self.network = self._viewpoint.network([Head("head", together)], together * context)
 
     def initial_carry(self) -> Carry:
         """What it remembers when an episode starts."""
         return self.network.initial_carry()
-
-    def _init_statistics(self) -> Weights:
-        kept = self._sees_state and self._architecture.normalise_observations
-        return {"state_statistics": normalisation.empty_moments(self._spec.global_state)} if kept else {}
-
-    def _view(self, weights: Weights, timestep: TimeStep) -> Tree:
-        if self._sees_state:
-            values, specs, moments = timestep.global_state, self._spec.global_state, weights.get("state_statistics")
-        else:
-            values, specs, moments = timestep.observation, self._spec.observation, weights.get("statistics")
-        seen = normalisation.standardise(values, specs, moments, self._architecture.any_unit)
-        batch = timestep.alive.ndim - 1
-        return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, batch), seen) if self._adds_axis else seen
 
 
 class VCritic(_Critic):
@@ -65,7 +44,7 @@ class VCritic(_Critic):
 
     def init(self, key: Array) -> Weights:
         """New weights."""
-        return {"critic": self.network.init(key)} | self._init_statistics()
+        return {"critic": self.network.init(key)} | self._viewpoint.init_statistics()
 
     def values(
         self, weights: Weights, timestep: TimeStep, carry: Carry, first: Bool[Array, "time env"]
@@ -74,7 +53,7 @@ class VCritic(_Critic):
         turn = None
         if self._spec.turns:  # The same board is worth more to the player whose move it is.
             turn = jnp.expand_dims(jnp.float32(timestep.acting), -2 if self.centralised else -1)
-        output = self.network.apply(weights["critic"], self._view(weights, timestep), turn, carry, first)
+        output = self.network.apply(weights["critic"], self._viewpoint.view(weights, timestep), turn, carry, first)
         return output.heads["head"].reshape(*first.shape, -1), output.carry
 
     def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
@@ -106,7 +85,7 @@ class QCritic(_Critic):
     def init(self, key: Array) -> Weights:
         """New weights, different for each of the ensemble."""
         stacked = jax.vmap(self.network.init)(jax.random.split(key, self._count))
-        return {"critics": tuple(trees.take(stacked, index) for index in range(self._count))} | self._init_statistics()
+        return {"critics": tuple(trees.take(stacked, index) for index in range(self._count))} | self._viewpoint.init_statistics()
 
     def values(
         self, weights: Weights, timestep: TimeStep, action: Float[Array, "*batch agent size"]
@@ -114,7 +93,7 @@ class QCritic(_Critic):
         """Q of a batch. Padding and the actions of dead agents are hidden from the critics."""
         action = jnp.where(self._real & timestep.alive[..., None], action, 0)
         context = action.reshape(*action.shape[:-2], 1, -1) if self.centralised else action
-        view = self._view(weights, timestep)
+        view = self._viewpoint.view(weights, timestep)
         outputs = [self.network.apply(params, view, context) for params in weights["critics"]]
         return jnp.stack([output.heads["head"].reshape(action.shape[:-1]) for output in outputs])
 
