@@ -9,12 +9,11 @@ import numpy as np
 from shoal.api.loading import LoadedPolicy
 from shoal.contracts import spaces
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Carry, Control, Critic, TimeStep, Transition, Tree
-from shoal.networks.policies import NetworkPolicy, captured_layers
+from shoal.contracts.types import Carry, Control, Critic, Transition, Tree
+from shoal.networks.policies import NetworkPolicy, all_layers
 from shoal.ops import trees
-from shoal.support.errors import unknown
+from shoal.support.errors import UsageError, unknown
 from shoal.teams.lineup import SEATING
-from shoal.teams.match import Match
 from shoal.training import interventions, keys
 from shoal.training.collector import blank_timestep
 from shoal.training.compiling import Program
@@ -32,18 +31,25 @@ class Probe:
         self._critic: Any = getattr(loaded._algorithm, "critic", None)
         self._programs: dict[Any, Program] = {}
         if layers:
-            offered = jax.eval_shape(
-                lambda: self._capture(loaded.params, loaded.initial_carry(), blank_timestep(loaded.spec))
-            )
+            offered = jax.eval_shape(lambda: all_layers(self._algorithm, loaded.params, self._blank_step()))
             for name in layers:
                 if name not in offered:
                     raise unknown("layer", name, offered)
 
-    def read_out(self, steps: Transition, value: bool) -> dict[str, np.ndarray]:
-        """The chosen layers, and the critic's value. The calls of a layer that has several are numbered from 0."""
+    def _blank_step(self) -> Transition:
+        carry, blank = self._loaded.initial_carry(), blank_timestep(self._loaded.spec)
+        _, action, _ = self._policy.act(self._weights, carry, blank, jax.random.PRNGKey(0), Control())
+        return _with_only(Transition(blank, True, carry, action, {}, blank))
+
+    def read_out(self, steps: Transition, state_fits: bool) -> dict[str, np.ndarray]:
+        """The chosen layers, and the critic's value. The calls of a layer that has several are numbered from 0.
+
+        Unless the steps' global state fits the run's, there is no value.
+        """
         steps = _with_only(steps, SEATING, "hidden")
+        steps = steps if state_fits else steps._replace(before=steps.before._replace(global_state=None))
         layers = self._in_pieces(self._read_layers, {}, steps) if self._layers else {}
-        values = self._values(steps) if value else None
+        values = self._values(steps) if state_fits else None
         return dict(spaces.leaves(layers, "layer")) | ({} if values is None else {"value": values[:, 0]})
 
     def open_loop(self, steps: Transition, seed: int, forced: bool) -> Transition:
@@ -84,16 +90,10 @@ class Probe:
                 result[start : start + size] = np.asarray(leaf)[: length - start]
         return results
 
-    def _capture(
-        self, weights: Tree, carry: Carry, timestep: TimeStep, hidden: Any = None, seating: Any = -1
-    ) -> dict[str, Any]:
-        if isinstance(self._algorithm, Match):
-            return self._algorithm.layers(weights, carry, timestep, hidden, seating)
-        return captured_layers(self._policy, weights, carry, timestep, hidden)
-
     def _read_layers(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:
-        inputs = steps.carry, steps.before, steps.extras.get("hidden"), steps.extras.get(SEATING)
-        layers = jax.vmap(lambda *step: self._capture(weights, *step))(*inputs)
+        layers = jax.vmap(lambda step: all_layers(self._algorithm, weights, step))(steps)
+        for name in set(self._layers) - set(layers):
+            raise UsageError(f"The layer '{name}' needs the global state that the policy was trained with.")
         return carry, {name: layers[name] for name in self._layers}
 
     def _value(self, weights: Tree, carry: Carry, steps: Transition) -> tuple[Carry, Tree]:

@@ -190,7 +190,7 @@ def _played(trial: Trial, probe: Probe, plan: Plan, observer: Any, stop: StopReq
     on_host = not trial.collector.compiled
     # A Python environment can be slow, so no more episodes are under way than there are processes to step them.
     together = max(1, trial.config.workers) if on_host else None
-    critic_fits = trial.env.spec.global_state == trial.loaded.spec.global_state
+    state_fits = trial.env.spec.global_state == trial.loaded.spec.global_state
     evaluator = trial.evaluator(control=plan.control, poll=stop.check)
 
     def episode(played: Played) -> Episode:
@@ -211,7 +211,7 @@ def _played(trial: Trial, probe: Probe, plan: Plan, observer: Any, stop: StopReq
                 _EACH_AGENT,
             ),
             **_named(before.global_state, "global_state", ("time",)),
-            **_activity(steps.extras | probe.read_out(steps, critic_fits)),
+            **_activity(steps.extras | probe.read_out(steps, state_fits)),
             **_named(last.observation, "final_observation", ("agent",)),
             **(_python_details(steps) if on_host else _jax_details(steps, observer)),
             **_outcome(played, bool(last.terminated)),
@@ -269,7 +269,7 @@ def _replayed(loaded: LoadedPolicy, probe: Probe, plan: Plan, seed: int, index: 
     seed = keys.episode_seeds(seed, index + 1)[index]
     response = probe.open_loop(given._replace(before=given.before._replace(info=info)), seed, "action" in episode)
     judged = response._replace(action=given.action) if "action" in episode else response
-    critic_fits = given.before.global_state is not None or loaded.spec.global_state is None
-    activity = _activity(response.extras | probe.read_out(judged, critic_fits) | {"chosen_action": response.action})
+    state_fits = given.before.global_state is not None or loaded.spec.global_state is None
+    activity = _activity(response.extras | probe.read_out(judged, state_fits) | {"chosen_action": response.action})
     kept = {name: variable for name, variable in episode.items() if name.partition(".")[0] not in _ACTIVITY}
     return {"action": activity["chosen_action"]} | kept | activity

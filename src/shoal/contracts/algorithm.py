@@ -28,6 +28,7 @@ _NO_NEW_STATE = (
     "init",
     "policies",
     "value",
+    "recorded_layers",
     "check",
     "unused",
     "derived",
@@ -134,6 +135,13 @@ class Algorithm(ABC):
         """For recordings: the value along episodes played from their start, with axes `time env agent`."""
         critic = getattr(self, "critic", None)
         return critic.estimate(weights, episode, None)[0] if isinstance(critic, Critic) else None
+
+    def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Array]:
+        """For recordings: arrays with a leading agent axis, which `--layers` offers beside the policy's own.
+
+        `step` is one step of one environment, without its `after`. Its extras hold only `hidden`.
+        """
+        return {}
 
     # The rest is the settings' job, and an override here is the same as one there.
 

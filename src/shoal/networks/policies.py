@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
-from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Tree, Weights
+from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Transition, Tree, Weights
 from shoal.networks.architecture import Architecture
 from shoal.networks.network import Head, Network, Output
 from shoal.ops import normalisation, trees
@@ -153,12 +154,13 @@ def _intervened(carry: Carry, control: Control) -> Carry:
     return carry if control.intervene is None else control.intervene(carry)
 
 
-def captured_layers(policy: Any, weights: Weights, carry: Carry, timestep: TimeStep, hidden: Any) -> dict[str, Any]:
-    """The output of each layer at a step whose recorded activity is `hidden`, if the policy is made of a network."""
-    if not isinstance(policy, NetworkPolicy):
-        return {}
-    own = None if hidden is None else hidden[:, : policy.network.hidden_size]  # Another team's may be wider.
-    return policy.perceive(weights, carry, timestep, own, capture=True).layers
+def all_layers(algorithm: Algorithm, weights: Weights, step: Transition) -> dict[str, Any]:
+    """The output of each layer of its policy at one recorded step, and whatever else it offers to record."""
+    policy, hidden, layers = algorithm.policy, step.extras.get("hidden"), {}
+    if isinstance(policy, NetworkPolicy):
+        own = None if hidden is None else hidden[:, : policy.network.hidden_size]  # Another team's may be wider.
+        layers = policy.perceive(weights, step.carry, step.before, own, capture=True).layers
+    return layers | algorithm.recorded_layers(weights, step)
 
 
 def action_head(spec: EnvSpec, gain: float) -> Head:

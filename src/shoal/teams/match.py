@@ -12,19 +12,17 @@ from shoal.contracts import spaces
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import (
-    Carry,
     Clock,
     Control,
     EnvSpec,
     Mean,
     Metrics,
     PerEnv,
-    TimeStep,
     Transition,
     Tree,
     Weights,
 )
-from shoal.networks.policies import captured_layers
+from shoal.networks.policies import all_layers
 from shoal.settings import completing, rosters
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
@@ -165,15 +163,15 @@ class Match(Algorithm):
         known = {team: {"value": value} for team, value in values.items() if value is not None}
         return jax.vmap(jax.vmap(self.shown.join))(known, jnp.asarray(episode.extras[SEATING])).get("value")
 
-    def layers(self, weights: Weights, carry: Carry, timestep: TimeStep, hidden: Any, seating: Any) -> dict[str, Array]:
-        """Of the learners' networks, at one step."""
+    def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Array]:
+        """Of the learners."""
         each = {}
         for team, (side, seat) in self.seats.items():
-            seen = side.told(side.teams[seat].view(timestep), seat)
-            own = None if hidden is None else hidden[np.array(side.teams[seat].agents)]
-            layers = captured_layers(side.algorithm.policy, weights[side.name], carry[team], seen, own)
-            each[team] = dict(spaces.leaves(layers))
-        return self.shown.join(each, seating)
+            agents = np.array(side.teams[seat].agents)
+            hidden = {"hidden": step.extras["hidden"][agents]} if "hidden" in step.extras else {}
+            own = side.view(step, seat)._replace(carry=step.carry[team], extras=hidden)
+            each[team] = dict(spaces.leaves(all_layers(side.algorithm, weights[side.name], own)))
+        return self.shown.join(each, step.extras.get(SEATING, -1))
 
     def check(self) -> None:
         for side in self.sides:
