@@ -1,3 +1,5 @@
+from .dqn import DQN as DQN
+from .dqn import DQNSettings as DQNSettings
 from .erl import ERL as ERL
 from .erl import ERLSettings as ERLSettings
 from .es import ES as ES
@@ -10,6 +12,8 @@ from .off_policy import OffPolicySettings as OffPolicySettings
 from .ppo import PPO as PPO
 from .ppo import PPOBatch as PPOBatch
 from .ppo import PPOSettings as PPOSettings
+from .q_learning import QLearning as QLearning
+from .q_learning import QSettings as QSettings
 from .r2d2 import R2D2 as R2D2
 from .r2d2 import R2D2Settings as R2D2Settings
 from .sac import SAC as SAC

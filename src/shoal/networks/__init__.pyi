@@ -1,6 +1,8 @@
 from .architecture import Architecture as Architecture
 from .critics import QCritic as QCritic
 from .critics import VCritic as VCritic
+from .mixers import Mixer as Mixer
+from .mixers import QMixer as QMixer
 from .network import Head as Head
 from .network import Network as Network
 from .network import Output as Output

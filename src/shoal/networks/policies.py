@@ -245,12 +245,13 @@ class DeterministicPolicy(NetworkPolicy):
 
 
 class QPolicy(NetworkPolicy):
-    """The legal action of highest value, under a duelling head (Wang et al. 2016).
+    """The legal action of highest value.
 
     Args:
         config: An `Architecture`, or a run's settings to take one from.
         spec: The environment's, with `Discrete` actions.
         feedback: The network also sees the previous action, which the carry holds, and the previous reward.
+        duelling: The head is a value and an advantage for each action (Wang et al. 2016).
 
     Example:
         >>> policy = networks.QPolicy(networks.Architecture(), dataclasses.replace(spec, action=shoal.Discrete(5)))
@@ -258,11 +259,12 @@ class QPolicy(NetworkPolicy):
         (4, 2, 1, 5)
     """
 
-    def __init__(self, config: Architecture | Config, spec: EnvSpec, feedback: bool = False) -> None:
+    def __init__(self, config: Architecture | Config, spec: EnvSpec, feedback: bool = False, duelling: bool = True) -> None:
         if not isinstance(spec.action, Discrete):
             raise UsageError(f"QPolicy needs Discrete actions, not {type(spec.action).__name__}.")
         self._feedback, self._choices = feedback, spec.action.full_mask.size
-        super().__init__(config, spec, [action_head(spec, 0.1), Head("value", 1, 0.1)], feedback * (self._choices + 1))
+        heads = [action_head(spec, 0.1), *[Head("value", 1, 0.1)] * duelling]
+        super().__init__(config, spec, heads, feedback * (self._choices + 1))
 
     def initial_carry(self) -> Carry:
         no_action = {"previous_action": jnp.zeros((self.spec.num_agents, self._choices))} if self._feedback else {}
@@ -284,7 +286,9 @@ class QPolicy(NetworkPolicy):
         return self.context({"previous_action": jnp.where(trees.align(first, previous), 0, previous)}, timesteps)
 
     def q_values(self, heads: dict[str, Array], mask: Array) -> Array:
-        """V + A - mean A, with the mean over legal actions."""
+        """From the outputs of `forward`. A duelling head gives V + A - mean A, with the mean over legal actions."""
+        if "value" not in heads:
+            return heads["head"]
         legal = jnp.maximum(mask.sum(-1, keepdims=True), 1)
         legal_mean = jnp.where(mask, heads["head"], 0).sum(-1, keepdims=True) / legal
         return heads["value"] + heads["head"] - legal_mean

@@ -134,6 +134,8 @@ def next_values(
         [10, 3, 30]
     """
     env = jnp.arange(truncated.shape[1])
+    if len(truncated) == 1:  # `values` is then not needed, and so is never computed.
+        return trees.take(evaluate((jnp.zeros_like(env), env)), None)
 
     def fill(loop: _Filling) -> _Filling:
         index = (loop.pending.argmax(0), env)

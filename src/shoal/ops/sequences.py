@@ -46,7 +46,7 @@ class Sequences(NamedTuple):
 
 @dataclass(frozen=True)
 class SequenceBuffer:
-    """Overlapping sequences from each environment's stream, sampled by priority (Kapturowski et al. 2019).
+    """Overlapping sequences from each environment's stream, to sample by priority (Kapturowski et al. 2019).
 
     You keep its state in your own. That has the `priorities` of its places, and a new sequence gets the highest.
 
@@ -58,6 +58,7 @@ class SequenceBuffer:
         period: Steps of each in each addition, and so between the starts of sequences.
         length: Steps in a sequence.
         frames_once: If false, an image is stored with both steps that it belongs to.
+        global_state: Whether to keep that too.
 
     Example:
         >>> buffer = ops.SequenceBuffer(spec, {}, capacity=64, num_envs=2, period=4, length=3)
@@ -74,6 +75,7 @@ class SequenceBuffer:
     period: int
     length: int
     frames_once: bool = True
+    global_state: bool = False
 
     @property
     def _span(self) -> int:
@@ -88,11 +90,11 @@ class SequenceBuffer:
         """The state with no steps."""
         spec, agents, flag = self.spec, self.spec.num_agents, jnp.zeros((), bool)
         observation = trees.zeros(spec.observation, (agents,))
-        seen = TimeStep(
-            observation, jnp.zeros(agents), flag, flag, jnp.zeros(agents, bool), jnp.asarray(spec.full_mask)
-        )
+        alive, mask = jnp.zeros(agents, bool), jnp.asarray(spec.full_mask)
+        state = trees.zeros(spec.global_state) if self.global_state else None
+        seen = TimeStep(observation, jnp.zeros(agents), flag, flag, alive, mask, state)
         images = None
-        if self.frames_once and frames.has_images(spec.observation):
+        if self.frames_once and frames.has_images((spec.observation, spec.global_state if self.global_state else None)):
             images = Frames.empty(seen, self.num_envs, self.capacity, spec.time_limit, 2 * self.fewest_steps)
             seen = frames.numbered(seen, trees.zeros(frames.NUMBER))
         action = jnp.zeros((agents, *spec.action.action_shape), float if isinstance(spec.action, Box) else int)
@@ -103,7 +105,7 @@ class SequenceBuffer:
 
     def add(self, replay: SequenceReplay, steps: Transition) -> SequenceReplay:
         """The state with the collected `steps` in it."""
-        steps = steps.without_global_state()
+        steps = steps if self.global_state else steps.without_global_state()
         if replay.frames is None:
             return replay.add(_blocks(steps), self._span)
         images, steps = replay.frames.add(steps)
@@ -120,6 +122,15 @@ class SequenceBuffer:
     ) -> tuple[Int[Array, " sequence"], Float[Array, " sequence"]]:
         """Places in proportion to `priority ** exponent`, and their importance weights (Schaul et al. 2016)."""
         return priorities.sample(priority, key, count, exponent, importance_exponent)
+
+    def sample_uniformly(self, replay: SequenceReplay, key: Array, count: int) -> Int[Array, " sequence"]:
+        """Places of whole sequences, whatever their priorities. Unless it holds images, the cost is not its size."""
+        ring, unfinished = replay.ring, (self._span - 1) * self.num_envs
+        newest, usable = ring.head - unfinished - 1, ring.size - unfinished
+        if replay.frames:  # Those of the oldest sequences may have been overwritten.
+            age = (newest - jnp.arange(ring.capacity)) % ring.capacity
+            usable = jnp.min(age, where=replay.priorities == 0, initial=ring.capacity)
+        return (newest - jax.random.randint(key, (count,), 0, jnp.maximum(usable, 1))) % ring.capacity
 
     def take(self, replay: SequenceReplay, places: Int[Array, " sequence"]) -> Sequences:
         """The sequences that start at those places."""

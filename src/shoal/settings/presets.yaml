@@ -52,6 +52,27 @@ masac:
 td3:
   about: Twin delayed DDPG
   class: shoal.algorithms.td3:TD3
+dqn:
+  about: Deep Q-learning from replay
+  class: shoal.algorithms.dqn:DQN
+iql:
+  about: Recurrent Q-learning for a team whose agents learn independently
+  like: dqn
+  settings:
+    steps: 3_000_000
+    num_envs: 32
+    net: {hidden: [64], core: gru}
+    algo: {trace: 8, period: 8, n_step: 3, batch_size: 32, updates_per_step: 0.008, lr: 2e-3, lr_decay: true}
+vdn:
+  about: Recurrent Q-learning for a team whose value is the sum of its agents'
+  like: iql
+  settings:
+    algo: {mixer: sum}
+qmix:
+  about: Recurrent Q-learning for a team, with a monotonic mixer that sees the global state
+  like: iql
+  settings:
+    algo: {mixer: qmix}
 r2d2:
   about: Recurrent Q-learning with prioritised sequence replay
   class: shoal.algorithms.r2d2:R2D2

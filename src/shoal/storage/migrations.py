@@ -32,6 +32,8 @@ def _optimiser(stored: dict[str, Any]) -> dict[str, Any]:
 def _learner(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.get("algo.normalise_advantages") and stored.get("algo.scale_returns"):
         return {"algo.advantage_floor": 0.0}
+    if "algo.burn_in" in stored:
+        return {"algo.mixer": "none", "algo.duelling": True, "algo.double_q": True, "algo.lr_decay": False}
     if "algo.tau" not in stored:
         return {}
     averaging = {"algo.actor_averaging": 0.0} if stored.get("algo.actors", 1) > 1 else {}
@@ -54,4 +56,7 @@ def state(version: int, arrays: dict[str, Any]) -> dict[str, Any]:
             if found := re.fullmatch(r"(.+?)\.adam\.(count|(?:mu|nu)(?:\..+)?)", name):
                 renamed[f"{found[1]}.optimiser.0.{found[2]}"] = array
                 renamed |= {f"{found[1]}.steps": array} if found[2] == "count" else {}
+        for name, array in (renamed | arrays).items():  # R2D2 had one network, and so did not name it.
+            if found := re.fullmatch(r"(algorithm\.(?:online|target))\.(.+)", name):
+                renamed[f"{found[1]}.actor.{found[2]}"] = array
     return renamed | arrays

@@ -1,0 +1,224 @@
+"""Q-learning from replay, with a target network (Mnih et al. 2015).
+
+It replays sequences, which may be one step long. For a team it is IQL (Tan 1993), or with a mixer VDN (Sunehag et al.
+2018) or QMIX (Rashid et al. 2018).
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from shoal import (
+    Behaviour,
+    Clock,
+    EnvSpec,
+    Latest,
+    Metrics,
+    Moments,
+    Steps,
+    Transition,
+    Tree,
+    UsageError,
+    Weights,
+    ops,
+    stored_as,
+)
+from shoal.algorithms import QLearning, QSettings
+from shoal.ops import trees
+from shoal.settings import Code, Config, Count, Horizon, Positive, Whole, load_code
+
+Errors = Float[Array, "time sequence agent"]
+
+
+class DQNSettings(QSettings):
+    """The `algo.*` settings of DQN, IQL, VDN and QMIX.
+
+    Example:
+        >>> shoal.algorithms.DQNSettings(burn_in=4, trace=16, n_step=3).sequence_length
+        22
+    """
+
+    burn_in: Whole = 0
+    """Steps at the start of a replayed sequence that only warm up the carry."""
+    trace: Count = 1
+    """Steps after those, which are trained."""
+    period: Count = 1
+    """Steps between the starts of sequences, and in each environment in each iteration."""
+    n_step: Count = 3
+    """Rewards in a target before it bootstraps."""
+    double_q: bool = True
+    """The online network picks the next action, and the target network values it. Else the target does both."""
+    batch_size: Count = 64
+    """Sequences in each update."""
+    updates_per_step: Positive = 1 / 8
+    """Updates for each step that enters replay."""
+    target_period: Count = 100
+    """Updates between copies into the target network."""
+    buffer_size: Count = 100_000
+    """Steps that replay holds."""
+    warmup_steps: Horizon = 2000
+    """Steps in replay before learning starts."""
+    transform: Code | None = None
+    """`file.py:name` of a JAX function `(sequences, key) -> sequences`, applied to each sampled batch."""
+
+    @property
+    def sequence_length(self) -> int:
+        """It runs on after the trace, so that the last trained step has all of its n rewards."""
+        return self.burn_in + self.trace + self.n_step - 1
+
+    def check_run(self, config: Config, spec: EnvSpec) -> None:
+        super().check_run(config, spec)
+        if self.period > self.trace:
+            raise UsageError(
+                f"algo.period={self.period} is over algo.trace={self.trace}, so some steps would never be trained."
+            )
+        iteration = config.num_envs * self.period
+        before_learning = max(self.warmup_steps, config.num_envs * self.sequence_length)
+        needed = math.ceil(before_learning / iteration) * iteration
+        if self.buffer_size < needed:
+            raise UsageError(
+                f"algo.buffer_size must hold the warm-up and a sequence from each environment. Raise it to {needed:,}."
+            )
+
+    def notices(self, config: Config) -> Iterator[str]:
+        yield from super().notices(config)
+        if config.net.core != "none" and self.trace == 1:
+            yield "Warning: with algo.trace=1 no gradient runs back in time, so the core cannot learn what to remember."
+
+
+@stored_as("online", "target", "statistics", "replay", "updates_owed")
+class DQNState(NamedTuple):
+    online: dict[str, ops.TrainState]
+    target: Weights
+    statistics: dict[str, Moments]
+    replay: Tree
+    updates_owed: Array
+
+
+class Learning(NamedTuple):
+    """What each update changes."""
+
+    online: dict[str, ops.TrainState]
+    target: Weights
+    priorities: Array
+
+
+class DQN(QLearning):
+    """Deep Q-learning (Mnih et al. 2015), with double Q (van Hasselt et al. 2016) and n-step targets.
+
+    Args:
+        config: The run's settings.
+        spec: The environment's description.
+
+    Example:
+        >>> sorted(jax.eval_shape(shoal.make_algorithm("qmix", "gymnax/CartPole-v1").init_weights, key))
+        ['actor', 'mixer']
+    """
+
+    Settings = DQNSettings
+    defaults: ClassVar[dict[str, Any]] = {"steps": 500_000, "num_envs": 16}
+    replays = True
+    settings: DQNSettings
+
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        super().__init__(config, spec)
+        settings = self.settings
+        self.rollout = Steps(settings.period)
+        self.buffer = ops.SequenceBuffer(
+            spec,
+            jax.eval_shape(self.policy.initial_carry),
+            settings.buffer_size,
+            config.num_envs,
+            settings.period,
+            settings.sequence_length,
+            frames_once=config.conventions > 1,
+            global_state=bool(self.mixer and self.mixer.sees_state),
+        )
+
+    def sample(self, replay: Tree, priorities: Array, key: Array) -> tuple[Array, Array]:
+        """The places of a batch of sequences, and each one's weight in the loss."""
+        size = self.settings.batch_size
+        return self.buffer.sample_uniformly(replay, key, size), jnp.ones(size)
+
+    def reprioritised(self, priorities: Array, places: Array, errors: Errors) -> Array:
+        """The priorities, once the sequences at those places have had those errors."""
+        return priorities
+
+    def rescale(self, returns: Array) -> Array:
+        """From the reward's units to the network's."""
+        return returns
+
+    def unscale(self, values: Array) -> Array:
+        """The inverse."""
+        return values
+
+    def init(self, weights: Weights, key: Array) -> DQNState:
+        online = self.init_online(weights)
+        return DQNState(online, self.params(online), ops.statistics_in(weights), self.buffer.init(), jnp.zeros(()))
+
+    def tell(self, state: DQNState, behaviour: Behaviour, steps: Transition, clock: Clock) -> tuple[DQNState, Metrics]:
+        settings, buffer = self.settings, self.buffer
+        replay = buffer.add(state.replay, steps)
+        statistics = ops.update_statistics(state.statistics, steps.before)
+        stored = buffer.steps_in(replay)
+        ready = (stored >= settings.warmup_steps) & (stored >= buffer.fewest_steps)
+        due, owed = jnp.divmod(state.updates_owed + ready * settings.updates_per_step * steps.first.size, 1)
+
+        def update(index: Array, learning: Learning) -> tuple[Learning, Metrics]:
+            online, target, priorities = learning
+            sample_key, transform_key = jax.random.split(jax.random.fold_in(clock.key, index))
+            places, importance = self.sample(replay, priorities, sample_key)
+            batch = buffer.take(replay, places)
+            if settings.transform:
+                batch = ops.augmented(batch, load_code(settings.transform), transform_key)
+            noise = self.policy.network.draw_noise(jax.random.fold_in(sample_key, 1), batch.first.shape)
+            differentiate = ops.grad(self._loss, has_aux=True)
+            gradients, (errors, metrics) = differentiate(
+                self.params(online), target, statistics, batch, importance, noise
+            )
+            online = self.stepped(online, gradients, clock)
+            target = trees.select(online["actor"].steps % settings.target_period == 0, self.params(online), target)
+            return Learning(online, target, self.reprioritised(priorities, places, errors)), metrics
+
+        learnt, metrics = ops.repeat_updates(update, due, Learning(state.online, state.target, replay.priorities))
+        replay = buffer.with_priorities(replay, learnt.priorities)
+        counts = {"updates": Latest(learnt.online["actor"].steps), "buffer_size": Latest(stored)}
+        return DQNState(learnt.online, learnt.target, statistics, replay, owed), {**metrics, **counts}
+
+    def _loss(
+        self,
+        params: Weights,
+        target: Weights,
+        statistics: Weights,
+        batch: ops.Sequences,
+        importance: Array,
+        noise: Tree = None,
+    ) -> tuple[Array, tuple[Errors, Metrics]]:
+        """The mean of error^2 / 2, and beside it the errors and metrics."""
+        settings = self.settings
+        errors, q, hidden = self._td_errors(params | statistics, target | statistics, batch, noise)
+        cost, alive = settings.activity_cost(hidden), batch.before.alive[settings.burn_in :][: settings.trace]
+        loss = jnp.mean(importance[:, None] * 0.5 * errors**2)
+        loss = loss if cost is None else loss + ops.masked_mean(importance[:, None] * cost, alive)
+        return loss, (errors, {"loss": loss, "q_value": self.unscale(q).mean(), "td_error": jnp.abs(errors).mean()})
+
+    def _td_errors(
+        self, online: Weights, target: Weights, batch: ops.Sequences, noise: Tree = None
+    ) -> tuple[Errors, Array, Array]:
+        """Over the trace: the n-step return of Mix'(Q'(s', a*)) less Mix(Q(s, a)), then that, and the activity."""
+        settings, steps = self.settings, batch.during(slice(self.settings.burn_in, None))
+        now, lagging = (self.unroll(each, batch, noise, settings.burn_in) for each in (online, target))
+        # A resumed Python environment starts an episode without having ended the last. That is a truncation too.
+        terminated = steps.after.terminated
+        truncated = (steps.after.truncated | jnp.roll(steps.first, -1, 0)) & ~terminated
+        steps = steps._replace(after=steps.after._replace(truncated=truncated))
+        next_value = self.unscale(self.next_value(now if settings.double_q else lagging, lagging, steps))
+        returns = ops.n_step_returns(
+            self.reward(steps.after), next_value, terminated, truncated, settings.gamma, settings.n_step
+        )
+        taken = self.mixed(online, ops.chosen_values(now.q, steps.action), steps.before)
+        return trees.take((self.rescale(returns) - taken, taken, now.hidden), slice(settings.trace))

@@ -1,0 +1,186 @@
+"""What every Q-learner shares: the network, epsilon-greedy play, a team's mixer, and the value of the next step."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from shoal import Algorithm, Behaviour, Carry, Clock, Control, Discrete, EnvSpec, TimeStep, Transition, Tree, Weights, ops
+from shoal.networks import Architecture, Mixer, QMixer, QPolicy
+from shoal.ops import trees
+from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, Positive
+
+Values = Float[Array, "time sequence agent"]
+
+
+class QSettings(ActivitySettings, DecaySettings):
+    """The `algo.*` settings of any `QLearning`.
+
+    Example:
+        >>> shoal.algorithms.QSettings(mixer="qmix").mixer_size
+        32
+    """
+
+    mixer: Literal["none", "sum", "qmix"] = "none"
+    """How a team's value is made from its agents'. With `none`, each learns alone from its own reward."""
+    mixer_size: Count = 32
+    """Units in the mixing layer of `qmix`. `critic.hidden` shapes its hypernetworks."""
+    duelling: bool = False
+    """Split the head into a value and an advantage for each action."""
+    previous_action_reward: bool = False
+    """Give the network the one-hot previous action and the tanh of the previous reward."""
+    gamma: Fraction = 0.99
+    """Discount factor."""
+    lr: Positive = 1e-3
+    """The learning rate."""
+    adam_epsilon: Positive = 1e-5
+    """Added to the denominator of the Adam family's step."""
+    max_grad_norm: Positive | None = 10.0
+    """Clip on the gradient norm of the Q-network, and on that of the mixer."""
+    epsilon: Fraction = 1.0
+    """Each agent's chance of a random action, at first."""
+    epsilon_min: Fraction = 0.05
+    """That chance after `algo.epsilon_steps`. Until then it falls linearly."""
+    epsilon_steps: Horizon = 0
+    """The length of that fall. 0 stands for a fifth of the run's first budget."""
+
+    def derived_values(self, config: Config) -> dict[str, Any]:
+        return super().derived_values(config) | {"algo.epsilon_steps": self.epsilon_steps or max(1, config.steps // 5)}
+
+    def unused_keys(self, config: Config) -> dict[str, str]:
+        if self.mixer == "qmix":
+            of_a_core = [f"critic.{name}" for name in ("core", "core_size", "core_tau", "core_activation", "post")]
+            return super().unused_keys(config) | dict.fromkeys(of_a_core, "a mixer has no memory")
+        return super().unused_keys(config) | dict.fromkeys(["critic", "algo.mixer_size"], "algo.mixer is not qmix")
+
+
+class Unrolled(NamedTuple):
+    """A network along sequences."""
+
+    weights: Weights
+    q: Float[Array, "time sequence agent choice"]
+    carries: Carry
+    hidden: Array
+
+
+class QLearning(Algorithm):
+    """The base of `DQN` and `PQN`. Its state has `statistics`, and `online`: a `TrainState` for each network by name.
+
+    For a mixer of your own, return a `networks.Mixer` from a subclass's `make_mixer`.
+
+    Args:
+        config: The run's settings.
+        spec: The environment's description.
+
+    Example:
+        >>> class Mean(networks.Mixer):
+        ...     def mix(self, weights, values, timestep):
+        ...         return values.mean(-1)
+        >>> class MeanVDN(shoal.algorithms.DQN):
+        ...     def make_mixer(self):
+        ...         return Mean()
+        >>> shoal.make_algorithm(MeanVDN, "gymnax/CartPole-v1").mixed({}, jnp.array([1.0, 2.0]), None).tolist()
+        [1.5]
+    """
+
+    Settings = QSettings
+    actions = (Discrete,)
+    deterministic = True
+    settings: QSettings
+    policy: QPolicy
+
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        super().__init__(config, spec)
+        settings = self.settings
+        self.policy = QPolicy(Architecture.of(config), spec, settings.previous_action_reward, settings.duelling)
+        self.mixer = self.make_mixer()
+
+    def make_mixer(self) -> Mixer | None:
+        """With `None`, the agents learn independently."""
+        if self.settings.mixer == "qmix":
+            return QMixer(Architecture.of(self.config, "critic"), self.spec, self.settings.mixer_size)
+        return Mixer() if self.settings.mixer == "sum" else None
+
+    def init_weights(self, key: Array) -> Weights:
+        return self.policy.init(key) | (self.mixer.init(jax.random.fold_in(key, 1)) if self.mixer else {})
+
+    def init_online(self, weights: Weights) -> dict[str, ops.TrainState]:
+        """For the `actor`, and for a `mixer` that has parameters."""
+        return {name: self._optimiser(name).init(weights[name]) for name in ("actor", "mixer") if name in weights}
+
+    def stepped(self, online: dict[str, ops.TrainState], gradients: Weights, clock: Clock) -> dict[str, ops.TrainState]:
+        """After one gradient step."""
+        share = self.settings.rate_share(clock.step)
+        return {name: self._optimiser(name, share).step(online[name], gradients[name]) for name in online}
+
+    def params(self, online: dict[str, ops.TrainState]) -> Weights:
+        """Of each network."""
+        return {name: network.params for name, network in online.items()}
+
+    def policies(self, state: Any) -> dict[str, Weights]:
+        return {"policy": self.params(state.online) | state.statistics}
+
+    def epsilon(self, clock: Clock) -> Array:
+        """The chance of a random action, in all environments or in each."""
+        settings = self.settings
+        left = jnp.maximum(0, 1 - clock.step / settings.epsilon_steps)
+        return settings.epsilon_min + left * (settings.epsilon - settings.epsilon_min)
+
+    def ask(self, state: Any, clock: Clock) -> tuple[Any, Behaviour]:
+        weights = {"actor": state.online["actor"].params, **state.statistics}
+        return state, Behaviour(weights, Control(epsilon=self.epsilon(clock)))
+
+    def mixed(self, weights: Weights, values: Values, timestep: TimeStep) -> Values:
+        """The team's value, as that of a single agent. Without a mixer, each agent's stays as it is."""
+        return self.mixer.mix(weights, values, timestep)[..., None] if self.mixer else values
+
+    def reward(self, after: TimeStep) -> Values:
+        """Likewise. A team earns the mean of its agents' rewards."""
+        return after.reward.mean(-1, keepdims=True) if self.mixer else after.reward
+
+    def unroll(self, weights: Weights, batch: ops.Sequences, noise: Tree = None, burn_in: int = 0) -> Unrolled:
+        """The `weights`, and their `q`, `carries` and `hidden` after the burn-in, through which no gradient flows."""
+        carry = batch.carry
+        inputs = batch.before, batch.first, self.policy.contexts(carry, batch.first, batch.before, batch.action), noise
+        if burn_in:
+            before, first, context, noise = trees.take(inputs, slice(burn_in))
+            warmed = self.policy.forward(jax.lax.stop_gradient(weights), before, carry, first, context, noise)
+            carry = trees.take(warmed.carry, -1)
+        before, first, context, noise = trees.take(inputs, slice(burn_in, None))
+        output = self.policy.forward(weights, before, carry, first, context, noise)
+        return Unrolled(weights, self.policy.q_values(output.heads, before.action_mask), output.carry, output.hidden)
+
+    def next_value(self, chooser: Unrolled, judge: Unrolled, steps: ops.Sequences) -> Values:
+        """Mix(Q(s', a*), s') by the `judge`, where a* is the `chooser`'s best legal action. It has no gradient."""
+        chooser, judge = jax.lax.stop_gradient((chooser, judge))
+
+        def value_after(index: tuple[Array, Array]) -> Array:
+            after, action = trees.take((steps.after, steps.action), index)
+            choosing, judging = (
+                self.policy.q_values_after(each.weights, trees.take(each.carries, index), action, after)
+                for each in (chooser, judge)
+            )
+            return ops.double_q(choosing, judging, after.action_mask)
+
+        best = ops.double_q(chooser.q, judge.q, steps.before.action_mask)
+        return self.mixed(judge.weights, ops.next_values(best, steps.after.truncated, value_after), steps.after)
+
+    def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Array]:
+        if not self.mixer or (self.mixer.sees_state and step.before.global_state is None):
+            return {}
+        hidden = step.extras["hidden"][:, : self.policy.network.hidden_size] if "hidden" in step.extras else None
+        heads = self.policy.perceive(weights, step.carry, step.before, hidden).heads
+        values = ops.chosen_values(self.policy.q_values(heads, step.before.action_mask), step.action)
+        return {f"mixer.{name}": layer for name, layer in self.mixer.layers(weights, values, step.before).items()}
+
+    def _optimiser(self, name: str, share: Array | float = 1) -> ops.Optimiser:
+        settings = self.settings
+        return ops.Optimiser(
+            settings.lr * share,
+            settings.optimiser,
+            settings.max_grad_norm,
+            settings.adam_epsilon,
+            settings.weight_decay,
+            separate=name == "actor" and self.policy.network.separate,
+        )
