@@ -12,8 +12,11 @@ from .off_policy import OffPolicySettings as OffPolicySettings
 from .ppo import PPO as PPO
 from .ppo import PPOBatch as PPOBatch
 from .ppo import PPOSettings as PPOSettings
+from .pqn import PQN as PQN
+from .pqn import PQNSettings as PQNSettings
 from .q_learning import QLearning as QLearning
 from .q_learning import QSettings as QSettings
+from .q_learning import Unrolled as Unrolled
 from .r2d2 import R2D2 as R2D2
 from .r2d2 import R2D2Settings as R2D2Settings
 from .sac import SAC as SAC

@@ -6,7 +6,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from shoal import Algorithm, Behaviour, Carry, Clock, Control, Discrete, EnvSpec, TimeStep, Transition, Tree, Weights, ops
+from shoal import (
+    Algorithm,
+    Behaviour,
+    Carry,
+    Clock,
+    Control,
+    Discrete,
+    EnvSpec,
+    TimeStep,
+    Transition,
+    Tree,
+    Weights,
+    ops,
+)
 from shoal.networks import Architecture, Mixer, QMixer, QPolicy
 from shoal.ops import trees
 from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, Positive
@@ -56,12 +69,25 @@ class QSettings(ActivitySettings, DecaySettings):
 
 
 class Unrolled(NamedTuple):
-    """A network along sequences."""
+    """A Q-network along sequences. Each array has axes `time sequence agent`.
+
+    Args:
+        weights: Its own, with its mixer's and the statistics.
+        q: The value of each action.
+        carries: After each step.
+        hidden: Its activity.
+
+    Example:
+        >>> dqn = shoal.make_algorithm("dqn", "gymnax/Acrobot-v1")
+        >>> batch = dqn.buffer.take(dqn.buffer.init(), jnp.arange(5))
+        >>> dqn.unroll(dqn.init_weights(key), batch).q.shape
+        (1, 5, 1, 3)
+    """
 
     weights: Weights
     q: Float[Array, "time sequence agent choice"]
     carries: Carry
-    hidden: Array
+    hidden: Tree
 
 
 class QLearning(Algorithm):
@@ -140,7 +166,7 @@ class QLearning(Algorithm):
         return after.reward.mean(-1, keepdims=True) if self.mixer else after.reward
 
     def unroll(self, weights: Weights, batch: ops.Sequences, noise: Tree = None, burn_in: int = 0) -> Unrolled:
-        """The `weights`, and their `q`, `carries` and `hidden` after the burn-in, through which no gradient flows."""
+        """Over the steps after the burn-in, through which no gradient flows."""
         carry = batch.carry
         inputs = batch.before, batch.first, self.policy.contexts(carry, batch.first, batch.before, batch.action), noise
         if burn_in:

@@ -27,6 +27,7 @@ class Architecture:
         core_tau: The time constant of an `rnn`, in steps.
         core_noise: The strength of its noise.
         core_activation: Its nonlinearity, as the name of a function in `flax.linen`.
+        channel_norm: Normalise the channels of each convolution before its nonlinearity.
 
     Example:
         >>> policy = networks.DeterministicPolicy(networks.Architecture(hidden=(5,)), spec)
@@ -50,6 +51,7 @@ class Architecture:
     core_tau: float = 2.0
     core_noise: float = 0.0
     core_activation: str = "tanh"
+    channel_norm: bool = False
 
     @classmethod
     def of(cls, config: Config, section: Literal["net", "critic"] = "net") -> "Architecture":

@@ -80,8 +80,9 @@ class Convolutional(nn.Module):
         image = image.reshape(*image.shape[:3], -1)
         for depth, channels in enumerate(self.net.channels):
             strides = tuple(2 if side > 12 else 1 for side in image.shape[1:3])
-            convolution = Convolution(channels, strides, name=f"conv_{index}_{depth}")
-            image = getattr(nn, self.net.activation)(convolution(image))
+            image = Convolution(channels, strides, name=f"conv_{index}_{depth}")(image)
+            image = nn.LayerNorm(name=f"norm_{index}_{depth}")(image) if self.net.channel_norm else image
+            image = getattr(nn, self.net.activation)(image)
         return image
 
 

@@ -24,6 +24,7 @@ from .returns import chosen_values as chosen_values
 from .returns import critic_regression as critic_regression
 from .returns import double_q as double_q
 from .returns import gae as gae
+from .returns import lambda_returns as lambda_returns
 from .returns import n_step_returns as n_step_returns
 from .returns import next_values as next_values
 from .returns import signed_hyperbolic as signed_hyperbolic

@@ -107,6 +107,39 @@ def gae(
     return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, done, acts_next), reverse=True)[1]
 
 
+def lambda_returns(
+    reward: Float[Array, "time env agent"],
+    next_value: Float[Array, "time env agent"],
+    terminated: Bool[Array, "time env"],
+    done: Bool[Array, "time env"],
+    gamma: float,
+    lambda_: float,
+) -> Float[Array, "time env agent"]:
+    """G_t = r_t + gamma ((1 - lambda) V'_t + lambda G_{t+1}) (Peng and Williams 1996).
+
+    After a truncation and after the last row, V'_t stands for G_{t+1}.
+
+    Args:
+        reward: Of each step.
+        next_value: Of the observation after it, as `next_values` gives.
+        terminated: Where nothing more could have been earned.
+        done: Where an episode ended in either way.
+        gamma: The discount factor.
+        lambda_: The decay of the trace.
+
+    Returns:
+        The return of each step and agent.
+
+    Example:
+        >>> ones, never = jnp.ones((2, 1, 1)), jnp.zeros((2, 1), bool)
+        >>> ops.lambda_returns(ones, 8 * ones, never, never, gamma=0.5, lambda_=0.5).ravel().tolist()
+        [4.25, 5.0]
+    """
+    # Within an episode this is V_t. Where one starts it cancels, so any finite number will do.
+    value = jnp.where(jnp.roll(done, 1, 0)[..., None], 0, jnp.roll(next_value, 1, 0)).at[0].set(0)
+    return value + gae(reward, value, next_value, terminated, done, gamma, lambda_)
+
+
 class _Filling(NamedTuple):
     values: Tree
     pending: Bool[Array, "time env"]

@@ -20,7 +20,8 @@ def unused_keys(config: Config, agents: int) -> dict[str, str]:
             own = [f"{name}.core_{key}" for key in ("tau", "noise", "activation")]
             reasons |= dict.fromkeys(own, f"{name}.core is not rnn")
         if net.encoder != "cnn":
-            reasons |= dict.fromkeys([f"{name}.channels", f"{name}.image_axis"], f"{name}.encoder is not cnn")
+            own = [f"{name}.{key}" for key in ("channels", "channel_norm", "image_axis")]
+            reasons |= dict.fromkeys(own, f"{name}.encoder is not cnn")
     return reasons | {"critic.core_noise": "critics have no noise"}
 
 

@@ -73,6 +73,17 @@ qmix:
   like: iql
   settings:
     algo: {mixer: qmix}
+pqn:
+  about: Q-learning from parallel environments, with no replay or target network
+  class: shoal.algorithms.pqn:PQN
+pqn_vdn:
+  about: Recurrent PQN for a team whose value is the sum of its agents'
+  like: pqn
+  settings:
+    steps: 3_000_000
+    num_envs: 64
+    net: {hidden: [64], core: gru}
+    algo: {mixer: sum, rollout_length: 16, epochs: 2, lr: 2e-3}
 r2d2:
   about: Recurrent Q-learning with prioritised sequence replay
   class: shoal.algorithms.r2d2:R2D2

@@ -17,6 +17,8 @@ class NetSettings(Section):
     """`mlp` flattens the observation, `cnn` convolves its images, and `file.py:Name` is your own Flax module."""
     channels: tuple[Count, ...] = (16, 32)
     """Channels of each 3 x 3 convolution of the `cnn` encoder."""
+    channel_norm: bool = False
+    """Normalise the channels of each convolution, at each place, before its nonlinearity."""
     image_axis: Whole | None = None
     """For `cnn`, the axis of an image's height: 0 if channels come last, 1 if first. Default: judged by its shape."""
     hidden: tuple[Count, ...] = (64, 64)

@@ -14,7 +14,8 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
         implied |= {"preset": None} | ({} if _is_users(stored) else _optimiser(stored) | _learner(stored))
         implied |= {"algo.activity_penalty": None} if "algo.gamma" in stored and not _is_users(stored) else {}
         implied |= {"matmul_precision": "default", "deterministic_kernels": False}
-        implied |= {f"{net}.image_axis": 0 for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"}
+        for net in (net for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"):
+            implied |= {f"{net}.image_axis": 0, f"{net}.channel_norm": False}
     return implied
 
 
