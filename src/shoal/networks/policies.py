@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
+from shoal.contracts.spaces import Box, Discrete
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Transition, Tree, Weights
+from shoal.networks.actions import Extras, action_head, distribution_of, drawn, explored, stochastic_heads
 from shoal.networks.architecture import Architecture
 from shoal.networks.network import Head, Network, Output
 from shoal.ops import normalisation, trees
@@ -18,12 +19,8 @@ from shoal.ops.distributions import Categorical, TanhNormal
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 
-Extras = dict[str, Array]
 CORE_NOISE = "core_noise"
 """The extra that holds a noisy core's draws, so that a learner can repeat the step."""
-_LOG_STD = "spread"
-"""That head's name in stored weights."""
-_LOG_STD_RANGE = (-5.0, 2.0)
 
 
 class NetworkPolicy(ABC):
@@ -110,11 +107,11 @@ class NetworkPolicy(ABC):
         output = self.perceive(weights, carry, timestep, noise=noise)
         if control.silence is not None or control.intervene is not None:
             # An intervention sees the whole team at once, so it comes between two passes. XLA keeps half of each.
-            edited = _intervened(output.carry or {"hidden": output.hidden}, control)
+            edited = intervened(output.carry or {"hidden": output.hidden}, control)
             output = self.perceive(weights, carry, timestep, edited["hidden"])._replace(carry=output.carry and edited)
         action, extras = self.choose(output.heads, timestep.action_mask, key, control.noise)
         if control.epsilon is not None:
-            action = self._explore(action, timestep.action_mask, jax.random.fold_in(key, 1), control.epsilon)
+            action = explored(self.spec.action, action, timestep.action_mask, key, control.epsilon)
         if isinstance(self.spec.action, Box):
             action = self.spec.action.from_unit(action)
         extras = extras if noise is None else extras | {CORE_NOISE: noise}
@@ -132,14 +129,6 @@ class NetworkPolicy(ABC):
         """The carry, once `action` has been taken."""
         return carry
 
-    def _explore(self, action: Array, mask: Array, key: Array, epsilon: Array) -> Array:
-        coin, draw = jax.random.split(key)
-        if isinstance(self.spec.action, Box):
-            uniform = jax.random.uniform(draw, action.shape, minval=-1)
-        else:
-            uniform = Categorical(jnp.zeros(mask.shape), mask).sample(draw)
-        return trees.select(jax.random.uniform(coin, (len(action),)) < epsilon, uniform, action)
-
 
 def silenced(carry: Carry, units: Array) -> Carry:
     """The marked units are zero in every array that has one number for each unit."""
@@ -149,7 +138,7 @@ def silenced(carry: Carry, units: Array) -> Carry:
     }
 
 
-def _intervened(carry: Carry, control: Control) -> Carry:
+def intervened(carry: Carry, control: Control) -> Carry:
     carry = carry if control.silence is None else silenced(carry, control.silence)
     return carry if control.intervene is None else control.intervene(carry)
 
@@ -161,11 +150,6 @@ def all_layers(algorithm: Algorithm, weights: Weights, step: Transition) -> dict
         own = None if hidden is None else hidden[:, : policy.network.hidden_size]  # Another team's may be wider.
         layers = policy.perceive(weights, step.carry, step.before, own, capture=True).layers
     return layers | algorithm.recorded_layers(weights, step)
-
-
-def action_head(spec: EnvSpec, gain: float) -> Head:
-    """One output for each entry of the action mask: a logit, or the mean before the tanh."""
-    return Head("head", spec.action.full_mask.size, gain)
 
 
 class StochasticPolicy(NetworkPolicy):
@@ -194,27 +178,14 @@ class StochasticPolicy(NetworkPolicy):
         *,
         state_dependent_std: bool = False,
     ) -> None:
-        heads = [action_head(spec, 0.01)]
-        if isinstance(spec.action, Box):
-            heads.append(Head(_LOG_STD, heads[0].size, 0.01 if state_dependent_std or state_dependent_spread else None))
-        super().__init__(config, spec, heads)
+        super().__init__(config, spec, stochastic_heads(spec, state_dependent_std or state_dependent_spread))
 
     def distribution(self, heads: dict[str, Array], mask: Array) -> Categorical | TanhNormal:
         """Over actions, from the outputs of `forward` and the action mask."""
-        if isinstance(self.spec.action, Box):
-            return TanhNormal(heads["head"], jnp.clip(heads[_LOG_STD], *_LOG_STD_RANGE), mask)
-        return Categorical(heads["head"].reshape(mask.shape), mask, isinstance(self.spec.action, MultiDiscrete))
+        return distribution_of(self.spec.action, heads, mask)
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
-        distribution = self.distribution(heads, mask)
-        sample = distribution.mode() if noise is None else distribution.sample(key)
-        extras = {"sample": sample, "log_prob": distribution.log_prob(sample)}
-        if isinstance(distribution, Categorical):
-            return sample, extras | {"logits": distribution.logits}
-        return jnp.tanh(sample), extras | {
-            "action_mean": distribution.mean,
-            "action_std": jnp.exp(distribution.log_std),
-        }
+        return drawn(self.distribution(heads, mask), key, greedy=noise is None)
 
 
 class DeterministicPolicy(NetworkPolicy):
@@ -259,7 +230,9 @@ class QPolicy(NetworkPolicy):
         (4, 2, 1, 5)
     """
 
-    def __init__(self, config: Architecture | Config, spec: EnvSpec, feedback: bool = False, duelling: bool = True) -> None:
+    def __init__(
+        self, config: Architecture | Config, spec: EnvSpec, feedback: bool = False, duelling: bool = True
+    ) -> None:
         if not isinstance(spec.action, Discrete):
             raise UsageError(f"QPolicy needs Discrete actions, not {type(spec.action).__name__}.")
         self._feedback, self._choices = feedback, spec.action.full_mask.size
