@@ -220,6 +220,14 @@ class PPO(Algorithm):
         """A loss for each step and agent, whose gradient reaches the actor through its `hidden` units."""
         return None
 
+    def repeat_steps(
+        self, weights: Weights, batch: PPOBatch, carries: dict[str, Carry]
+    ) -> tuple[ops.Categorical | ops.TanhNormal, Array, Array]:
+        """What the networks now make of a minibatch: the actions' distribution, the values, and the `hidden` units."""
+        output = self.policy.forward(weights, batch.before, carries["actor"], batch.first, noise=batch.core_noise)
+        value, _ = self.critic.values(weights, batch.before, carries["critic"], batch.first)
+        return self.policy.distribution(output.heads, batch.before.action_mask), value, output.hidden
+
     def init_weights(self, key: Array) -> Weights:
         actor_key, critic_key = jax.random.split(key)
         return self.policy.init(actor_key) | self.critic.init(critic_key)
@@ -290,7 +298,8 @@ class PPO(Algorithm):
         self, state: PPOState, rollout: Transition, reward: Array
     ) -> tuple[PPOState, PPOBatch, dict[str, Carry]]:
         """The rollout with its advantages, cut into sequences, and each network's carry from before each sequence."""
-        settings, weights = self.settings, {"critic": state.critic.params, **state.statistics}
+        settings = self.settings
+        weights = {"actor": state.actor.params, "critic": state.critic.params, **state.statistics}
         before, first, _, action, extras, after = rollout
         value, carries = self.critic.values(weights, before, state.critic_carry.value, first)
 
@@ -333,25 +342,23 @@ class PPO(Algorithm):
         self, params: Weights, statistics: Weights, batch: PPOBatch, carries: dict[str, Carry], weight: Array
     ) -> tuple[Array, Metrics]:
         """This device's part of equation 9. `weight` sums to one over the agents that chose, on all devices."""
-        settings, weights = self.settings, params | statistics
-        output = self.policy.forward(weights, batch.before, carries["actor"], batch.first, noise=batch.core_noise)
-        distribution = self.policy.distribution(output.heads, batch.before.action_mask)
+        settings = self.settings
+        distribution, value, hidden = self.repeat_steps(params | statistics, batch, carries)
         log_ratio = jnp.where(batch.before.choosing, distribution.log_prob(batch.sample) - batch.log_prob, 0)
         ratio = jnp.exp(log_ratio)
-        auxiliary_loss = self.auxiliary_loss(params.get("auxiliary"), output.hidden, batch)
+        auxiliary_loss = self.auxiliary_loss(params.get("auxiliary"), hidden, batch)
         if auxiliary_loss is not None and not jnp.ndim(auxiliary_loss):
             raise UsageError("`auxiliary_loss` must give a number for each step and agent. Take no mean.")
         terms = {
             "policy_loss": _checked("policy_loss", self.policy_loss(ratio, batch.advantage), ratio),
             "auxiliary_loss": _checked("auxiliary_loss", auxiliary_loss, ratio),
-            "activity_loss": settings.activity_cost(output.hidden),
+            "activity_loss": settings.activity_cost(hidden),
             "entropy": distribution.entropy(),
             "approx_kl": ratio - 1 - log_ratio,
             "clip_fraction": jnp.abs(ratio - 1) > settings.clip,
         }
         metrics = {name: (weight * term).sum() for name, term in terms.items() if term is not None}
         # The critic learns for dead agents too: their value is how the team's later reward reaches their last actions.
-        value, _ = self.critic.values(weights, batch.before, carries["critic"], batch.first)
         value_loss = clipped_value_loss(value, batch.value, batch.target, settings.value_clip).mean()
         metrics["value_loss"] = value_loss / ops.device_count()
         loss = (
