@@ -6,6 +6,8 @@ from .mixers import QMixer as QMixer
 from .network import Head as Head
 from .network import Network as Network
 from .network import Output as Output
+from .ordered import EncoderCritic as EncoderCritic
+from .ordered import OrderedPolicy as OrderedPolicy
 from .policies import DeterministicPolicy as DeterministicPolicy
 from .policies import NetworkPolicy as NetworkPolicy
 from .policies import QPolicy as QPolicy

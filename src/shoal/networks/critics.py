@@ -1,5 +1,7 @@
 """Critics. An independent one sees an agent's own observation; a centralised one sees the global state."""
 
+from abc import ABC, abstractmethod
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -25,7 +27,21 @@ class _Critic:
         return self.network.initial_carry()
 
 
-class VCritic(_Critic):
+class StateValue(ABC):
+    @abstractmethod
+    def initial_carry(self) -> Carry: ...
+
+    @abstractmethod
+    def values(self, weights: Weights, timestep: TimeStep, carry: Carry, first: Array) -> tuple[Array, Carry]: ...
+
+    def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
+        """For recordings: V before each step, and the carry after the last. Without a carry, episodes start here."""
+        carry = trees.repeat(self.initial_carry(), steps.first.shape[1]) if carry is None else carry
+        values, carries = self.values(weights, steps.before, carry, steps.first)
+        return values, trees.take(carries, -1)
+
+
+class VCritic(_Critic, StateValue):
     """The state value V. Its weights are `critic`, and it reads the policy's `statistics`, or `state_statistics`.
 
     Args:
@@ -56,12 +72,6 @@ class VCritic(_Critic):
         output = self.network.apply(weights["critic"], self._viewpoint.view(weights, timestep), turn, carry, first)
         return output.heads["head"].reshape(*first.shape, -1), output.carry
 
-    def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
-        """For recordings: V before each step, and the carry after the last. Without a carry, episodes start here."""
-        carry = trees.repeat(self.initial_carry(), steps.first.shape[1]) if carry is None else carry
-        values, carries = self.values(weights, steps.before, carry, steps.first)
-        return values, trees.take(carries, -1)
-
 
 class QCritic(_Critic):
     """An ensemble of action values Q, for continuous actions scaled to [-1, 1]. Its weights are a tuple, `critics`.
@@ -85,7 +95,9 @@ class QCritic(_Critic):
     def init(self, key: Array) -> Weights:
         """New weights, different for each of the ensemble."""
         stacked = jax.vmap(self.network.init)(jax.random.split(key, self._count))
-        return {"critics": tuple(trees.take(stacked, index) for index in range(self._count))} | self._viewpoint.init_statistics()
+        return {
+            "critics": tuple(trees.take(stacked, index) for index in range(self._count))
+        } | self._viewpoint.init_statistics()
 
     def values(
         self, weights: Weights, timestep: TimeStep, action: Float[Array, "*batch agent size"]

@@ -34,6 +34,18 @@ rec_ppo:
   like: ppo
   settings:
     net: {hidden: [64], core: gru, post: [64]}
+mat:
+  about: The multi-agent transformer, whose agents choose in order
+  class: shoal.algorithms.mat:MAT
+  settings:
+    steps: 2_000_000
+    num_envs: 128
+    algo: {epochs: 2}
+sable:
+  about: MAT with retention, which gives it memory and a cost linear in the agents
+  like: mat
+  settings:
+    algo: {retention: true, heads: 2}
 sac:
   about: Soft actor-critic
   class: shoal.algorithms.sac:SAC

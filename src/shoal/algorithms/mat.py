@@ -1,0 +1,89 @@
+"""The multi-agent transformer (Wen et al. 2022), and with retention in place of attention, Sable (Mahjoub et al. 2025).
+
+Both are PPO. Agent i's ratio is that of pi(a_i | every observation, a_1 ... a_i-1), and the encoder gives the values.
+"""
+
+from typing import Any
+
+from jaxtyping import Array
+
+from shoal import PPO, Carry, EnvSpec, Transition, UsageError, Weights, ops
+from shoal.algorithms import PPOBatch, PPOSettings
+from shoal.networks import Architecture, EncoderCritic, OrderedPolicy
+from shoal.settings import Config, Count
+
+
+class MATSettings(PPOSettings):
+    """The `algo.*` settings of MAT and Sable.
+
+    Example:
+        >>> sable = shoal.algorithms.MATSettings(retention=True, memory_steps=20)
+    """
+
+    blocks: Count = 1
+    """Of the encoder, and of the decoder. Their width is the last of `net.hidden`."""
+    heads: Count = 1
+    """Of attention or retention."""
+    retention: bool = False
+    """Agents meet by retention, which remembers earlier steps (Sable), rather than by attention (MAT)."""
+    memory_steps: Count = 10
+    """How long that memory lasts. At each step it keeps the share kappa = 1 - 1 / this."""
+
+    def recurrent(self, config: Config) -> bool:
+        return self.retention
+
+    def unused_keys(self, config: Config) -> dict[str, str]:
+        reasons = dict.fromkeys(["critic", "algo.centralised"], "the values come from the policy's own encoder")
+        reasons["algo.share_parameters"] = "the agents are tokens of one network"
+        return (
+            super().unused_keys(config)
+            | reasons
+            | ({} if self.retention else {"algo.memory_steps": "algo.retention is off"})
+        )
+
+
+class MAT(PPO):
+    """PPO for a team whose agents choose in order (Wen et al. 2022; Mahjoub et al. 2025).
+
+    Args:
+        config: The run's settings.
+        spec: The environment's description.
+
+    Example:
+        >>> sorted(shoal.make_algorithm("sable", "gymnax/CartPole-v1").policy.initial_carry())
+        ['cross_0', 'decoder_0', 'encoder_0']
+    """
+
+    Settings = MATSettings
+    defaults = PPO.defaults | {"net.hidden": [64], "algo.advantage_floor": 0.1}
+    takes_turns = False
+    data_parallel = True
+    settings: MATSettings
+    policy: Any
+    critic: Any
+
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        super().__init__(config, spec)
+        settings, net = self.settings, config.net
+        if net.core != "none":
+            raise UsageError(f"{config.algorithm} has no core. Use net.core=none, and for memory algo.retention=true.")
+        if not net.hidden or net.hidden[-1] % settings.heads or net.hidden[-1] < 2 * settings.heads:
+            raise UsageError(
+                f"The last of net.hidden is the tokens' width, which must be a multiple of "
+                f"algo.heads={settings.heads}, and at least twice that."
+            )
+        kappa = 1 - 1 / settings.memory_steps if settings.retention else None
+        self.policy = OrderedPolicy(Architecture.of(config), spec, settings.blocks, settings.heads, kappa)
+        self.critic = EncoderCritic(self.policy)
+
+    def repeat_steps(
+        self, weights: Weights, batch: PPOBatch, carries: dict[str, Carry]
+    ) -> tuple[ops.Categorical | ops.TanhNormal, Array, Array]:
+        """One pass for all agents and steps. The value's gradient reaches the encoder too."""
+        carry = carries["actor"]
+        encoded, _ = self.policy.encode(weights, batch.before, carry, batch.first)
+        distribution = self.policy.distribution(weights, encoded, batch.before, batch.sample, carry, batch.first)
+        return distribution, self.critic.read(weights, encoded), encoded
+
+    def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Array]:
+        return self.policy.layers(weights, step)
