@@ -5,6 +5,8 @@ from .erl import ERLSettings as ERLSettings
 from .es import ES as ES
 from .es import ESSettings as ESSettings
 from .es import PopulationSettings as PopulationSettings
+from .hasac import HASAC as HASAC
+from .hasac import HASACLearner as HASACLearner
 from .mat import MAT as MAT
 from .mat import MATSettings as MATSettings
 from .off_policy import Learner as Learner

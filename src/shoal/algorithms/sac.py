@@ -3,7 +3,7 @@
 Equations are numbered as in "Soft Actor-Critic Algorithms and Applications".
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -96,10 +96,12 @@ class SACLearner(Learner):
         """The temperature."""
         return jnp.exp(agent.log_alpha.params) if agent.log_alpha else jnp.asarray(self.settings.alpha)
 
-    def sample(self, actor: Tree, statistics: Weights, timestep: TimeStep, noise: Array) -> tuple[Array, Array]:
-        """A reparameterised action in [-1, 1], and its log-probability."""
+    def sample(
+        self, actor: Tree, statistics: Weights, timestep: TimeStep, noise: Array, agents: Any = slice(None)
+    ) -> tuple[Array, Array]:
+        """A reparameterised action in [-1, 1], and its log-probability. The arguments may be of only some `agents`."""
         heads = self.policy.forward({"actor": actor, **statistics}, timestep).heads
-        distribution = self.policy.distribution(heads, self._real)
+        distribution = self.policy.distribution(heads, self._real[agents])
         assert isinstance(distribution, ops.TanhNormal)
         sample = distribution.from_noise(noise)
         return jnp.tanh(sample), distribution.log_prob(sample)
@@ -138,10 +140,15 @@ class SACLearner(Learner):
         loss = ops.masked_mean(self.alpha(agent) * log_prob - q.min(0), batch.before.alive)
         return loss + self.activity_loss({"actor": actor, **statistics}, batch.before), log_prob
 
+    def actor_gradient(
+        self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array
+    ) -> tuple[tuple[Array, Array], Tree]:
+        """What `actor_loss` gives, and its gradient."""
+        return ops.value_and_grad(self.actor_loss, has_aux=True)(agent.actor.params, statistics, agent, batch, noise)
+
     def update_actor(self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array) -> tuple[Agent, Metrics]:
         alive = batch.before.alive
-        differentiate = ops.value_and_grad(self.actor_loss, has_aux=True)
-        (loss, log_prob), gradient = differentiate(agent.actor.params, statistics, agent, batch, noise)
+        (loss, log_prob), gradient = self.actor_gradient(statistics, agent, batch, noise)
         agent = agent._replace(actor=self.actor_optimiser.step(agent.actor, gradient))
         metrics = {"actor_loss": loss, "entropy": -ops.masked_mean(log_prob, alive), "alpha": self.alpha(agent).mean()}
         if agent.log_alpha is None:

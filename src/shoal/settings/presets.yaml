@@ -61,6 +61,13 @@ masac:
   like: isac
   settings:
     algo: {centralised: true}
+hasac:
+  about: MASAC whose separate actors are improved one after another
+  class: shoal.algorithms.hasac:HASAC
+  settings:
+    steps: 250_000
+    num_envs: 32
+    algo: {updates: 4}
 td3:
   about: Twin delayed DDPG
   class: shoal.algorithms.td3:TD3

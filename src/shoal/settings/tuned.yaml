@@ -26,6 +26,13 @@
     num_envs: 64
     net: {activation: relu}
     algo: {lr: 2e-3, lr_decay: true, entropy: 0.05}
+- algorithms: [pqn]
+  environments: ["gymnax/*-MinAtar"]
+  settings:
+    steps: 10_000_000
+    num_envs: 128
+    net: {hidden: [128, 128]}
+    algo: {epochs: 2, minibatches: 16}
 - algorithms: [sac]
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
@@ -38,7 +45,7 @@
     steps: 400_000
     critic: {hidden: [128, 128]}
     algo: {population: 4, actor_episodes: 2, updates: 1024, n_step: 3, lr_decay: true}
-- algorithms: [masac, isac, sac, td3]
+- algorithms: [masac, hasac, isac, sac, td3]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
   settings:
     algo: {gamma: 0.9, tau: 0.02}
