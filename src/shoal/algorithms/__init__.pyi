@@ -7,6 +7,9 @@ from .es import ESSettings as ESSettings
 from .es import PopulationSettings as PopulationSettings
 from .hasac import HASAC as HASAC
 from .hasac import HASACLearner as HASACLearner
+from .hybrid import Generation as Generation
+from .hybrid import Hybrid as Hybrid
+from .hybrid import HybridSettings as HybridSettings
 from .mat import MAT as MAT
 from .mat import MATSettings as MATSettings
 from .off_policy import Learner as Learner
