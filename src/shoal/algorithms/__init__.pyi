@@ -2,6 +2,8 @@ from .dqn import DQN as DQN
 from .dqn import DQNSettings as DQNSettings
 from .erl import ERL as ERL
 from .erl import ERLSettings as ERLSettings
+from .erl_ga import ERLGA as ERLGA
+from .erl_ga import ERLGASettings as ERLGASettings
 from .es import ES as ES
 from .es import ESSettings as ESSettings
 from .es import PopulationSettings as PopulationSettings

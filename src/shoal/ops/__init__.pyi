@@ -2,6 +2,7 @@ from . import trees as trees
 from .augmentation import augmented as augmented
 from .distributions import Categorical as Categorical
 from .distributions import TanhNormal as TanhNormal
+from .genetic import GeneticAlgorithm as GeneticAlgorithm
 from .kernels import grad as grad
 from .kernels import value_and_grad as value_and_grad
 from .minibatches import cut_sequences as cut_sequences

@@ -42,7 +42,7 @@ class Strategy(Protocol):
         """The state once it has learnt from the members' fitness."""
 
 
-def _sigma_at(sigma: Sigma, generation: Array) -> Array:
+def sigma_at(sigma: Sigma, generation: Array) -> Array:
     return sigma(generation) if callable(sigma) else jnp.float32(sigma)
 
 
@@ -76,12 +76,12 @@ class CanonicalES(Strategy):
     mirrored: bool = False
 
     def init(self, key: Array, mean: Vector) -> CanonicalState:
-        return CanonicalState(mean, _sigma_at(self.sigma, jnp.int32(0)), jnp.int32(0))
+        return CanonicalState(mean, sigma_at(self.sigma, jnp.int32(0)), jnp.int32(0))
 
     def ask(self, key: Array, state: CanonicalState) -> tuple[Population, CanonicalState]:
         noise = jax.random.normal(key, (self.population // (1 + self.mirrored), len(state.mean)))
         noise = jnp.concatenate([noise, -noise]) if self.mirrored else noise
-        sigma = _sigma_at(self.sigma, state.generation_counter)
+        sigma = sigma_at(self.sigma, state.generation_counter)
         return state.mean + sigma * noise, state._replace(std=sigma)
 
     def tell(self, key: Array, state: CanonicalState, population: Population, fitness: Fitness) -> CanonicalState:
@@ -111,11 +111,11 @@ class _Evosax(Strategy):
         raise NotImplementedError
 
     def init(self, key: Array, mean: Vector) -> Any:
-        return self._strategy.init(key, mean, self._params).replace(std=_sigma_at(self._sigma, jnp.int32(0)))
+        return self._strategy.init(key, mean, self._params).replace(std=sigma_at(self._sigma, jnp.int32(0)))
 
     def ask(self, key: Array, state: Any) -> tuple[Population, Any]:
         if not self._adapts_sigma:
-            state = state.replace(std=_sigma_at(self._sigma, state.generation_counter))
+            state = state.replace(std=sigma_at(self._sigma, state.generation_counter))
         return self._strategy.ask(key, state, self._params)
 
     def tell(self, key: Array, state: Any, population: Population, fitness: Fitness) -> Any:

@@ -132,3 +132,6 @@ sep_cma_es:
 erl_es:
   about: An evolution strategy and TD3 learners that share their experience
   class: shoal.algorithms.erl:ERL
+erl_ga:
+  about: A genetic algorithm and TD3 learners that share their experience
+  class: shoal.algorithms.erl_ga:ERLGA
