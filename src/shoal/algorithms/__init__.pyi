@@ -1,3 +1,5 @@
+from .cem_rl import CEMRL as CEMRL
+from .cem_rl import CEMRLSettings as CEMRLSettings
 from .dqn import DQN as DQN
 from .dqn import DQNSettings as DQNSettings
 from .erl import ERL as ERL

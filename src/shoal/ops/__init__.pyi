@@ -34,6 +34,7 @@ from .returns import td_target as td_target
 from .sequences import SequenceBuffer as SequenceBuffer
 from .sequences import Sequences as Sequences
 from .strategies import ARS as ARS
+from .strategies import CEM as CEM
 from .strategies import CMAES as CMAES
 from .strategies import CanonicalES as CanonicalES
 from .strategies import OpenES as OpenES

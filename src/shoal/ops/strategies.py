@@ -1,4 +1,4 @@
-"""Search distributions over a flat vector of parameters. Only the canonical one is shoal's; the rest are evosax's."""
+"""Search distributions over a flat vector of parameters. Canonical ES and CEM are shoal's; the rest are evosax's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,6 +46,11 @@ def sigma_at(sigma: Sigma, generation: Array) -> Array:
     return sigma(generation) if callable(sigma) else jnp.float32(sigma)
 
 
+def _noise(key: Array, population: int, size: int, mirrored: bool) -> Population:
+    noise = jax.random.normal(key, (population // (1 + mirrored), size))
+    return jnp.concatenate([noise, -noise]) if mirrored else noise
+
+
 @stored_as("mean", "std", "generation_counter")
 class CanonicalState(NamedTuple):
     mean: Vector
@@ -79,8 +84,7 @@ class CanonicalES(Strategy):
         return CanonicalState(mean, sigma_at(self.sigma, jnp.int32(0)), jnp.int32(0))
 
     def ask(self, key: Array, state: CanonicalState) -> tuple[Population, CanonicalState]:
-        noise = jax.random.normal(key, (self.population // (1 + self.mirrored), len(state.mean)))
-        noise = jnp.concatenate([noise, -noise]) if self.mirrored else noise
+        noise = _noise(key, self.population, len(state.mean), self.mirrored)
         sigma = sigma_at(self.sigma, state.generation_counter)
         return state.mean + sigma * noise, state._replace(std=sigma)
 
@@ -91,6 +95,39 @@ class CanonicalES(Strategy):
         """The update for any individuals, so outside ones can be injected beside those that were asked for."""
         step = weights @ jnp.where(weights[:, None] > 0, individuals - state.mean, 0)
         return state._replace(mean=state.mean + step, generation_counter=state.generation_counter + weights.any())
+
+
+@dataclass(frozen=True)
+class CEM(CanonicalES):
+    """The cross-entropy method with a diagonal covariance, as Pourchot and Sigaud 2019 use it.
+
+    The mean moves as canonical ES's does. The variance becomes sum_k w_k (x_(k) - m)^2 + sigma^2, around the old mean.
+    The `std` of its state has an entry for each parameter.
+
+    Args:
+        population: Members in each generation.
+        elites: mu.
+        sigma: The deviation at the start and its floor afterwards, or a function from the generation to it.
+        mirrored: Sample in pairs, m + e and m - e.
+
+    Example:
+        >>> strategy = ops.CEM(population=2, elites=1, sigma=4.0)
+        >>> state = strategy.init(key, jnp.zeros(1))
+        >>> strategy.tell(key, state, jnp.array([[1.0], [3.0]]), fitness=jnp.array([0.0, 5.0])).std.tolist()
+        [5.0]
+    """
+
+    def init(self, key: Array, mean: Vector) -> CanonicalState:
+        return CanonicalState(mean, jnp.full_like(mean, sigma_at(self.sigma, jnp.int32(0))), jnp.int32(0))
+
+    def ask(self, key: Array, state: CanonicalState) -> tuple[Population, CanonicalState]:
+        return state.mean + state.std * _noise(key, self.population, len(state.mean), self.mirrored), state
+
+    def move(self, state: CanonicalState, individuals: Population, weights: Fitness) -> CanonicalState:
+        moved = super().move(state, individuals, weights)
+        variance = weights @ jnp.where(weights[:, None] > 0, individuals - state.mean, 0) ** 2
+        std = jnp.sqrt(variance + sigma_at(self.sigma, moved.generation_counter) ** 2)
+        return moved._replace(std=jnp.where(weights.any(), std, state.std))
 
 
 class _Evosax(Strategy):

@@ -135,3 +135,6 @@ erl_es:
 erl_ga:
   about: A genetic algorithm and TD3 learners that share their experience
   class: shoal.algorithms.erl_ga:ERLGA
+cem_rl:
+  about: The cross-entropy method, in which half of each generation first learns by TD3
+  class: shoal.algorithms.cem_rl:CEMRL
