@@ -12,7 +12,7 @@ from shoal.analysis import curves
 from shoal.api import borrowing, planning, suitability
 from shoal.api.environments import check_fit, collector_for, start_audit
 from shoal.api.opponents import Opponents
-from shoal.api.random_play import RandomPlay
+from shoal.api.random_play import RandomPlay, check_descriptors
 from shoal.api.requests import Request
 from shoal.api.runs import Run
 from shoal.api.staging import Staged
@@ -63,6 +63,7 @@ class Job:
             self.plan = self.plan_for(request)
             self._algorithm, self.config = self.plan.algorithm, self.plan.algorithm.config
             suitability.check_changeable(self._algorithm, schedules.of_section(self.config.schedule, "algo"))
+            check_descriptors(self._env, self._algorithm.rollout)
             self._collector = collector_for(self._env, self._source, self.config, building.shown(self._algorithm))
             self._stages = self._stage_collectors() or {0: self._training_collector()}
         except BaseException:

@@ -1,5 +1,6 @@
 """Plays an environment at random for a short while. `check` does only this, and the other commands start with it."""
 
+import collections
 import contextlib
 import itertools
 import random
@@ -13,8 +14,18 @@ import jax
 import numpy as np
 
 from shoal.contracts import spaces
+from shoal.contracts.descriptors import descriptor
 from shoal.contracts.layout import OutsideSpace
-from shoal.contracts.types import Behaviour, LastInfo, TimeStep, Transition
+from shoal.contracts.types import (
+    Behaviour,
+    Descriptors,
+    InfoRequest,
+    LastInfo,
+    Steps,
+    TimeStep,
+    Transition,
+    WholeEpisodes,
+)
 from shoal.envs.python_env import PythonEnv
 from shoal.ops import trees
 from shoal.support.console import say
@@ -83,7 +94,9 @@ class RandomPlay:
                 )
             outcome, clock, checksums = Outcome.start(self.budget.episodes), _Clock(self.budget.seconds), []
             for slot in range(self.budget.episodes):
-                for step in itertools.islice(_episode(env, slot + 1, info), self.budget.steps):
+                for step in itertools.islice(
+                    _episode(env, slot + 1, LastInfo(info) if info else None), self.budget.steps
+                ):
                     self._add(outcome, slice(slot, slot + 1), jax.tree.map(lambda x: np.asarray(x)[None, None], step))
                     checksums += [_checksum(step)] if slot == 0 else []
                     if not outcome.running[slot] or clock.is_out():
@@ -148,8 +161,18 @@ class RandomPlay:
         )
 
 
-def _episode(env: PythonEnv, seed: int, info: tuple[str, ...] = ()) -> Iterator[Any]:
-    rng, request = np.random.default_rng(seed), LastInfo(info) if info else None
+def check_descriptors(env: Any, rollout: Steps | WholeEpisodes) -> None:
+    """A Python environment may give them only at the end, so it plays a whole episode."""
+    keys = rollout.descriptors if isinstance(rollout, WholeEpisodes) else ()
+    if keys and isinstance(env, PythonEnv):
+        with _generators_restored():
+            collections.deque(_episode(env, 1, Descriptors(keys)), maxlen=0)
+    elif keys:
+        jax.eval_shape(lambda info: [descriptor(info, key, env.spec.num_agents) for key in keys], env.shapes[1].info)
+
+
+def _episode(env: PythonEnv, seed: int, request: InfoRequest = None) -> Iterator[Any]:
+    rng = np.random.default_rng(seed)
 
     def call(method: str, argument: Any, time: int) -> TimeStep:
         try:

@@ -123,6 +123,13 @@ class LastInfo:
 
 
 @dataclass(frozen=True)
+class Descriptors:
+    """Asks a Python environment for these descriptors when an episode ends, and for NaN until then."""
+
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class FullInfo:
     """Asks a Python environment for all of its info, its timings, and what an `observer` sees."""
 
@@ -133,10 +140,10 @@ class FullInfo:
 class AlsoCurrentInfo:
     """Asks a Python environment for a pair: its answer to `request`, and the info of this very step."""
 
-    request: LastInfo | FullInfo | None
+    request: InfoRequest
 
 
-InfoRequest = LastInfo | FullInfo | None
+InfoRequest = LastInfo | Descriptors | FullInfo | None
 
 
 class Control(NamedTuple):
@@ -222,16 +229,18 @@ class WholeEpisodes:
         each: Episodes that each plays.
         transitions: Also keep every step.
         moments: Also measure the observations, for `ops.update_statistics`.
+        descriptors: Keys of the info, whose last values describe each episode. `KEY.N` is entry N of an array.
 
     Example:
         >>> shoal.make_algorithm("es", "gymnax/CartPole-v1").rollout
-        WholeEpisodes(members=128, each=1, transitions=False, moments=False)
+        WholeEpisodes(members=128, each=1, transitions=False, moments=False, descriptors=())
     """
 
     members: int
     each: int = 1
     transitions: bool = False
     moments: bool = False
+    descriptors: tuple[str, ...] = ()
 
 
 class Behaviour(NamedTuple):
@@ -275,6 +284,10 @@ class Transition(NamedTuple):
     extras: dict[str, Any]
     after: TimeStep
 
+    def without_info(self) -> Transition:
+        """The same steps, as an algorithm is told them."""
+        return self._replace(before=self.before._replace(info=None), after=self.after._replace(info=None))
+
     def without_global_state(self) -> Transition:
         """The same steps, in less memory."""
         before, after = (timestep._replace(global_state=None) for timestep in (self.before, self.after))
@@ -308,6 +321,7 @@ class Episodes(NamedTuple):
         lengths: In steps.
         moments: Of each episode's observations, if they were asked for.
         transitions: Padded to the time limit, if they were asked for.
+        descriptors: By key, those that were asked for.
 
     Example:
         >>> shoal.Episodes(jnp.array([3.0, jnp.nan]), jnp.array([3, 1]), None, None).finite.tolist()
@@ -318,6 +332,7 @@ class Episodes(NamedTuple):
     lengths: Int[Array, " env"]
     moments: Moments | None
     transitions: Transition | None
+    descriptors: dict[str, Float[Array, " env"]] = {}
 
     @property
     def finite(self) -> Bool[Array, " env"]:

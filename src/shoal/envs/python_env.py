@@ -1,5 +1,6 @@
 """Completes and checks a Python environment, so that the rest of shoal meets only one kind. It does not import JAX."""
 
+import contextlib
 import copy
 import time
 from collections.abc import Iterator, Mapping
@@ -8,8 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from shoal.contracts.descriptors import descriptor
 from shoal.contracts.layout import Layout, OutsideSpace, notice
-from shoal.contracts.types import AlsoCurrentInfo, EnvSpec, InfoRequest, LastInfo, TimeStep
+from shoal.contracts.types import AlsoCurrentInfo, Descriptors, EnvSpec, InfoRequest, LastInfo, TimeStep
 from shoal.support.errors import describe
 
 Request = InfoRequest | AlsoCurrentInfo
@@ -102,10 +104,12 @@ class PythonEnv:
         if isinstance(request, AlsoCurrentInfo):
             answer = self._answer(request.request, timestep, method, started)
             return answer, copy.deepcopy(dict(self.inner.info(timestep) or {}))
-        if isinstance(request, LastInfo):
+        if isinstance(request, LastInfo | Descriptors):
             earlier = {} if method == "reset" else self._last_info
             self._last_info = earlier | dict(_flat(self.inner.info(timestep) or {}))
-            return {key: self._info_value(key) for key in request.keys}
+            if isinstance(request, LastInfo):
+                return {key: self._info_value(key) for key in request.keys}
+            return self._descriptors(request.keys) if timestep.done else dict.fromkeys(request.keys, np.float32("nan"))
         seconds = time.perf_counter() - started
         detail = Detail(dict(self.inner.info(timestep) or {}), seconds)
         if hasattr(request.observer, "step"):
@@ -113,6 +117,13 @@ class PythonEnv:
         if hasattr(request.observer, "episode") and method == "reset":
             detail.constants = request.observer.episode(self.inner.env)
         return copy.deepcopy(detail)  # The environment may go on to change these in place.
+
+    def _descriptors(self, keys: tuple[str, ...]) -> dict[str, Any]:
+        numbers = {}
+        for name, value in self._last_info.items():
+            with contextlib.suppress(TypeError, ValueError):
+                numbers[name] = np.asarray(value, np.float32)
+        return {key: descriptor(numbers, key, self.spec.num_agents) for key in keys}
 
     def info_keys(self) -> list[str]:
         """Those that `LastInfo` has met in this episode."""

@@ -131,8 +131,7 @@ class ReplayBuffer:
         return replay.take(replay.sample(key, (batch_size,)))
 
     def _kept(self, steps: Transition) -> Transition:
-        before, after = steps.before._replace(info=None), steps.after._replace(info=None)
-        return steps._replace(before=before, after=after, carry={}, extras={})
+        return steps.without_info()._replace(carry={}, extras={})
 
     def _row(self, before: TimeStep, action: Any, after: TimeStep, following: Following | None) -> Batch:
         unused = ["truncated", "info", *(["action_mask"] if isinstance(self.spec.action, Box) else [])]

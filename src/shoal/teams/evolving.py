@@ -32,7 +32,8 @@ class EvolvingMatch(Match):
         }
         each = math.gcd(*(rollout.each for rollout in self._rollouts.values()))
         kept = any(rollout.transitions or rollout.moments for rollout in self._rollouts.values())
-        self.rollout = WholeEpisodes(ends[-1] // each, each, transitions=kept)
+        described = sorted({key for rollout in self._rollouts.values() for key in rollout.descriptors})
+        self.rollout = WholeEpisodes(ends[-1] // each, each, transitions=kept, descriptors=tuple(described))
         self.policy = self._lineup(self._earlier_self, joined=False)
 
     def useful_devices(self, available: int) -> int:
@@ -88,7 +89,7 @@ class EvolvingMatch(Match):
 
     def _episodes(self, side: Side, seats: Array, episodes: Episodes) -> Episodes:
         block, wanted = self._blocks[side.name], self._rollouts[side.name]
-        own = Episodes(episodes.returns[block], episodes.lengths[block], None, None)
+        own = trees.take(episodes._replace(moments=None, transitions=None), block)
         if episodes.transitions is None:
             return own
         steps = trees.take(episodes.transitions, (slice(None), block))

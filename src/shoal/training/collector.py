@@ -210,10 +210,11 @@ class Totals(NamedTuple):
     moments: Moments | None
     stuck: Array | None
     illegal: Array
+    descriptors: dict[str, Array]
 
     @classmethod
-    def start(cls, spec: EnvSpec, count: int, moments: bool) -> "Totals":
-        empty = trees.repeat(normalisation.empty_moments(spec.observation), count) if moments else None
+    def start(cls, spec: EnvSpec, count: int, rollout: WholeEpisodes) -> "Totals":
+        empty = trees.repeat(normalisation.empty_moments(spec.observation), count) if rollout.moments else None
         stuck = None if isinstance(spec.action, Box) else jnp.zeros(count, bool)
         return cls(
             jnp.ones(count, bool),
@@ -222,9 +223,10 @@ class Totals(NamedTuple):
             empty,
             stuck,
             jnp.zeros((count, spec.num_agents), bool),
+            {key: jnp.full(count, jnp.nan, jnp.float32) for key in rollout.descriptors},
         )
 
-    def add(self, step: Transition) -> "Totals":
+    def add(self, step: Transition, descriptors: dict[str, Array]) -> "Totals":
         healthy = is_finite(step)
         reward = step.after.reward
         if (scored := step.extras.get(SCORED)) is not None:
@@ -243,9 +245,9 @@ class Totals(NamedTuple):
             moments,
             None if self.stuck is None else self.stuck | (self.running & stuck(step.before).any(-1)),
             self.illegal | (self.running[:, None] & illegal(step)),
+            trees.select(self.running, descriptors, self.descriptors),
         )
 
     def outcome(self, spec: EnvSpec, transitions: Transition | None) -> PlayedEpisodes:
-        return PlayedEpisodes(
-            Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions), self.stuck, self.illegal
-        )
+        episodes = Episodes(self.rewards / spec.num_agents, self.lengths, self.moments, transitions, self.descriptors)
+        return PlayedEpisodes(episodes, self.stuck, self.illegal)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from shoal.contracts.descriptors import descriptor
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import (
     Behaviour,
@@ -171,19 +172,24 @@ class CompiledCollector:
         members = len(key)
         control, key = trees.merge_axes((control, key), 2)
 
+        def describe(info: Tree) -> dict[str, Array]:
+            return {name: descriptor(info, name, self.spec.num_agents) for name in rollout.descriptors}
+
         def step(playing: _Playing) -> tuple[_Playing, Transition]:
-            return self._step(playing, Behaviour(weights, control), members)
+            playing, transition = self._step(playing, Behaviour(weights, control), members)
+            return playing, transition.without_info()
 
         def advance(generation: _Generation) -> _Generation:
             playing, totals, kept = generation
             time = playing.episode.time[0]
             playing, transition = step(playing)
+            described = jax.vmap(describe, axis_size=len(key))(playing.episode.timestep.info) if rollout.descriptors else {}
             kept = None if kept is None else _with_row(kept, time, transition)
-            return _Generation(playing, totals.add(transition), kept)
+            return _Generation(playing, totals.add(transition, described), kept)
 
-        playing = _Playing(self._reset(key), self._fresh_carry(len(key)))
+        playing = _Playing(self._reset(key, info=bool(rollout.descriptors)), self._fresh_carry(len(key)))
         kept = trees.zeros(jax.eval_shape(step, playing)[1], (self.spec.time_limit,)) if rollout.transitions else None
-        start = _Generation(playing, Totals.start(self.spec, len(key), rollout.moments), kept)
+        start = _Generation(playing, Totals.start(self.spec, len(key), rollout), kept)
         _, totals, kept = jax.lax.while_loop(lambda generation: generation.totals.running.any(), advance, start)
         totals = trees.take(parallel.gathered(totals), slice(count))
         kept = trees.take(parallel.gathered(kept, axis=1), (slice(None), slice(count)))

@@ -13,7 +13,9 @@ from shoal.contracts.types import (
     AlsoCurrentInfo,
     Behaviour,
     Carry,
+    Descriptors,
     EnvSpec,
+    FullInfo,
     InfoRequest,
     Policy,
     TimeStep,
@@ -89,7 +91,7 @@ class _Batch:
         seen = before._replace(info=self._reader and self._reader.python_info(self._infos))
         carry, self._carry, action, extras = self._act(behaviour, self._carry, first, seen, key, times)
         action = np.asarray(action)
-        if request:
+        if isinstance(request, FullInfo):
             extras["seconds"] = np.full(len(first), (perf_counter() - started) / len(slots))
         self._first = np.zeros_like(first)
         return Transition(before, first, carry, action, extras, self._run("step", slots, action, request))
@@ -164,10 +166,11 @@ class HostCollector:
             self._pool, "Environment", self._policy, count, rollout.members
         )
         each = np.asarray(_each_key(key, collector.starts(behaviour, rollout)))
-        totals, kept = Totals.start(self.spec, count, rollout.moments), []
-        for transition in self._play(batch, behaviour, each, np.ones(count, bool), None):
-            totals = self._add(totals, transition)
-            kept += [transition] if rollout.transitions else []
+        totals, kept = Totals.start(self.spec, count, rollout), []
+        request = Descriptors(rollout.descriptors) if rollout.descriptors else None
+        for transition in self._play(batch, behaviour, each, np.ones(count, bool), request):
+            totals = self._add(totals, transition.without_info(), transition.after.info or {})
+            kept += [transition.without_info()] if rollout.transitions else []
 
         def padded(rows: np.ndarray) -> np.ndarray:
             return np.pad(rows, [(0, self.spec.time_limit - len(rows))] + [(0, 0)] * (rows.ndim - 1))

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import partial_eval
 from jaxtyping import Array
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import EnvSpec, TimeStep
+from shoal.contracts.types import EnvSpec, Steps, TimeStep, WholeEpisodes
 from shoal.settings.algo import AlgoSettings
 from shoal.training import collector, contract, keys
 from shoal.training.coefficients import Coefficients, coefficients_of
@@ -29,12 +30,12 @@ class Uses(NamedTuple):
 class _Blank:
     """Stands in for any environment with this spec, a Python one too."""
 
-    def __init__(self, spec: EnvSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: EnvSpec, rollout: Steps | WholeEpisodes) -> None:
+        self.spec, self._info = spec, rollout.descriptors if isinstance(rollout, WholeEpisodes) else ()
         self.shapes = jax.eval_shape(self.reset, None)
 
     def reset(self, key: Array | None) -> tuple[tuple[()], TimeStep]:
-        return (), collector.blank_timestep(self.spec)
+        return (), collector.blank_timestep(self.spec)._replace(info=dict.fromkeys(self._info, jnp.zeros(())))
 
     def step(self, state: tuple[()], action: Array, key: Array) -> tuple[tuple[()], TimeStep]:
         state, timestep = self.reset(key)
@@ -75,7 +76,7 @@ def uses(algorithm: Algorithm) -> Uses:
         early_call()
         if all(value is attributes.get(name) for name, value in vars(algorithm).items()):
             read &= read_before
-    cycle = Cycle(algorithm, CompiledCollector(_Blank(algorithm.spec), algorithm.policy))
+    cycle = Cycle(algorithm, CompiledCollector(_Blank(algorithm.spec, algorithm.rollout), algorithm.policy))
     state = jax.eval_shape(cycle.init, keys.base_keys(0), {}, coefficients)
 
     def iterate(coefficients: Coefficients, state: Any) -> Any:
