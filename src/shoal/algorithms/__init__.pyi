@@ -14,6 +14,8 @@ from .hasac import HASACLearner as HASACLearner
 from .hybrid import Generation as Generation
 from .hybrid import Hybrid as Hybrid
 from .hybrid import HybridSettings as HybridSettings
+from .map_elites import MAPElites as MAPElites
+from .map_elites import MAPElitesSettings as MAPElitesSettings
 from .mat import MAT as MAT
 from .mat import MATSettings as MATSettings
 from .off_policy import Learner as Learner

@@ -1,4 +1,5 @@
 from . import trees as trees
+from .archive import Archive as Archive
 from .augmentation import augmented as augmented
 from .distributions import Categorical as Categorical
 from .distributions import TanhNormal as TanhNormal

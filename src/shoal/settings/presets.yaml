@@ -138,3 +138,6 @@ erl_ga:
 cem_rl:
   about: The cross-entropy method, in which half of each generation first learns by TD3
   class: shoal.algorithms.cem_rl:CEMRL
+map_elites:
+  about: The fittest policy for each kind of behaviour
+  class: shoal.algorithms.map_elites:MAPElites

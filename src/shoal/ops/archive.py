@@ -1,0 +1,97 @@
+"""An archive of the fittest policy in each cell of a grid of behaviours (Mouret and Clune 2015)."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from shoal.contracts.stored import stored_as
+from shoal.contracts.types import Tree, Weights
+from shoal.ops import trees
+
+_STATIC = {"static": True}
+
+
+@stored_as("weights", "fitness", "descriptors")
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Archive:
+    """Keep one anywhere in an algorithm's state, and the run draws it and offers its cells as `--policy cell:I,J`.
+
+    Args:
+        weights: Each cell's elite, shaped like `init_weights` behind a leading axis of cells.
+        fitness: What each earned. It is minus infinity for an empty cell.
+        descriptors: What each did.
+        names: Of the descriptors.
+        ranges: The lowest and highest value of each. Values beyond them count in the outermost cells.
+        cells: Into how many each range is divided.
+
+    Example:
+        >>> archive = ops.Archive.empty({"w": jnp.zeros(())}, names=("x",), ranges=((0.0, 1.0),), cells=2)
+        >>> archive, won = archive.add({"w": jnp.arange(3.0)}, jnp.array([5.0, 7, 1]), jnp.array([[0.1], [0.2], [0.9]]))
+        >>> archive.weights["w"].tolist(), won.tolist()
+        ([1.0, 2.0], [False, True, True])
+    """
+
+    weights: Weights
+    fitness: Float[Array, " cell"]
+    descriptors: Float[Array, "cell descriptor"]
+    names: tuple[str, ...] = field(metadata=_STATIC)
+    ranges: tuple[tuple[float, float], ...] = field(metadata=_STATIC)
+    cells: int = field(metadata=_STATIC)
+
+    @classmethod
+    def empty(
+        cls, weights: Weights, names: tuple[str, ...], ranges: tuple[tuple[float, float], ...], cells: int
+    ) -> Self:
+        """Until a cell is filled, it holds `weights`."""
+        count = cells ** len(names)
+        fitness, descriptors = jnp.full(count, -math.inf, jnp.float32), jnp.zeros((count, len(names)))
+        return cls(trees.repeat(weights, count), fitness, descriptors, names, ranges, cells)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the grid, whose cells are numbered row by row."""
+        return (self.cells,) * len(self.names)
+
+    @property
+    def filled(self) -> Bool[Array, " cell"]:
+        """Which cells hold an elite."""
+        return self.fitness > -math.inf
+
+    def cell_of(self, descriptors: Float[Array, "member descriptor"]) -> Int[Array, " member"]:
+        """The number of each one's cell."""
+        low, high = np.array(self.ranges, np.float32).T
+        place = jnp.clip(jnp.floor((descriptors - low) / (high - low) * self.cells), 0, self.cells - 1)
+        return jnp.ravel_multi_index(tuple(jnp.int32(place).T), self.shape, mode="clip")
+
+    def add(self, weights: Weights, fitness: Array, descriptors: Array) -> tuple[Self, Bool[Array, " member"]]:
+        """The archive, and which members have entered it. A member must beat its cell's elite, and be finite."""
+        sound = jnp.isfinite(fitness) & jnp.isfinite(descriptors).all(-1)
+        cell, fitness, member = self.cell_of(descriptors), jnp.where(sound, fitness, -math.inf), jnp.arange(len(sound))
+        best = (fitness > self.fitness[cell]) & (fitness == self.fitness.at[cell].max(fitness)[cell])
+        # Of members that tie for a cell only the first enters, or the order of writes would decide.
+        first = jnp.full(len(self.fitness), len(member)).at[cell].min(jnp.where(best, member, len(member)))
+        won = first[cell] == member
+
+        def written(old: Array, new: Array) -> Array:
+            return old.at[jnp.where(won, cell, len(old))].set(new, mode="drop")
+
+        old, new = (self.weights, self.fitness, self.descriptors), (weights, fitness, descriptors)
+        weights, fitness, descriptors = jax.tree.map(written, old, new)
+        return replace(self, weights=weights, fitness=fitness, descriptors=descriptors), won
+
+    def sample(self, key: Array, count: int) -> Weights:
+        """Elites drawn uniformly, with replacement. An empty archive gives the weights that it began with."""
+        drawn = jax.random.randint(key, (count,), 0, jnp.maximum(self.filled.sum(), 1))
+        return trees.take(self.weights, jnp.nonzero(self.filled, size=len(self.filled))[0][drawn])
+
+
+def archives_in(state: Tree) -> list[Archive]:
+    return [
+        node for node in jax.tree.leaves(state, lambda node: isinstance(node, Archive)) if isinstance(node, Archive)
+    ]
