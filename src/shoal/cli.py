@@ -255,7 +255,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             help="env.*, eval.greedy, eval.info, eval.opponent, teams.NAME.policy, non_finite or workers",
         )
         add("--checkpoint", default="last", metavar="last|best|STEP")
-        add("--policy", metavar="NAME", help="which of the run's policies (default: the one that earned its score)")
+        add(
+            "--policy",
+            metavar="NAME",
+            help="which of the run's policies, or cell:I,J of an archive (default: the one that earned its score)",
+        )
         add("--env", help="play in another environment, without the run's env.* settings")
         add("--episodes", type=int, metavar="N")
         add("--seed", type=int, metavar="N", help="picks the episodes (default: the run's seed)")

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from shoal.api import requests
+from shoal.api import cells, requests
 from shoal.api.trust import require_trust
 from shoal.contracts.types import EnvSpec, Weights
 from shoal.settings import rosters, syntax
@@ -38,9 +38,14 @@ class Trained:
         request = requests.further_request(settings, tune=False)
         kind, config = request.kind, request.config
         sides = build_sides(kind, config, spec) if spec.teams else [whole_side(contract.build(kind, config, spec))]
-        step, name, arrays = selection.read_policy(folder.path, checkpoint, policy)
+        cell = policy if cells.is_meant(policy, sides[0].algorithm) else None
+        step, name, arrays = selection.read_policy(folder.path, checkpoint, None if cell else policy)
         shapes = {side.name: jax.eval_shape(side.algorithm.init_weights, keys.base_keys(0)[0]) for side in sides}
         weights = checkpoints.fill(shapes if spec.teams else shapes[sides[0].name], arrays, str(folder.path))
+        for side in sides if cell else ():
+            stored_under = f"algorithm.sides.{side.name}" if spec.teams else "algorithm"
+            name, elite = str(cell), cells.read_cell(folder.path, step, str(cell), side.algorithm, stored_under)
+            weights = weights | ({side.name: elite} if spec.teams else elite)
         return cls(settings, config, spec, sides, step, name, weights)
 
     def frozen(self, name: str) -> Frozen:

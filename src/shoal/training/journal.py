@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shoal.analysis import archives
 from shoal.analysis.curves import save_learning_curve
 from shoal.contracts.types import Weights
+from shoal.ops.archive import Archive, archives_in
 from shoal.settings.sections import Config
 from shoal.storage import checkpoints, loggers, selection
 from shoal.storage.run import RunFolder
@@ -27,6 +29,7 @@ class Journal:
         self.damaged: set[int] = set()
         """The steps of checkpoints that could not be read."""
         self.best_policies: Weights = {}
+        self._archives: list[Archive] = []
         self._origin, self.health = time.perf_counter(), Health(config)
 
     def restore(self, step: int, shapes: State, weights: Weights) -> State:
@@ -38,7 +41,11 @@ class Journal:
             checkpoint.restore("policies", dict.fromkeys(progress.policies, weights), "best") if progress.best else {}
         )
         self.progress = progress
+        self._note_archives(state)
         return state
+
+    def _note_archives(self, state: State) -> None:
+        self._archives = [dataclasses.replace(each, weights={}) for each in archives_in(state.algorithm)]
 
     def start_clock(self) -> None:
         self._origin = time.perf_counter() - self.progress.seconds
@@ -87,6 +94,7 @@ class Journal:
 
     def save(self, state: State, policies: dict[str, Weights]) -> None:
         self.progress.seconds, self.progress.policies = time.perf_counter() - self._origin, list(policies)
+        self._note_archives(state)
         items = {
             "state": snapshot.saved(state, self.config.checkpoint.replay),
             "policies": {"last": policies, "best": self.best_policies},
@@ -109,5 +117,8 @@ class Journal:
         if self.folder.writes:
             title = f"{self.config.label or self.config.algorithm} on {self.config.environment}"
             save_learning_curve(self.folder.metrics(), title, self.folder.path / "learning_curve.png")
+            if self._archives:
+                archives.save_picture(self._archives, title, self.folder.path / "archive.png")
+                archives.save_table(self._archives, self.folder.path / "archive.csv")
         self.folder.write_summary(summary)
         self.finished = True
