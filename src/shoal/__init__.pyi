@@ -46,6 +46,7 @@ from .contracts.types import Metrics as Metrics
 from .contracts.types import Moments as Moments
 from .contracts.types import PerEnv as PerEnv
 from .contracts.types import Policy as Policy
+from .contracts.types import Shared as Shared
 from .contracts.types import Steps as Steps
 from .contracts.types import TimeStep as TimeStep
 from .contracts.types import Transition as Transition

@@ -407,6 +407,21 @@ class PerEnv(NamedTuple):
     value: Tree
 
 
+class Shared(NamedTuple):
+    """Marks weights that all the members of a `Behaviour` have in common, and that so have no member axis.
+
+    The policy is given them unmarked. The members' products with such a matrix are computed as one.
+
+    Args:
+        value: Any pytree of arrays.
+
+    Example:
+        >>> behaviour = shoal.Behaviour({"actor": shoal.Shared(jnp.eye(3)), "offset": jnp.zeros((16, 3))})
+    """
+
+    value: Tree
+
+
 def counted(metrics: Metrics) -> Metrics:
     """With each bare scalar as a `Mean` of one value."""
     return {name: value if isinstance(value, Mean | Latest) else Mean(value, 1) for name, value in metrics.items()}

@@ -7,8 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal.contracts.types import Behaviour, Clock, Control, EnvSpec, Episodes, Mean, Metrics, Tree, WholeEpisodes
-from shoal.ops import normalisation, trees
+from shoal.contracts.types import (
+    Behaviour,
+    Clock,
+    Control,
+    EnvSpec,
+    Episodes,
+    Mean,
+    Metrics,
+    Shared,
+    Tree,
+    WholeEpisodes,
+)
+from shoal.ops import normalisation, population, trees
 from shoal.settings.sections import Config
 from shoal.teams.match import Entrants, Match, MatchState, for_side, other
 from shoal.teams.sides import Side
@@ -52,10 +63,9 @@ class EvolvingMatch(Match):
             count, each = block.stop - block.start, self._rollouts[side.name].each
             # Outside its block a side's own players are not seated, so any of its values will do there.
             own = np.clip(np.arange(self.rollout.members * self.rollout.each) - block.start, 0, count - 1)
-            weights[side.name] = trees.take(asked.weights, own[:: self.rollout.each] // each)
-            weights[other(side.name)] = trees.repeat(
-                {name: rivals[side.name][name] for name in asked.weights}, self.rollout.members
-            )
+            weights[side.name] = population.take(asked.weights, own[:: self.rollout.each] // each)
+            rival = {name: part for name, part in rivals[side.name].items() if name in asked.weights}
+            weights[other(side.name)] = Shared(rival)
             control = trees.take(_for_each(asked.control, count), own)
             controls |= {team.name: control for team in side.teams}
             seatings.append(index + self._seats(side, clock))
@@ -70,7 +80,7 @@ class EvolvingMatch(Match):
             block, seats = self._blocks[side.name], self._seats(side, clock)
             members = np.arange(block.start, block.stop, self._rollouts[side.name].each) // self.rollout.each
             asked = Behaviour(
-                trees.take(behaviour.weights[side.name], members),
+                population.take(behaviour.weights[side.name], members),
                 trees.take(behaviour.control.context.controls[side.teams[0].name], block),
                 behaviour.starts[block] - block.start,
             )

@@ -23,7 +23,7 @@ from shoal.contracts.types import (
     Tree,
     WholeEpisodes,
 )
-from shoal.ops import normalisation, trees
+from shoal.ops import normalisation, population, trees
 from shoal.support.errors import UsageError
 from shoal.training import interventions, keys
 
@@ -112,9 +112,9 @@ def act(
     many = jax.vmap(one, (None, 0))
     if members is None:
         return many(behaviour.weights, inputs)
-    return trees.merge_axes(
-        jax.vmap(many)(behaviour.weights, trees.split_axis(inputs, (members, len(time) // members))), 2
-    )
+    by_member = trees.split_axis(inputs, (members, len(time) // members))
+    everyone = jax.vmap(many, (population.axes(behaviour.weights), 0))
+    return trees.merge_axes(everyone(population.unmarked(behaviour.weights), by_member), 2)
 
 
 def blank_timestep(spec: EnvSpec) -> TimeStep:

@@ -23,7 +23,7 @@ from shoal.contracts.types import (
     Tree,
     WholeEpisodes,
 )
-from shoal.ops import parallel, trees
+from shoal.ops import parallel, population, trees
 from shoal.training import collector, keys
 from shoal.training.collector import PlayedEpisodes, Totals
 from shoal.training.compiling import Program
@@ -168,7 +168,7 @@ class CompiledCollector:
         by_member = trees.split_axis(
             (control, keys.each(key, collector.starts(behaviour, rollout))), (rollout.members, rollout.each)
         )
-        weights, (control, key) = parallel.local((behaviour.weights, by_member))
+        weights, (control, key) = population.map_own(parallel.local, behaviour.weights), parallel.local(by_member)
         members = len(key)
         control, key = trees.merge_axes((control, key), 2)
 
@@ -183,7 +183,9 @@ class CompiledCollector:
             playing, totals, kept = generation
             time = playing.episode.time[0]
             playing, transition = step(playing)
-            described = jax.vmap(describe, axis_size=len(key))(playing.episode.timestep.info) if rollout.descriptors else {}
+            described = (
+                jax.vmap(describe, axis_size=len(key))(playing.episode.timestep.info) if rollout.descriptors else {}
+            )
             kept = None if kept is None else _with_row(kept, time, transition)
             return _Generation(playing, totals.add(transition, described), kept)
 

@@ -29,7 +29,7 @@ from shoal.contracts.types import (
     WholeEpisodes,
     counted,
 )
-from shoal.ops import trees
+from shoal.ops import population
 from shoal.settings.algo import AlgoSettings
 from shoal.settings.sections import Config
 from shoal.support.console import say
@@ -175,10 +175,10 @@ class Checked:
             fits = getattr(value, "shape", ()) in ((), (1,), (envs,))
             self._require("ask", fits, f"the {name} as a scalar, or for each of {envs} environments", value)
         if isinstance(rollout, WholeEpisodes):
-            for leaf in jax.tree.leaves(weights):
+            for leaf in population.own(weights):
                 fits = jnp.shape(leaf)[:1] == (rollout.members,)
                 self._require("ask", fits, f"weights with a leading axis of {rollout.members} members", leaf)
-            weights = trees.take(weights, 0)
+            weights = population.unmarked(population.take(weights, 0))
         self._check_policy(weights, behaviour.control)
 
     def _check_policy(self, weights: Weights, control: Control) -> None:

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import psutil
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Steps, Tree
-from shoal.ops import trees
+from shoal.contracts.types import Clock, Steps, Tree
+from shoal.ops import population, trees
 from shoal.support.errors import TooLarge
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _COPIES_WHILE_STACKING = 3
 """Of the states of seeds that train together: apart, stacked, and on the devices."""
+_FEW_BYTES = 2**28
 _PYTHON_ENV_BYTES = 10_000
 """The least that an instance of a Python environment takes."""
 
@@ -51,7 +53,7 @@ def _require(needed: int, free: int, what: str, remedy: str) -> None:
 
 
 def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, devices: int, seeds: int) -> None:
-    """The least that one iteration can take. It is only arithmetic, so it comes before anything is traced."""
+    """The least that one iteration can take. It comes before the iteration is traced."""
     spec, rollout = algorithm.spec, algorithm.rollout
     # Each agent has a reward and an action too. On the host there are two time steps, and then their stacked copy.
     step = spec.num_agents * (trees.size_in_bytes(spec.observation) + 8) * (1 if compiled else 3)
@@ -61,12 +63,23 @@ def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, device
     else:
         count, length = rollout.members * rollout.each, spec.time_limit if rollout.transitions else 1
         members = rollout.members * trees.size_in_bytes(weights.get("actor"))
+        members = members if members < _FEW_BYTES else _members_own_bytes(algorithm)
         remedy = "algo.population, algo.episodes or the size of the network"
     needed = seeds * (count * length * step + members)
     if compiled:
         _require(needed, _free_on_devices(devices) * jax.process_count(), "One iteration", remedy)
     else:
         _require(needed + count * _PYTHON_ENV_BYTES, free_on_host(), "One iteration", remedy)
+
+
+def _members_own_bytes(algorithm: Algorithm) -> int:
+    """They may share most of their weights, which only tracing shows."""
+
+    def own(key: Any) -> Tree:
+        state = algorithm.init(algorithm.init_weights(key), key)
+        return population.own(algorithm.ask(state, Clock(key, jnp.uint32(0), jnp.float32(0)))[1].weights)
+
+    return trees.size_in_bytes(jax.eval_shape(own, jax.random.PRNGKey(0)))
 
 
 def check_state(shapes: Tree, replay: Tree, devices: int, seeds: int) -> None:
