@@ -14,6 +14,8 @@ from .hasac import HASACLearner as HASACLearner
 from .hybrid import Generation as Generation
 from .hybrid import Hybrid as Hybrid
 from .hybrid import HybridSettings as HybridSettings
+from .low_rank_es import LowRankES as LowRankES
+from .low_rank_es import LowRankESSettings as LowRankESSettings
 from .map_elites import MAPElites as MAPElites
 from .map_elites import MAPElitesSettings as MAPElitesSettings
 from .mat import MAT as MAT

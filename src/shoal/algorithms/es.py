@@ -1,6 +1,6 @@
 """Evolution strategies, for any policy: discrete or continuous, feed-forward or recurrent, one agent or a team."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -169,7 +169,7 @@ class ES(Algorithm):
         'CanonicalES'
     """
 
-    Settings = ESSettings
+    Settings: ClassVar[type[ESSettings]] = ESSettings
     defaults = {"steps": 10_000_000, "net.hidden": [16, 16], "net.core_size": 16}
     deterministic = True
     takes_turns = True
@@ -197,20 +197,34 @@ class ES(Algorithm):
             return ops.OpenES(population, size, settings.sigma_at, optimiser, settings.mirrored)
         return ops.ARS(population, size, elites, settings.sigma_at, optimiser)
 
+    def init_search(self, mean: Array, key: Array) -> Any:
+        """A state with a `mean` and a `std`."""
+        return self.strategy().init(key, mean)
+
+    def sample(self, search: Any, key: Array) -> tuple[Weights, Any]:
+        """The members' weights, apart from statistics, and the search's state."""
+        population, search = self.strategy().ask(key, search)
+        return {
+            "actor": jax.vmap(lambda member: trees.unflatten(member, self.policy.network.shapes))(population)
+        }, search
+
+    def update(self, search: Any, members: Weights, fitness: Array, key: Array) -> Any:
+        """The search's state, once it has learnt from their fitness."""
+        return self.strategy().tell(key, search, jax.vmap(trees.flatten)(members["actor"]), fitness)
+
     def init_weights(self, key: Array) -> Weights:
         return self.policy.init(key)
 
     def init(self, weights: Weights, key: Array) -> ESState:
-        return ESState(self.strategy().init(key, trees.flatten(weights["actor"])), ops.statistics_in(weights))
+        return ESState(self.init_search(trees.flatten(weights["actor"]), key), ops.statistics_in(weights))
 
     def policies(self, state: ESState) -> dict[str, Weights]:
         return {"centre": {"actor": trees.unflatten(state.search.mean, self.policy.network.shapes), **state.statistics}}
 
     def ask(self, state: ESState, clock: Clock) -> tuple[ESState, Behaviour]:
         settings, warming_up = self.settings, self._warming_up(clock)
-        population, search = self.strategy().ask(clock.key, state.search)
-        actors = jax.vmap(lambda member: trees.unflatten(member, self.policy.network.shapes))(population)
-        weights = {"actor": actors, **trees.repeat(state.statistics, settings.population)}
+        members, search = self.sample(state.search, clock.key)
+        weights = members | trees.repeat(state.statistics, settings.population)
         control = Control(epsilon=jnp.float32(warming_up) if settings.frozen else None)
         # In the warm-up, shared seeds would give every member the same random episode.
         starts = jnp.arange(settings.population * settings.episodes)
@@ -220,8 +234,7 @@ class ES(Algorithm):
     def tell(self, state: ESState, behaviour: Behaviour, episodes: Episodes, clock: Clock) -> tuple[ESState, Metrics]:
         warming_up = self._warming_up(clock)
         fitness = episodes.returns.reshape(self.settings.population, -1).mean(1)
-        population = jax.vmap(trees.flatten)(behaviour.weights["actor"])
-        search = self.strategy().tell(clock.key, state.search, population, fitness)
+        search = self.update(state.search, behaviour.weights, fitness, clock.key)
         search = trees.select(jnp.isfinite(fitness).any() & ~warming_up, search, state.search)
         statistics = ops.update_statistics(state.statistics, episodes)
         statistics = trees.select(warming_up | (not self.settings.frozen), statistics, state.statistics)

@@ -1,6 +1,7 @@
 from .architecture import Architecture as Architecture
 from .critics import QCritic as QCritic
 from .critics import VCritic as VCritic
+from .low_rank import LowRankPolicy as LowRankPolicy
 from .mixers import Mixer as Mixer
 from .mixers import QMixer as QMixer
 from .network import Head as Head

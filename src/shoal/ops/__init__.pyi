@@ -19,6 +19,7 @@ from .optimiser import Optimiser as Optimiser
 from .optimiser import TrainState as TrainState
 from .parallel import device_count as device_count
 from .parallel import sum_over_devices as sum_over_devices
+from .ranking import centred_ranks as centred_ranks
 from .ranking import elite_weights as elite_weights
 from .ranking import elite_weights_with as elite_weights_with
 from .ranking import fitness_metrics as fitness_metrics

@@ -22,6 +22,23 @@ def by_rank(fitness: Fitness, weights: Float[Array, " rank"]) -> Fitness:
     return jnp.zeros_like(weights).at[order].set(totals[group] / sizes[group])
 
 
+def centred_ranks(fitness: Fitness) -> Fitness:
+    """From 0.5 for the fittest member down to -0.5 (Salimans et al. 2017).
+
+    Args:
+        fitness: Of each member. One that is not finite ranks last, and ties share their ranks.
+
+    Returns:
+        Each member's rank. If all tie, each is exactly zero, since Adam would blow up any residue.
+
+    Example:
+        >>> ops.centred_ranks(jnp.array([7.0, jnp.nan, 9.0])).tolist()
+        [0.0, -0.5, 0.5]
+    """
+    count = len(fitness)
+    return by_rank(fitness, (count - 1) / 2 - jnp.arange(count)) / (count - 1)  # Whole and half numbers sum exactly.
+
+
 def selection_weights(fitness: Fitness, ladder: Float[Array, " rank"]) -> Fitness:
     """`by_rank`, with nothing for a non-finite fitness, scaled to sum to one. If none is finite, all are zero."""
     weights = jnp.where(jnp.isfinite(fitness), by_rank(fitness, ladder), 0)

@@ -184,9 +184,7 @@ class OpenES(_Evosax):
         super().__init__("Open_ES", population, size, sigma, mirrored, optimiser)
 
     def _shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
-        # Whole and half numbers sum exactly, so a full tie gives exact zeros. Adam would blow up any residue.
-        ranks = ranking.by_rank(fitness, jnp.arange(len(fitness)) - (len(fitness) - 1) / 2)
-        return ranks / (len(fitness) - 1), self._params
+        return -ranking.centred_ranks(fitness), self._params
 
 
 class ARS(_Evosax):

@@ -74,6 +74,8 @@ td3:
 dqn:
   about: Deep Q-learning from replay
   class: shoal.algorithms.dqn:DQN
+  settings:
+    algo: {lr_decay: true}
 iql:
   about: Recurrent Q-learning for a team whose agents learn independently
   like: dqn
@@ -81,7 +83,7 @@ iql:
     steps: 3_000_000
     num_envs: 32
     net: {hidden: [64], core: gru}
-    algo: {trace: 8, period: 8, n_step: 3, batch_size: 32, updates_per_step: 0.008, lr: 2e-3, lr_decay: true}
+    algo: {trace: 8, period: 8, batch_size: 32, updates_per_step: 0.008, lr: 2e-3}
 vdn:
   about: Recurrent Q-learning for a team whose value is the sum of its agents'
   like: iql
@@ -129,6 +131,9 @@ sep_cma_es:
   like: es
   settings:
     algo: {strategy: sep_cma_es}
+low_rank_es:
+  about: OpenES with perturbations of low rank, for large networks
+  class: shoal.algorithms.low_rank_es:LowRankES
 erl_es:
   about: An evolution strategy and TD3 learners that share their experience
   class: shoal.algorithms.erl:ERL
