@@ -205,3 +205,40 @@ class Lock:
         (cue, _), timestep = self.reset(key)
         opened = right & (named == self.length)
         return (cue, named), timestep._replace(reward=opened, terminated=opened | ~right)
+
+
+class TwoStep:
+    """The game of Rashid et al. 2018. Agent 0 picks a safe 7, or a matrix in which only both choosing 1 pays 8."""
+
+    spec = shoal.EnvSpec(2, shoal.Discrete(2), 2)
+
+    def show(self, state):
+        seen = jax.nn.one_hot(state, 3)
+        return state, shoal.TimeStep(jnp.stack([seen, seen]), global_state=seen)
+
+    def reset(self, key):
+        return self.show(jnp.int32(0))
+
+    def step(self, state, action, key):
+        reward = jnp.array([0.0, 7.0, jnp.array([0.0, 1.0, 8.0])[action.sum()]])[state]
+        following, timestep = self.show(1 + action[0])
+        return following, timestep._replace(reward=reward, terminated=state > 0)
+
+
+class Relay:
+    """Agent 1 sees one of four cues at the first step. Agent 0, which sees only the clock, must name it later."""
+
+    def __init__(self, delay=0):
+        self.spec, self.delay = shoal.EnvSpec(2, shoal.Discrete(4), delay + 1), delay
+
+    def show(self, cue, time):
+        cues = jnp.stack([jnp.zeros(4), jax.nn.one_hot(cue, 4) * (time == 0)])
+        return (cue, time), shoal.TimeStep({"cue": cues, "now": jnp.full((2, 1), time == self.delay, float)})
+
+    def reset(self, key):
+        return self.show(jax.random.randint(key, (), 0, 4), jnp.int32(0))
+
+    def step(self, state, action, key):
+        cue, time = state
+        state, timestep = self.show(cue, time + 1)
+        return state, timestep._replace(reward=(time == self.delay) & (action[0] == cue), terminated=time == self.delay)

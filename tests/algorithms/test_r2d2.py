@@ -44,7 +44,7 @@ def test_replay_reproduces_the_acting_and_the_targets_match_a_plain_loop():
     target = jax.tree.map(lambda leaf: leaf * 1.5 + 0.1, online)
     batch = algorithm.buffer.take(rig.learner.replay, jnp.arange(4, 8))
     assert batch.after.truncated[3:].any() and batch.after.terminated[3:].any() and batch.carry["cell"].any()
-    np.testing.assert_allclose(jax.jit(algorithm._unroll)(online, batch)[0], np.concatenate(acted)[8:18], atol=1e-5)
+    np.testing.assert_allclose(jax.jit(algorithm.unroll)(online, batch).q, np.concatenate(acted)[5:18], atol=1e-5)
 
     @jax.jit
     def step(weights, carry, timestep, action):
@@ -102,13 +102,15 @@ def test_an_update_weights_its_errors_sets_priorities_and_copies_the_target_when
         batch, importance = algorithm.buffer.take(replay, places), replay.priorities[places] ** (-0.9 * 0.6)
 
         def loss(params, batch=batch, importance=importance, target=old.target):
-            error, *_ = algorithm._td_errors({"actor": params}, {"actor": target}, batch)
+            error, *_ = algorithm._td_errors({"actor": params}, target, batch)
             each = [importance[i] / importance.max() * (error[:, i] ** 2).mean() / 2 for i in range(8)]
             return sum(each) / 8, abs(error)
 
-        gradient, size = jax.jit(jax.grad(loss, has_aux=True))(old.online.params)
-        assert_close(new.online.params, jax.tree.map(lambda p, g: p - 0.1 * g, old.online.params, gradient))
+        gradient, size = jax.jit(jax.grad(loss, has_aux=True))(old.online["actor"].params)
+        assert_close(
+            new.online["actor"].params, jax.tree.map(lambda p, g: p - 0.1 * g, old.online["actor"].params, gradient)
+        )
         assert_close(new.replay.priorities[places], 0.9 * size.max((0, 2)) + 0.1 * size.mean((0, 2)))
-        assert new.online.steps == count
-        assert_close(new.target, new.online.params if count == 3 else old.target)
+        assert new.online["actor"].steps == count
+        assert_close(new.target, algorithm.params(new.online) if count == 3 else old.target)
         rig.iterate()

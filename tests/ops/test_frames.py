@@ -18,6 +18,7 @@ FAMILIES = {
     "erl_es": f"{OFF_POLICY} algo.population=2 algo.elites=2 algo.warmup_generations=0",
     "r2d2": f"{NET} net.core_size=3 num_envs=3 algo.burn_in=1 algo.trace=3 algo.period=2 algo.warmup_steps=0 "
     "algo.updates_per_step=0.2",
+    "qmix": f"{NET} net.core=none num_envs=3 algo.trace=2 algo.period=2 algo.n_step=2 algo.warmup_steps=0",
 }
 
 
@@ -40,6 +41,9 @@ def test_whatever_can_be_sampled_is_a_real_step_however_short_the_episodes(name,
     take = jax.jit(lambda replay, key: replay.take(replay.sample(key, (500,))))
     if name == "r2d2":
         take = jax.jit(lambda replay, key: rig.algorithm.buffer.take(replay, jnp.arange(30)))
+    if name == "qmix":
+        buffer = rig.algorithm.buffer
+        take = jax.jit(lambda replay, key: buffer.take(replay, buffer.sample_uniformly(replay, key, 500)))
     for _ in range(40):
         rig.iterate()
         batch = take(rig.learner.replay, rig.clock.key)
@@ -48,10 +52,10 @@ def test_whatever_can_be_sampled_is_a_real_step_however_short_the_episodes(name,
             batch = trees.take(batch._replace(carry={}), (slice(None), usable))
             assert usable.sum() >= 3
         assert_consecutive(batch.before, batch.after)
-    assert name == "r2d2" or rig.learner.replay.usable >= {1: 30, 3: 40, 20: 55}[longest]
+    assert name in ("r2d2", "qmix") or rig.learner.replay.usable >= {1: 30, 3: 40, 20: 55}[longest]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["masac", "erl_es", "r2d2"])
 def test_storing_images_once_halves_replay_and_changes_no_number(name, tmp_path):
     settings = f"{FAMILIES[name]} algo.buffer_size=600 eval.every=600"
     twice = train(name, toy("Film"), f"{settings} steps=400 conventions=1", tmp_path / "twice").path
