@@ -1,0 +1,116 @@
+import csv
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray
+from support import TESTS, Rig, toy, train, words
+
+import shoal
+from shoal import ops
+
+MAZE = f"{TESTS.parent / 'examples/maze.py'}:Maze"
+SQUARE = "algo.descriptors=[x,y] algo.ranges=[[-1,1],[-1,1]]"
+KEY = jax.random.PRNGKey(0)
+
+
+def test_the_archive_matches_a_plain_dictionary():
+    archive = ops.Archive.empty({"name": jnp.zeros(())}, ("a", "b"), ((0.0, 1.0), (-2.0, 4.0)), 3)
+    rng, elites = np.random.default_rng(0), {}
+    for generation in range(8):
+        fitness, described = rng.integers(-9, generation - 5, 12).astype("f"), rng.normal(0.5, (0.5, 3), (12, 2))
+        fitness[0], fitness[1], described[2, 1] = np.nan, np.inf, np.nan
+        names = 100 * generation + np.arange(12.0)
+        archive, won = jax.jit(ops.Archive.add)(archive, {"name": names}, fitness, described)
+        for name, earned, (a, b) in list(zip(names, fitness, described, strict=True))[3:]:
+            cell = 3 * np.digitize(a, [1 / 3, 2 / 3]) + np.digitize(b, [0, 2])
+            if cell not in elites or earned > elites[cell][0]:
+                elites[cell] = earned, name
+        held = {cell: (archive.fitness[cell], archive.weights["name"][cell]) for cell in np.flatnonzero(archive.filled)}
+        assert held == elites and set(names[np.asarray(won)]) == {name for _, name in elites.values()} & set(names)
+        drawn, counts = np.unique(archive.sample(KEY, 5000)["name"], return_counts=True)
+        assert drawn.tolist() == sorted(name for _, name in elites.values()) and counts.std() < 0.1 * counts.mean()
+
+
+def test_a_child_lies_near_the_line_between_its_parents():
+    algorithm = shoal.make_algorithm("map_elites", MAZE, words(SQUARE))
+    first, second = np.ones((20_000, 2), "f"), np.tile(np.float32([4, 5]), (20_000, 1))
+    children = algorithm.children(first, second, algorithm.settings.sigma, KEY)
+    along, across = np.array([[0.6, 0.8], [-0.8, 0.6]]) @ np.asarray(children - 1).T
+    assert (along.std(), across.std()) == pytest.approx((np.hypot(0.05 * 5, 0.005), 0.005), rel=0.02)
+    assert abs(along.mean()) < 0.01
+
+
+def test_descriptors_are_those_of_each_episodes_own_last_step_and_the_metrics_add_up():
+    settings = "algo.descriptors=[draw] algo.ranges=[[0,0.8]] algo.cells=4 algo.population=32 algo.lowest_fitness=-1"
+    rig = Rig("map_elites", toy("Counter"), f"{settings} env.length=2 env.other=5")
+    episodes = rig.collect()[1]
+    draws = np.asarray(episodes.descriptors["draw"])
+    assert episodes.returns.tolist() == np.where(draws < 0.5, 2, 5).tolist()
+    metrics = rig.iterate().metrics
+    assert (metrics["coverage"].value, metrics["qd_score"].value) == (1, 3 + 3 + 6 + 6)
+    assert metrics["out_of_range"].total == (draws > 0.8).sum() > 0
+
+
+@pytest.fixture(scope="module")
+def explored(tmp_path_factory):
+    settings = f"{SQUARE} steps=4e6 eval.episodes=1 eval.info=[x,y] algo.normalise_observations=true"
+    return train("map_elites", MAZE, settings, tmp_path_factory.mktemp("maze"))
+
+
+@pytest.mark.slow
+def test_it_escapes_a_maze_that_traps_es(explored, tmp_path):
+    assert explored.summary["final"]["return"] > -0.1 and explored.metrics[-1]["train/coverage"] > 0.6
+    assert train("es", MAZE, "steps=4e6 eval.episodes=1", tmp_path).summary["best"]["return"] <= -0.55
+
+
+@pytest.mark.slow
+def test_any_cell_does_again_what_the_archive_says(explored, tmp_path):
+    run = explored.path
+    rows = list(csv.DictReader((run / "archive.csv").read_text().splitlines()))
+    assert len(rows) == round(256 * explored.metrics[-1]["train/coverage"]) and (run / "archive.png").stat().st_size
+    for row in rows[:: len(rows) // 2]:
+        scores, (i, j) = shoal.evaluate(run, policy=row["policy"]), map(int, row["policy"][5:].split(","))
+        stored = [float(row[name]) for name in ("fitness", "info.x", "info.y")]
+        assert [scores["return"], scores["x"], scores["y"]] == pytest.approx(stored, abs=1e-3)
+        assert (scores["x"], scores["y"]) == pytest.approx(((i - 7.5) / 8, (j - 7.5) / 8), abs=0.064)
+    recording = xarray.open_dataset(shoal.record(run, tmp_path / "a.h5", policy=row["policy"]))
+    assert recording.attrs["policy"] == row["policy"] and recording["final_info.x"] == pytest.approx(scores["x"])
+    for name in ("cell:3", "cell:3,16", "cell:a,b", "cell:-1,2"):
+        with pytest.raises(shoal.UsageError, match="from 0 to 15 for each of x, y"):
+            shoal.load(run, policy=name)
+    with pytest.raises(shoal.UsageError, match="does not keep its archive of step 0"):
+        shoal.load(run, 0, "cell:8,8")
+
+
+@pytest.mark.slow
+def test_a_python_environment_gives_the_last_value_of_each_episode(tmp_path):
+    settings = "algo.descriptors=[x_position] algo.ranges=[[-1,1]] algo.cells=50 algo.population=6 steps=1"
+    run = train(
+        "map_elites", "gymnasium/Hopper-v5", f"{settings} eval.episodes=1 env.reset_noise_scale=0", tmp_path
+    ).path
+    row = next(csv.DictReader((run / "archive.csv").read_text().splitlines()))
+    scores = shoal.evaluate(run, {"eval.info": ["x_position"]}, policy=row["policy"])
+    assert scores["x_position"] == pytest.approx(float(row["info.x_position"]), abs=1e-3)
+    with pytest.raises(shoal.UsageError, match=r"No policy has reached cell:49. The nearest that is filled is cell:"):
+        shoal.load(run, policy="cell:49")
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        (MAZE, "", "needs keys of the environment's info.* need none: es"),
+        (MAZE, "algo.descriptors=[x,y] algo.ranges=[[0,1]]", "a range for each"),
+        (MAZE, "algo.descriptors=[x] algo.ranges=[[1,1]]", "from a lower value to a higher"),
+        (MAZE, f"{SQUARE} algo.cells=2000", "over 1,000,000"),
+        (MAZE, "algo.descriptors=[z] algo.ranges=[[0,1]]", "Unknown descriptor 'z'.* has: x, y.* need none: es"),
+        (toy("Match"), "algo.descriptors=[cue.3] algo.ranges=[[0,1]]", r"Unknown descriptor 'cue.3'.* cue \(3,\)"),
+        ("zebrafish/hunt", "algo.descriptors=[position] algo.ranges=[[0,1]]", "as in position.0"),
+        ("gymnasium/HalfCheetah-v5", "algo.descriptors=[x] algo.ranges=[[0,1]]", "has: x_position"),
+    ],
+)
+def test_a_task_without_the_descriptors_is_refused_and_nothing_is_written(env, settings, message, tmp_path):
+    with pytest.raises(shoal.UsageError, match=message):
+        train("map_elites", env, settings, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
