@@ -25,7 +25,7 @@ def test_r2d2_is_not_charged_for_dead_agents():
     algorithm, batch = rig.algorithm, rig.algorithm.buffer.take(rig.learner.replay, np.arange(8))
     weights = algorithm.policies(rig.learner)["policy"]
     error, _, hidden = jax.jit(algorithm._td_errors)(weights, weights, batch)
-    loss = jax.jit(algorithm._loss)(weights["actor"], weights["actor"], rig.learner.statistics, batch, np.ones(8))[0]
+    loss = jax.jit(algorithm._loss)(weights, weights, rig.learner.statistics, batch, np.ones(8))[0]
     alive = np.asarray(batch.before.alive[1:])
     assert not alive.all()
     assert loss - 0.5 * np.square(error).mean() == pytest.approx(0.3 * np.square(hidden)[alive].mean(), rel=1e-3)
@@ -37,6 +37,9 @@ def test_r2d2_is_not_charged_for_dead_agents():
     [
         ("rec_ppo", "Cue", "net.core=rnn num_envs=8 steps=8192"),
         ("r2d2", "Cue", "algo.warmup_steps=400 algo.updates_per_step=0.1 steps=2048"),
+        ("pqn", "Cue", "num_envs=8 algo.lr=0.01 steps=8192"),
+        ("mat", "Cue", "num_envs=8 algo.lr=0.02 steps=8192"),
+        ("hasac", "Balance", "num_envs=8 algo.updates=8 algo.warmup_steps=64 steps=512"),
         ("sac", "Balance", "algo.warmup_steps=64 steps=512"),
         ("td3", "Balance", "algo.warmup_steps=64 steps=512"),
     ],

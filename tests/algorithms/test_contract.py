@@ -10,10 +10,17 @@ from families import FAMILIES, ON_PYTHON
 from support import assert_close_weights, assert_same_run, lines, train
 
 import shoal
+from shoal.api.requests import algorithm_class
+from shoal.settings.catalogue import presets
 
 pytestmark = pytest.mark.slow
 
 BUDGET = "steps=300 eval.every=200"
+
+
+@pytest.mark.parametrize("table", [FAMILIES, ON_PYTHON], ids=["jax", "python"])
+def test_these_tests_cover_every_algorithm(table):
+    assert {algorithm_class(name) for name, _, _ in table.values()} == set(map(algorithm_class, presets()))
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -71,7 +78,14 @@ def test_the_one_step_function_is_differentiable(family):
         return policy.apply(policy.params, observation, policy.initial_carry())[2]["hidden"]
 
     jacobian = jax.jit(jax.jacfwd(hidden))(np.eye(3, 13, dtype="f"))
-    assert jacobian[0, :, 0].any() and not jacobian[0, :, 1].any()
+    sees_teammates = isinstance(policy._policy, shoal.networks.OrderedPolicy)
+    assert jacobian[0, :, 0].any() and jacobian[0, :, 1].any() == sees_teammates
+
+
+def test_an_intervention_holds_its_units_agents_and_steps(family, tmp_path):
+    path = shoal.record(family[1], tmp_path / "a.h5", clamp={"1": 0.7}, during=0, agents=2, episodes=2)
+    held = np.isclose(xarray.open_dataset(path).hidden, 0.7, rtol=1e-6)
+    assert np.argwhere(held).tolist() == [[0, 0, 2, 1], [1, 0, 2, 1]]
 
 
 @pytest.mark.parametrize("name", ON_PYTHON)

@@ -140,6 +140,14 @@ VARIED = {
     "r2d2": {"algo.updates_per_step": [0.05, 0.3], "algo.warmup_steps": [0, 60]},
     "es": {"algo.sigma": [0.1, 0.3]},
     "erl": {"algo.warmup_generations": [0, 1]},
+    "dqn": {"algo.epsilon_steps": [10, 90]},
+    "pqn": {"algo.q_lambda": [0.1, 0.9]},
+    "mat": {"algo.lr": [1e-3, 1e-2]},
+    "hasac": {"algo.warmup_steps": [0, 60]},
+    "erl_ga": {"algo.mutation_rate": [0.1, 0.9]},
+    "cem_rl": {"algo.warmup_generations": [0, 1]},
+    "map_elites": {"algo.line_sigma": [0.05, 0.5]},
+    "low_rank_es": {"algo.sigma": [0.1, 0.3]},
 }
 
 
