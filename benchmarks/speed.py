@@ -69,6 +69,35 @@ def e():
         )
 
 
+def f():
+    for name in ("erl_ga", "cem_rl"):
+        yield f"F: {name} steps/s, against EvoRL", train(workload=f"f_{name}").speed, peer("evorl", name).speed, ">= 1"
+
+
+def g():
+    for name, steps in (("dqn", 4096), ("pqn", 327_680)):
+        theirs = peer("rejax", name, "CartPole-v1", steps)
+        yield f"G: {name} steps/s, against rejax", train(workload=f"g_{name}").speed, theirs.speed, ">= 1"
+
+
+def low_rank():
+    settings = f"gymnax/Pendulum-v1 net.hidden=[256,256] algo.population=128 steps=512e3 eval.every=1024e2 {QUICK}"
+    speeds = (train(f"{name} {settings}").speed for name in ("low_rank_es", "openes"))
+    yield "low_rank_es with two layers of 256: steps/s, against openes", *speeds, ">= 5"
+
+
+def agents():
+    def milliseconds(name, count):
+        every = 256 * max(2, 256 // count)
+        settings = f"env.agents={count} num_envs=16 algo.rollout_length=16 steps={5 * every} eval.every={every}"
+        return 1000 / train(f"{name} {HERE}/crowd.py:Crowd {settings} eval.episodes=1 devices=1 {QUICK}").speed
+
+    fewest = milliseconds("sable", 8)
+    for count in (32, 128):  # Linear growth gives count / 8, and half as much again counts as about linear.
+        what = f"sable with {count} agents: ms for a step of acting and learning, against 8 agents"
+        yield what, milliseconds("sable", count), fewest, f"<= {1.5 * count / 8:g}"
+
+
 def python():
     yield (
         "ppo on Gymnasium's CartPole: steps/s, against Stable-Baselines3",
@@ -266,6 +295,10 @@ USUAL = (
     c,
     d,
     e,
+    f,
+    g,
+    low_rank,
+    agents,
     python,
     score,
     fish,

@@ -1,4 +1,4 @@
-"""Drives EvoRL through its public interface on workload C or D, with no logger, and prints what it measured."""
+"""Drives EvoRL through its public interface on workload C, D or F, with no logger, and prints what it measured."""
 
 import json
 import statistics
@@ -63,6 +63,28 @@ ERL = {
         "norm_layer_type": "none",
     },
 }
+GENETIC = {
+    "num_elites": 4,
+    "rl_injection_interval": 1,
+    "weight_max_magnitude": 1e6,
+    "mut_strength": 0.1,
+    "num_mutation_frac": 0.1,
+    "super_mut_strength": 10.0,
+    "super_mut_prob": 0.05,
+    "reset_prob": 0.05,
+    "vec_relative_prob": 0.0,
+    "enable_crossover": False,
+    "num_crossover_frac": 0.1,
+}
+CEM = {
+    "num_learning_offspring": 16,
+    "num_rl_updates_per_iter": 32,
+    "cov_eps": {"init": 1e-2, "final": 1e-5, "decay": 0.001},
+    "weighted_update": True,
+    "rank_weight_shift": 0.5,
+    "mirror_sampling": False,
+    "warmup_iters": 1,
+}
 
 
 def evolve(kind, settings, generations, every, steps_each, enough):
@@ -85,6 +107,14 @@ if sys.argv[1] == "c":
     from evorl.algorithms.ec.so.openes import OpenESWorkflow
 
     print(json.dumps(evolve(OpenESWorkflow, OPENES, 1000, 200, 128 * 200, enough=0)))
+elif sys.argv[1] == "erl_ga":
+    from evorl.algorithms.erl.erl_td3.erl_ga import ERLGAWorkflow
+
+    print(json.dumps(evolve(ERLGAWorkflow, ERL | GENETIC, 30, 5, 33 * 200, enough=0)))
+elif sys.argv[1] == "cem_rl":
+    from evorl.algorithms.erl.cemrl_td3.cemrl import CEMRLWorkflow
+
+    print(json.dumps(evolve(CEMRLWorkflow, ERL | CEM, 30, 5, 32 * 200, enough=0)))
 else:
     from evorl.algorithms.erl.erl_td3.erl_es import ERLESWorkflow
 
