@@ -24,7 +24,22 @@ A file is UTF-8 YAML with nested or dotted keys, of at most {syntax.MAX_BYTES //
 Values for the environment keep their Python types: a file writes them as `.inf`, `!tuple [3, 4]`, `!path maps` or
 `!array {{dtype: int8, values: [1, 2]}}`. One that could not be read back is refused.
 `critic.*` has the keys of `net.*`, for the critic alone, and defaults to them."""
-FAMILIES = {"PPO": "ppo", "SAC": "sac", "TD3": "td3", "R2D2": "r2d2", "Evolution strategies": "es", "ERL-ES": "erl_es"}
+FAMILIES = {
+    "PPO": ("ppo", None),
+    "MAT and Sable": ("mat", "PPO"),
+    "SAC and HASAC": ("sac", None),
+    "TD3": ("td3", None),
+    "DQN, IQL, VDN and QMIX": ("dqn", None),
+    "R2D2": ("r2d2", "DQN, IQL, VDN and QMIX"),
+    "PQN": ("pqn", None),
+    "Evolution strategies": ("es", None),
+    "Low-rank ES": ("low_rank_es", "Evolution strategies"),
+    "MAP-Elites": ("map_elites", None),
+    "ERL-ES": ("erl_es", None),
+    "ERL-GA": ("erl_ga", "ERL-ES"),
+    "CEM-RL": ("cem_rl", None),
+}
+"""For each table, a preset of its class, and the table whose rows it has too and does not repeat."""
 SIGNS = {"ge": "≥", "gt": ">", "le": "≤"}
 
 
@@ -68,14 +83,13 @@ def page():
     yield INTRODUCTION
     general = {key: field for key, field in schema.fields(AlgoSettings) if not key.startswith("critic.")}
     yield from table("Every algorithm", general.items(), {})
-    for title, name in FAMILIES.items():
+    rows = {}
+    for title, (name, base) in FAMILIES.items():
         kind = requests.algorithm_class(name)
-        own = [
-            (key, field)
-            for key, field in schema.fields(kind.Settings)
-            if key.startswith("algo.") and key not in general
-        ]
-        yield from table(title, own, kind.defaults)
+        own = {key: field for key, field in schema.fields(kind.Settings) if key.startswith("algo.")}
+        heading = f"{title}\n\nThese add to the table of {base}, or replace its rows." if base else title
+        rows[title] = list(table(heading, [each for each in own.items() if each[0] not in general], kind.defaults))
+        yield from (row for row in rows[title] if row not in rows.get(base, ()))
     yield from table("The zebrafish", of_the_fish(Facts(), "env."), {})
     yield from table("A tethered fish's stimulus", Stimulus.model_fields.items(), {})
     yield "\n## Presets\n\n| Name | Sets |\n|---|---|"
