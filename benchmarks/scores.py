@@ -22,6 +22,7 @@ SCORES = {
     "eval/win_rate": "wins",
     "eval/captures": "captures",
     "eval/centre/return": "centre's return",
+    "eval/champion/return": "champion's return",
     "eval/return": "return",
 }
 """What a row is judged by: the first of these that it logs."""
@@ -35,7 +36,7 @@ def evaluated(run, words):
 
 def train_seed(row, seed):
     algorithm, env, *settings = row["train"].split()
-    algorithm = str(HERE.parent / algorithm) if ".py:" in algorithm else algorithm
+    algorithm, env = (str(HERE.parent / name) if ".py:" in name else name for name in (algorithm, env))
     trained = train(" ".join([algorithm, env, DEFAULTS, f"seed={seed}", *settings]))
     metric = next(key for key in SCORES if key in trained.metrics[0])
     return {

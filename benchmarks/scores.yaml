@@ -105,6 +105,56 @@ other:
     train: ppo gymnax/DeepSea-bsuite env.size=16 steps=5e5
     compare: the same, without curiosity
 
+baselines:
+  pole_dqn:
+    train: dqn gymnax/CartPole-v1 steps=5e5
+    target: 475
+  pole_pqn:
+    train: pqn gymnax/CartPole-v1 steps=5e5
+    target: 475
+  breakout_pqn:
+    train: pqn gymnax/Breakout-MinAtar steps=1e7
+    target: 40
+  smax_iql:
+    train: iql smax/3m steps=3e6
+    seeds: 1
+  smax_vdn:
+    train: vdn smax/3m steps=3e6
+    target: 0.8
+  smax_qmix:
+    train: qmix smax/3m steps=3e6
+    target: 0.8
+  smax_pqn_vdn:
+    train: pqn_vdn smax/3m steps=3e6
+    target: 0.8
+  lbf_mat:
+    train: mat lbf/2s-8x8-2p-2f-coop steps=2e6
+    target: 0.95
+  lbf_sable:
+    train: sable lbf/2s-8x8-2p-2f-coop steps=2e6
+    target: 0.95
+  spread_hasac:
+    train: hasac jaxmarl/MPE_simple_spread_v3 steps=2.5e5
+    target: -11
+  pendulum_erl_ga:
+    train: erl_ga gymnax/Pendulum-v1 steps=3e5
+    target: -180
+  pendulum_cem_rl:
+    train: cem_rl gymnax/Pendulum-v1 steps=3e5
+    target: -180
+  pendulum_es_short:
+    train: es gymnax/Pendulum-v1 steps=3e5 algo.population=10 algo.share_seeds=true
+    compare: the same steps, without gradients
+  pendulum_low_rank:
+    train: low_rank_es gymnax/Pendulum-v1 steps=1e7
+    target: -200
+  maze_map_elites:
+    train: map_elites examples/maze.py:Maze algo.descriptors=[x,y] algo.ranges=[[-1,1],[-1,1]] steps=4e6 eval.episodes=1
+    compare: 0 is the best
+  maze_es:
+    train: es examples/maze.py:Maze steps=4e6 eval.episodes=1
+    compare: the dead end pays -0.56
+
 zebrafish:
   fish_hunt:
     train: rec_ppo zebrafish/hunt
