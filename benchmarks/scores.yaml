@@ -146,7 +146,7 @@ baselines:
     train: es gymnax/Pendulum-v1 steps=3e5 algo.population=10 algo.share_seeds=true
     compare: the same steps, without gradients
   pendulum_low_rank:
-    train: low_rank_es gymnax/Pendulum-v1 steps=1e7
+    train: low_rank_es gymnax/Pendulum-v1 steps=15e6
     target: -200
   maze_map_elites:
     train: map_elites examples/maze.py:Maze algo.descriptors=[x,y] algo.ranges=[[-1,1],[-1,1]] steps=4e6 eval.episodes=1

@@ -50,7 +50,13 @@ class LowRankES(ES):
     """
 
     Settings = LowRankESSettings
-    defaults = ES.defaults | {"net.hidden": [256, 256], "algo.mirrored": True, "algo.sigma": 0.02, "algo.lr": 0.003}
+    defaults = ES.defaults | {
+        "net.hidden": [256, 256],
+        "algo.mirrored": True,
+        "algo.share_seeds": True,
+        "algo.normalise_observations": True,
+        "algo.lr": 0.01,
+    }
     settings: LowRankESSettings
     policy: LowRankPolicy
 

@@ -12,6 +12,8 @@ from shoal.networks.network import Head
 from shoal.networks.viewpoint import Viewpoint
 
 Values = Float[Array, "*batch agent"]
+_GAIN = 0.1
+"""Of the hypernetworks' last layers. Large mixing weights at the start inflate the values for long."""
 
 
 class Mixer:
@@ -64,10 +66,10 @@ class QMixer(Mixer):
         self.sees_state = self._viewpoint.sees_state
         linear = replace(self._viewpoint, architecture=replace(architecture, core="none", hidden=()))
         self._hypernetworks = {
-            "w1": self._viewpoint.network([Head("head", spec.num_agents * size, 0.3)]),
-            "b1": linear.network([Head("head", size, 0.3)]),
-            "w2": self._viewpoint.network([Head("head", size, 0.3)]),
-            "b2": self._viewpoint.network([Head("head", 1, 0.3)]),
+            "w1": self._viewpoint.network([Head("head", spec.num_agents * size, _GAIN)]),
+            "b1": linear.network([Head("head", size, _GAIN)]),
+            "w2": self._viewpoint.network([Head("head", size, _GAIN)]),
+            "b2": self._viewpoint.network([Head("head", 1, _GAIN)]),
         }
 
     def init(self, key: Array) -> Weights:

@@ -93,7 +93,7 @@ qmix:
   about: Recurrent Q-learning for a team, with a monotonic mixer that sees the global state
   like: iql
   settings:
-    algo: {mixer: qmix}
+    algo: {mixer: qmix, normalise_observations: true}
 pqn:
   about: Q-learning from parallel environments, with no replay or target network
   class: shoal.algorithms.pqn:PQN
