@@ -114,3 +114,14 @@ def test_a_task_without_the_descriptors_is_refused_and_nothing_is_written(env, s
     with pytest.raises(shoal.UsageError, match=message):
         train("map_elites", env, settings, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_in_a_game_it_describes_its_own_team_and_refuses_rivals_that_learn(tmp_path):
+    settings = "algo.descriptors=[cue] algo.ranges=[[0,3]] algo.population=32 env.time_limit=1 steps=1 eval.episodes=1"
+    teams = "teams.we.agents=[1] teams.they.agents=[0,2]"
+    run = train("map_elites", toy("Match"), f"{settings} {teams} teams.they.policy=random", tmp_path / "one").path
+    rows = list(csv.DictReader((run / "archive.csv").read_text().splitlines()))
+    assert sorted(float(row["info.cue"]) for row in rows) == [0, 1, 2, 3], "a mean over all three would have thirds"
+    assert shoal.load(run, policy=rows[-1]["policy"], team="we").name == rows[-1]["policy"]
+    with pytest.raises(shoal.UsageError, match="go stale"):
+        train("map_elites", toy("Match"), f"{settings} {teams}", tmp_path / "both")

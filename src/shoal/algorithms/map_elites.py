@@ -55,7 +55,7 @@ class MAPElitesSettings(AlgoSettings):
     initial_sigma: NonNegative = 0.3
     """Deviation of the first generation around the initial network."""
     lowest_fitness: float = 0.0
-    """The QD score is the sum of the elites' fitness above this. Set it below any return."""
+    """The QD score is the sum of the elites' fitness above this. An elite below it adds nothing."""
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         if not self.descriptors or len(self.descriptors) != len(self.ranges):
@@ -157,7 +157,7 @@ class MAPElites(Algorithm):
         low, high = jnp.array(settings.ranges).T
         metrics = ops.fitness_metrics(fitness) | {
             "coverage": Latest(archive.filled.mean()),
-            "qd_score": Latest(jnp.sum(archive.fitness - settings.lowest_fitness, where=archive.filled)),
+            "qd_score": Latest(jnp.maximum(archive.fitness - settings.lowest_fitness, 0).sum()),
             "entered": won.mean(),
             "out_of_range": Mean((~((described >= low) & (described <= high)).all(-1)).sum(), len(won)),
             "generations": Latest(clock.iteration + 1),

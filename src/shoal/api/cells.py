@@ -7,24 +7,19 @@ import jax
 import numpy as np
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Tree, Weights
+from shoal.contracts.types import Weights
 from shoal.ops import trees
-from shoal.ops.archive import Archive, archives_in
+from shoal.ops.archive import Archive, archives_in, state_shapes
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
 from shoal.support.errors import UsageError
-from shoal.training import keys
 
 PREFIX = "cell:"
 
 
-def _state_shapes(algorithm: Algorithm) -> Tree:
-    return jax.eval_shape(lambda key: algorithm.init(algorithm.init_weights(key), key), keys.base_keys(0)[0])
-
-
 def is_meant(name: str | None, algorithm: Algorithm) -> bool:
     """An algorithm with no archive is free to give such names to its own policies."""
-    return str(name).startswith(PREFIX) and bool(archives_in(_state_shapes(algorithm)))
+    return str(name).startswith(PREFIX) and bool(archives_in(state_shapes(algorithm)))
 
 
 def read_cell(run: Path, step: int, name: str, algorithm: Algorithm, stored_under: str) -> Weights:
@@ -36,7 +31,7 @@ def read_cell(run: Path, step: int, name: str, algorithm: Algorithm, stored_unde
         return isinstance(node, Archive)
 
     only_archives = jax.tree.map(
-        lambda node: node if is_archive(node) else None, _state_shapes(algorithm), is_leaf=is_archive
+        lambda node: node if is_archive(node) else None, state_shapes(algorithm), is_leaf=is_archive
     )
     archive = archives_in(Checkpoint(run, step).restore("state", only_archives, stored_under))[0]
     return trees.take(archive.weights, _filled_cell(archive, name))

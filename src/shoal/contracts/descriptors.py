@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from shoal.support.errors import UsageError, unknown
 
 
 def descriptor(info: Mapping[str, Any], key: str, agents: int) -> Any:
-    """`key` names one number of a flat info of arrays, or one for each agent. `KEY.N` is entry N of the last axis."""
+    """Its value for each agent, from a flat info of arrays. `KEY.N` is entry N of an array's last axis."""
     name, _, entry = key.rpartition(".")
     if key in info:
         values = info[key]
@@ -22,4 +24,4 @@ def descriptor(info: Mapping[str, Any], key: str, agents: int) -> Any:
             f"The descriptor '{key}' has shape {values.shape}, but should be one number, or one for each agent. "
             f"Name an entry of its last axis, as in {key}.0"
         )
-    return values.astype("float32").mean()
+    return values.astype("float32") * np.ones(agents, np.float32)

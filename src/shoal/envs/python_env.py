@@ -109,7 +109,8 @@ class PythonEnv:
             self._last_info = earlier | dict(_flat(self.inner.info(timestep) or {}))
             if isinstance(request, LastInfo):
                 return {key: self._info_value(key) for key in request.keys}
-            return self._descriptors(request.keys) if timestep.done else dict.fromkeys(request.keys, np.float32("nan"))
+            unknown = dict.fromkeys(request.keys, np.full(self.spec.num_agents, np.nan, np.float32))
+            return self._descriptors(request.keys) if timestep.done else unknown
         seconds = time.perf_counter() - started
         detail = Detail(dict(self.inner.info(timestep) or {}), seconds)
         if hasattr(request.observer, "step"):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Tree, Weights
 from shoal.ops import trees
@@ -89,6 +90,10 @@ class Archive:
         """Elites drawn uniformly, with replacement. An empty archive gives the weights that it began with."""
         drawn = jax.random.randint(key, (count,), 0, jnp.maximum(self.filled.sum(), 1))
         return trees.take(self.weights, jnp.nonzero(self.filled, size=len(self.filled))[0][drawn])
+
+
+def state_shapes(algorithm: Algorithm) -> Tree:
+    return jax.eval_shape(lambda key: algorithm.init(algorithm.init_weights(key), key), jax.random.PRNGKey(0))
 
 
 def archives_in(state: Tree) -> list[Archive]:

@@ -20,7 +20,9 @@ from shoal.contracts.types import (
     WholeEpisodes,
 )
 from shoal.ops import normalisation, population, trees
+from shoal.ops.archive import archives_in, state_shapes
 from shoal.settings.sections import Config
+from shoal.support.errors import UsageError
 from shoal.teams.match import Entrants, Match, MatchState, for_side, other
 from shoal.teams.sides import Side
 from shoal.training.collector import Seats
@@ -46,6 +48,14 @@ class EvolvingMatch(Match):
         described = sorted({key for rollout in self._rollouts.values() for key in rollout.descriptors})
         self.rollout = WholeEpisodes(ends[-1] // each, each, transitions=kept, descriptors=tuple(described))
         self.policy = self._lineup(self._earlier_self, joined=False)
+
+    def check(self) -> None:
+        if len(self.seats) > 1 and self.rollout.descriptors and archives_in(state_shapes(self.sides[0].algorithm)):
+            raise UsageError(
+                "An archive keeps the scores that its elites first earned, which go stale when their rivals learn too. "
+                "Let one team learn, and fix the others with teams.NAME.policy."
+            )
+        super().check()
 
     def useful_devices(self, available: int) -> int:
         return min(side.algorithm.useful_devices(available) for side in self.sides)

@@ -227,11 +227,13 @@ class Totals(NamedTuple):
         )
 
     def add(self, step: Transition, descriptors: dict[str, Array]) -> "Totals":
+        """Each descriptor has axes `env agent`. Like rewards, those of opponents do not count."""
         healthy = is_finite(step)
         reward = step.after.reward
         if (scored := step.extras.get(SCORED)) is not None:
             reward = reward * scored * (scored.shape[-1] / scored.sum(-1, keepdims=True))
         rewards = jnp.where(healthy, self.rewards + reward.sum(-1), jnp.nan)
+        described = {key: values.mean(-1, where=scored) for key, values in descriptors.items()}
         moments = self.moments
         if moments is not None:
             real = step.before.choosing & self.running[:, None]
@@ -245,7 +247,7 @@ class Totals(NamedTuple):
             moments,
             None if self.stuck is None else self.stuck | (self.running & stuck(step.before).any(-1)),
             self.illegal | (self.running[:, None] & illegal(step)),
-            trees.select(self.running, descriptors, self.descriptors),
+            trees.select(self.running, described, self.descriptors),
         )
 
     def outcome(self, spec: EnvSpec, transitions: Transition | None) -> PlayedEpisodes:
