@@ -20,6 +20,8 @@ class ERLGASettings(ERLSettings):
         3
     """
 
+    actor_episodes: Count | None = None  # type: ignore[assignment]
+    """Episodes that each actor plays. Default: as many as a member, so that their fitness compares."""
     actor_averaging: Fraction = 0.0
     """How far each actor moves toward the actors' mean before its updates. At 0 they drift apart."""
     mutation_rate: Fraction = 0.1
@@ -27,8 +29,15 @@ class ERLGASettings(ERLSettings):
     tournament: Count = 3
     """Members drawn for each tournament."""
 
+    @property
+    def players(self) -> list[tuple[int, int]]:
+        return [(self.population, self.episodes), (self.actors, self.actor_episodes or self.episodes)]
+
     def derived_values(self, config: Config) -> dict[str, Any]:
-        return super().derived_values(config) | {"algo.elites": self.elites or max(1, self.population // 5)}
+        return super().derived_values(config) | {
+            "algo.elites": self.elites or max(1, self.population // 5),
+            "algo.actor_episodes": self.actor_episodes or self.episodes,
+        }
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         reasons = {"algo.mix": "the actors replace the worst members", "algo.mirrored": "mutants come one by one"}

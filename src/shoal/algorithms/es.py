@@ -49,8 +49,8 @@ class PopulationSettings(AlgoSettings):
     population: Count = 128
     """Members in each generation."""
     elites: Count | None = None
-    """Members (for ARS, directions) that the update uses. Default: an eighth of the population. In ERL it is a quarter,
-    and more than `algo.actors`, who may take a place each."""
+    """Members (for ARS, directions) that the update uses. Default: an eighth of the population, a fifth in ERL-GA,
+    and half in CEM-RL. In ERL-ES it is a quarter, and more than `algo.actors`, who may take a place each."""
     episodes: Count = 1
     """Episodes that each member plays. Its fitness is their mean return."""
     share_seeds: bool = False
