@@ -94,6 +94,13 @@ def test_qmix_trains_its_mixer_and_copies_it_with_the_target():
         assert (rig.learner.target["mixer"][name]["head"]["bias"] != start["mixer"][name]["head"]["bias"]).any()
 
 
+def test_a_users_mixer_knows_who_is_alive_after_a_step_too():
+    rig = Rig("vdn", toy("Sacrifice"), f"{REPLAY} net.core=none algo.n_step=1 algo.warmup_steps=400")
+    rig.iterate()
+    batch = rig.algorithm.buffer.take(rig.learner.replay, jnp.arange(4))
+    assert (batch.after.alive[0] == batch.before.alive[1]).all() and not batch.after.alive[0].all()
+
+
 @pytest.mark.parametrize("state", [None, ArraySpec((7,))])
 def test_the_mixer_never_falls_as_an_agents_value_rises(state):
     spec = shoal.EnvSpec(3, shoal.Discrete(2), observation=ArraySpec((5,)), global_state=state)

@@ -152,5 +152,5 @@ class SequenceBuffer:
 def _blocks(steps: Transition) -> Sequences:
     """One addition as a row for each environment, with the carry from before its first step."""
     before = steps.before._replace(terminated=None, truncated=None, info=None)
-    timed: Tree = Sequences({}, steps.first, before, steps.action, steps.after._replace(alive=None, info=None))
+    timed: Tree = Sequences({}, steps.first, before, steps.action, steps.after._replace(info=None))
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), timed)._replace(carry=trees.take(steps.carry, 0))

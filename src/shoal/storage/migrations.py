@@ -60,4 +60,6 @@ def state(version: int, arrays: dict[str, Any]) -> dict[str, Any]:
         for name, array in (renamed | arrays).items():  # R2D2 had one network, and so did not name it.
             if found := re.fullmatch(r"(algorithm\.(?:online|target))\.(.+)", name):
                 renamed[f"{found[1]}.actor.{found[2]}"] = array
+            if found := re.fullmatch(r"(.+\.ring\.rows\.0)\.before\.alive", name):  # Nor did it keep or read this.
+                renamed[f"{found[1]}.after.alive"] = array
     return renamed | arrays
