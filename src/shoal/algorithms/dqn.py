@@ -88,6 +88,8 @@ class DQNSettings(QSettings):
         yield from super().notices(config)
         if config.net.core != "none" and self.trace == 1:
             yield "Warning: with algo.trace=1 no gradient runs back in time, so the core cannot learn what to remember."
+        if config.net.core == "none" and self.burn_in:
+            yield "Without a core, algo.burn_in only costs time. Set it to 0."
 
 
 @stored_as("online", "target", "statistics", "replay", "updates_owed")

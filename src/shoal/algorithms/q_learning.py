@@ -1,5 +1,6 @@
 """What every Q-learner shares: the network, epsilon-greedy play, a team's mixer, and the value of the next step."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -60,6 +61,11 @@ class QSettings(ActivitySettings, DecaySettings):
 
     def derived_values(self, config: Config) -> dict[str, Any]:
         return super().derived_values(config) | {"algo.epsilon_steps": self.epsilon_steps or max(1, config.steps // 5)}
+
+    def notices(self, config: Config) -> Iterator[str]:
+        yield from super().notices(config)
+        if self.epsilon < self.epsilon_min:
+            yield f"Warning: algo.epsilon is below algo.epsilon_min={self.epsilon_min}. Lower that too."
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         if self.mixer == "qmix":

@@ -12,7 +12,9 @@ class R2D2Settings(DQNSettings):
     """The `algo.*` settings of R2D2.
 
     Example:
-        >>> paper = shoal.algorithms.R2D2Settings(burn_in=40, trace=80, period=40, gamma=0.997)
+        >>> paper = {"algo.burn_in": 40, "algo.trace": 80, "algo.period": 40, "algo.gamma": 0.997}
+        >>> shoal.make_algorithm("r2d2", "gymnax/CartPole-v1", paper).settings.sequence_length
+        120
     """
 
     epsilon: Fraction = 0.4

@@ -55,7 +55,7 @@ class Algorithm(ABC):
         critic: Optional. If it is a `VCritic` or a `QCritic`, recordings hold its `value`.
         Settings: A subclass of `AlgoSettings` that declares the `algo.*` settings. For a type checker, annotate
             `settings` with it too.
-        defaults: Dotted settings that replace shoal's general defaults.
+        defaults: Dotted settings that replace shoal's general defaults. Write `Base.defaults | {...}` to add.
         actions: The kinds of action space that it can learn. Others are refused.
         deterministic: Its policy has no distribution to sample from, so evaluation is always greedy.
         replays: Its state holds a replay buffer, so `checkpoint.replay` applies.

@@ -186,9 +186,10 @@ class Match(Algorithm):
         each = {}
         for side in self.sides:
             algorithm = side.algorithm
-            each[side.name] = completing.unused_keys(algorithm.config, algorithm.spec.num_agents) | algorithm.unused()
+            general = completing.unused_keys(algorithm.config, algorithm.spec.num_agents)
             for key in ("algo.agent_id", "algo.share_parameters"):  # The game has several agents, if a team has one.
-                each[side.name].pop(key, None)
+                general.pop(key, None)
+            each[side.name] = general | algorithm.unused()
         first, *others = each.values()
         reasons = {key: reason for key, reason in first.items() if all(key in own for own in others)}
         for side in self.sides:
