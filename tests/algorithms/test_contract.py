@@ -79,7 +79,7 @@ def test_the_one_step_function_is_differentiable(family):
 
     jacobian = jax.jit(jax.jacfwd(hidden))(np.eye(3, 13, dtype="f"))
     sees_teammates = isinstance(policy._policy, shoal.networks.OrderedPolicy)
-    assert jacobian[0, :, 0].any() and jacobian[0, :, 1].any() == sees_teammates
+    assert jacobian[0, :, 0].any() and jacobian[0, :, 1:].any() == sees_teammates
 
 
 def test_an_intervention_holds_its_units_agents_and_steps(family, tmp_path):

@@ -64,6 +64,7 @@ def test_the_actor_is_judged_on_the_same_episodes_as_the_members():
     assert starts.tolist() == [0, 1, 2] * 4
 
 
+@pytest.mark.slow
 def test_a_generation_of_cem_rl_matches_a_plain_loop():
     floor = "algo.sigma=0.2 algo.sigma_final=0.1 algo.sigma_decay=0.5"
     rig = Rig("cem_rl", toy("Match"), f"{SMALL} {floor} algo.population=6 algo.warmup_generations=1 algo.lr=0.01")

@@ -36,6 +36,14 @@ def stirred(weights):
     return jax.tree.map(lambda leaf: leaf + 0.3 * rng.normal(size=leaf.shape).astype("f"), weights)
 
 
+def stir(rig):
+    """So that no weight is still zero or one."""
+    parts = {name: getattr(rig.learner, name) for name in ("actor", "critic")}
+    parts = {name: part._replace(params=stirred(part.params)) for name, part in parts.items()}
+    rig.state = rig.state._replace(algorithm=rig.learner._replace(**parts))
+    return rig.algorithm.policies(rig.learner)["policy"]
+
+
 class Plain:
     """The papers' networks for one team, one token at a time, with one block and two heads."""
 
@@ -89,10 +97,7 @@ class Plain:
 @pytest.mark.parametrize(("name", "kappa"), [("mat", None), ("sable", 0.9)])
 def test_acting_values_recorded_weights_and_the_loss_match_a_plain_loop(name, kappa):
     rig = Rig(name, toy("Match"), f"{SMALL} algo.normalise_advantages=false algo.value_clip=null")
-    algorithm, state = rig.algorithm, rig.learner
-    weights = stirred(algorithm.policies(state)["policy"])
-    state = state._replace(**{part: getattr(state, part)._replace(params=weights[part]) for part in weights})
-    rig.state = rig.state._replace(algorithm=state)
+    algorithm, weights, state = rig.algorithm, stir(rig), rig.learner
     rollout = jax.device_get(rig.collect()[1])
     _, batch, carries = jax.jit(algorithm._advantages)(state, rollout, rollout.after.reward)
     moved = jax.tree.map(lambda leaf: 1.1 * leaf, weights)
@@ -128,19 +133,17 @@ def test_acting_values_recorded_weights_and_the_loss_match_a_plain_loop(name, ka
     ],
 )
 def test_one_pass_for_all_agents_repeats_a_pass_for_each(name, settings):
-    rig = Rig(name, toy("Match"), f"{SMALL} algo.lr=0.03 {settings}")
-    rig.iterate(2)
-    rollout = rig.collect()[1]
+    rig = Rig(name, toy("Match"), f"{SMALL} {settings}")
+    weights, rollout = stir(rig), rig.collect()[1]
     _, batch, carries = jax.jit(rig.algorithm._advantages)(rig.learner, rollout, rollout.after.reward)
-    distribution_and_value = jax.jit(
-        lambda weights: (lambda chance, value, _: (chance.log_prob(batch.sample), value))(
-            *rig.algorithm.repeat_steps(weights, batch, carries)
-        )
-    )
-    assert rollout.first[1:].any() and not rollout.first[0].all()
-    assert_close(
-        distribution_and_value(rig.algorithm.policies(rig.learner)["policy"]), (batch.log_prob, batch.value), 2e-4
-    )
+
+    @jax.jit
+    def repeated(weights):
+        distribution, value, _ = rig.algorithm.repeat_steps(weights, batch, carries)
+        return distribution.log_prob(batch.sample), value
+
+    assert rollout.first[1:].any() and not rollout.first[7].all()
+    assert_close(repeated(weights), (batch.log_prob, batch.value), 2e-4)
 
 
 @pytest.mark.slow
@@ -158,9 +161,7 @@ def test_sable_does_not_take_a_time_limit_for_a_termination():
     ("name", "delay", "solved"), [("mat", 0, True), ("ff_mappo", 0, False), ("sable", 4, True), ("rec_mappo", 4, False)]
 )
 def test_one_agent_names_the_cue_that_another_saw(name, delay, solved, tmp_path):
-    settings = (
-        f"env.delay={delay} net.hidden=[16] num_envs=32 steps=6e4 eval.every=6e4 eval.episodes=256 eval.greedy=true"
-    )
+    settings = f"env.delay={delay} net.hidden=[16] algo.rollout_length=10 num_envs=32 steps=6e4 eval.every=6e4 eval.episodes=256 eval.greedy=true"
     run = train(name, toy("Relay"), settings, tmp_path / "run")
     assert run.summary["final"]["return"] == (1 if solved else pytest.approx(0.25, abs=0.1))
     if solved:
@@ -188,6 +189,7 @@ def test_what_cannot_work_is_refused(algorithm, settings, message):
         shoal.make_algorithm(algorithm, toy("Match"), settings)
 
 
+@pytest.mark.slow
 def test_hasac_improves_each_actor_against_the_fresh_actions_of_those_before_it():
     settings = "net.hidden=[8] num_envs=4 algo.batch_size=8 algo.buffer_size=100 algo.warmup_steps=8 algo.lr=0.1"
     rig = Rig("hasac", toy("Match"), f"{settings} env.actions=continuous env.state=true algo.critic_lr=0.05")

@@ -136,6 +136,7 @@ def test_epsilon_falls_linearly_over_a_fifth_of_the_budget():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mixer", "settings"),
     [("none", "algo.previous_action_reward=true"), ("qmix", ""), ("sum", f"{CORE} algo.chunk_length=3")],
