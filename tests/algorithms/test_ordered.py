@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import xarray
 from support import Rig, assert_close, toy, train
@@ -191,8 +190,12 @@ def test_what_cannot_work_is_refused(algorithm, settings, message):
 
 @pytest.mark.slow
 def test_hasac_improves_each_actor_against_the_fresh_actions_of_those_before_it():
-    settings = "net.hidden=[8] num_envs=4 algo.batch_size=8 algo.buffer_size=100 algo.warmup_steps=8 algo.lr=0.1"
-    rig = Rig("hasac", toy("Match"), f"{settings} env.actions=continuous env.state=true algo.critic_lr=0.05")
+    settings = "net.hidden=[8] num_envs=4 algo.batch_size=8 algo.buffer_size=100 algo.warmup_steps=99 algo.lr=1.0"
+    rig = Rig(
+        "hasac",
+        toy("Match"),
+        f"{settings} env.actions=continuous env.state=true net.activation=tanh algo.optimiser=sgd",
+    )
     rig.iterate(6)
     learner, agent, batch = rig.algorithm.learner(), rig.learner.agent, rig.learner.replay.take(jnp.arange(24))
     critics = agent.critics._replace(params=stirred(agent.critics.params))  # So that teammates' actions matter.
@@ -215,8 +218,7 @@ def test_hasac_improves_each_actor_against_the_fresh_actions_of_those_before_it(
         params = agent.actor.params
         for index in order.tolist():
             joint, _ = learner.sample(params if in_order else agent.actor.params, {}, batch.before, teammates_noise)
-            change, _ = optax.adam(0.1).update(jax.grad(loss)(params, index, joint), agent.actor.optimiser)
-            params = jax.tree.map(lambda leaf, step, index=index: leaf.at[index].add(step[index]), params, change)
+            params = jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, index, joint))
         return params
 
     updated, _ = jax.jit(learner.update_actor)({}, agent, batch, noise)

@@ -26,6 +26,10 @@
     num_envs: 64
     net: {activation: relu}
     algo: {lr: 2e-3, lr_decay: true, entropy: 0.05}
+- algorithms: [mat, sable]
+  environments: ["lbf/*"]
+  settings:
+    net: {hidden: [32]}
 - algorithms: [pqn]
   environments: ["gymnax/*-MinAtar"]
   settings:
