@@ -38,7 +38,7 @@ def test_r2d2_is_not_charged_for_dead_agents():
         ("rec_ppo", "Cue", "net.core=rnn num_envs=8 steps=8192"),
         ("r2d2", "Cue", "algo.warmup_steps=400 algo.updates_per_step=0.1 steps=2048"),
         ("pqn", "Cue", "num_envs=8 algo.lr=0.01 steps=8192"),
-        ("mat", "Cue", "num_envs=8 algo.lr=0.02 steps=8192"),
+        ("mat", "Cue", "num_envs=8 algo.lr=0.02 algo.lr_decay=false algo.epochs=4 steps=8192"),
         ("hasac", "Balance", "num_envs=8 algo.updates=8 algo.warmup_steps=64 steps=512"),
         ("sac", "Balance", "algo.warmup_steps=64 steps=512"),
         ("td3", "Balance", "algo.warmup_steps=64 steps=512"),

@@ -10,7 +10,9 @@ from support import Rig, assert_close, toy, train
 import shoal
 from shoal.ops import retention, trees
 
-SMALL = "net.hidden=[6] algo.heads=2 num_envs=4 algo.rollout_length=14 algo.epochs=1 algo.minibatches=1"
+SMALL = (
+    "algo.lr_decay=false net.hidden=[6] algo.heads=2 num_envs=4 algo.rollout_length=14 algo.epochs=1 algo.minibatches=1"
+)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -160,7 +162,8 @@ def test_sable_does_not_take_a_time_limit_for_a_termination():
     ("name", "delay", "solved"), [("mat", 0, True), ("ff_mappo", 0, False), ("sable", 4, True), ("rec_mappo", 4, False)]
 )
 def test_one_agent_names_the_cue_that_another_saw(name, delay, solved, tmp_path):
-    settings = f"env.delay={delay} net.hidden=[16] algo.rollout_length=10 num_envs=32 steps=6e4 eval.every=6e4 eval.episodes=256 eval.greedy=true"
+    settings = f"env.delay={delay} net.hidden=[16] algo.lr_decay=false algo.rollout_length=10 num_envs=32"
+    settings += " steps=6e4 eval.every=6e4 eval.episodes=256 eval.greedy=true"
     run = train(name, toy("Relay"), settings, tmp_path / "run")
     assert run.summary["final"]["return"] == (1 if solved else pytest.approx(0.25, abs=0.1))
     if solved:

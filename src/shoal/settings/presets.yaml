@@ -40,7 +40,7 @@ mat:
   settings:
     steps: 2_000_000
     num_envs: 128
-    algo: {epochs: 2}
+    algo: {epochs: 2, lr_decay: true}
 sable:
   about: MAT with retention, which gives it memory and a cost linear in the agents
   like: mat
@@ -104,7 +104,7 @@ pqn_vdn:
     steps: 3_000_000
     num_envs: 64
     net: {hidden: [64], core: gru}
-    algo: {mixer: sum, rollout_length: 16, epochs: 2, lr: 2e-3}
+    algo: {mixer: sum, rollout_length: 16, epochs: 2, lr: 3e-3, q_lambda: 0.8, normalise_observations: true}
 r2d2:
   about: Recurrent Q-learning with prioritised sequence replay
   class: shoal.algorithms.r2d2:R2D2

@@ -30,6 +30,10 @@
   environments: ["lbf/*"]
   settings:
     net: {hidden: [32]}
+- algorithms: [pqn_vdn]
+  environments: ["smax/*"]
+  settings:
+    algo: {epsilon_steps: 300_000}
 - algorithms: [pqn]
   environments: ["gymnax/*-MinAtar"]
   settings:
