@@ -1,5 +1,6 @@
 import csv
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ import shoal
 from shoal import ops
 
 MAZE = f"{TESTS.parent / 'examples/maze.py'}:Maze"
-SQUARE = "algo.descriptors=[x,y] algo.ranges=[[-1,1],[-1,1]]"
+SQUARE = "algo.descriptors=[x,y] algo.ranges=[[-1,1],[-1,1]] algo.lowest_fitness=-2.1"
 KEY = jax.random.PRNGKey(0)
 
 
@@ -50,7 +51,7 @@ def test_descriptors_are_those_of_each_episodes_own_last_step_and_the_metrics_ad
     assert episodes.returns.tolist() == np.where(draws < 0.5, 2, 5).tolist()
     metrics = rig.iterate().metrics
     assert (metrics["coverage"].value, metrics["qd_score"].value) == (1, 3 + 3 + 6 + 6)
-    assert metrics["out_of_range"].total == (draws > 0.8).sum() > 0
+    assert metrics["out_of_range"].total == (draws > 0.8).mean() > 0
 
 
 @pytest.fixture(scope="module")
@@ -123,5 +124,34 @@ def test_in_a_game_it_describes_its_own_team_and_refuses_rivals_that_learn(tmp_p
     rows = list(csv.DictReader((run / "archive.csv").read_text().splitlines()))
     assert sorted(float(row["info.cue"]) for row in rows) == [0, 1, 2, 3], "a mean over all three would have thirds"
     assert shoal.load(run, policy=rows[-1]["policy"], team="we").name == rows[-1]["policy"]
+    each = shoal.evaluate(run, {"eval.info": ["cue", "cue.1"]}, episodes=9)
+    assert each["cue.1"] == each["cue"]
     with pytest.raises(shoal.UsageError, match="go stale"):
         train("map_elites", toy("Match"), f"{settings} {teams}", tmp_path / "both")
+
+
+class Plane(gymnasium.Env):
+    """Two steps. `place` ends at (-4, 9), `lost` is NaN, and `early` is missing at the end."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, "f"), {"early": 1}
+
+    def step(self, action):
+        self.time += 1
+        return np.zeros(1, "f"), -1, self.time == 2, False, {"place": [-2 * self.time, 9], "lost": np.nan, "note": "a"}
+
+
+def test_descriptors_that_do_not_suit_the_archive_are_pointed_out(tmp_path, capsys):
+    def run(key):
+        settings = f"algo.descriptors=[{key}] algo.ranges=[[0,1]] algo.population=2 steps=1 eval.episodes=1"
+        return train("map_elites", Plane, f"{settings} eval.info=[place.0,place.1]", tmp_path / key).metrics[-1]
+
+    line, said = run("place.0"), capsys.readouterr().err
+    assert (line["eval/place.0"], line["eval/place.1"]) == (-4, 9)
+    assert "beyond algo.ranges" in said and "above algo.lowest_fitness" in said
+    assert run("lost")["train/coverage"] == 0 and "100% of the children have a NaN" in capsys.readouterr().err
+    with pytest.raises(shoal.UsageError, match="must give it at its last step"):
+        run("early")

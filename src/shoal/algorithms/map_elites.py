@@ -13,7 +13,6 @@ from shoal import (
     EnvSpec,
     Episodes,
     Latest,
-    Mean,
     Metrics,
     Moments,
     UsageError,
@@ -159,7 +158,8 @@ class MAPElites(Algorithm):
             "coverage": Latest(archive.filled.mean()),
             "qd_score": Latest(jnp.maximum(archive.fitness - settings.lowest_fitness, 0).sum()),
             "entered": won.mean(),
-            "out_of_range": Mean((~((described >= low) & (described <= high)).all(-1)).sum(), len(won)),
+            "out_of_range": ((described < low) | (described > high)).any(-1).mean(),
+            "undescribed": jnp.isnan(described).any(-1).mean(),
             "generations": Latest(clock.iteration + 1),
         }
         return MAPElitesState(archive, ops.update_statistics(state.statistics, episodes)), metrics

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from shoal.contracts import spaces
-from shoal.contracts.descriptors import descriptor
+from shoal.contracts.info import descriptor
 from shoal.contracts.layout import OutsideSpace
 from shoal.contracts.types import (
     Behaviour,

@@ -5,6 +5,7 @@ from typing import Any
 
 from shoal.api.requests import Request, algorithm_class
 from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.info import locate
 from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
 from shoal.contracts.types import EnvSpec
 from shoal.envs.python_env import PythonEnv
@@ -22,7 +23,7 @@ def check_info(config: Config, env: Any) -> None:
     for key in config.eval.info:
         if key in _SCORE_NAMES:
             raise UsageError(f"eval.info cannot log '{key}', since shoal uses that name. Rename the key.")
-        if not isinstance(env, PythonEnv) and key not in env.shapes[1].info:
+        if not isinstance(env, PythonEnv) and not locate(env.shapes[1].info, key):
             raise unknown("eval.info key", key, env.shapes[1].info)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shoal.contracts.descriptors import descriptor
+from shoal.contracts.info import descriptor, locate
 from shoal.contracts.layout import Layout, OutsideSpace, notice
 from shoal.contracts.types import AlsoCurrentInfo, Descriptors, EnvSpec, InfoRequest, LastInfo, TimeStep
 from shoal.support.errors import describe
@@ -104,13 +104,12 @@ class PythonEnv:
         if isinstance(request, AlsoCurrentInfo):
             answer = self._answer(request.request, timestep, method, started)
             return answer, copy.deepcopy(dict(self.inner.info(timestep) or {}))
-        if isinstance(request, LastInfo | Descriptors):
+        if isinstance(request, LastInfo):
             earlier = {} if method == "reset" else self._last_info
             self._last_info = earlier | dict(_flat(self.inner.info(timestep) or {}))
-            if isinstance(request, LastInfo):
-                return {key: self._info_value(key) for key in request.keys}
-            unknown = dict.fromkeys(request.keys, np.full(self.spec.num_agents, np.nan, np.float32))
-            return self._descriptors(request.keys) if timestep.done else unknown
+            return {key: self._info_value(key) for key in request.keys}
+        if isinstance(request, Descriptors):
+            return self._descriptors(request.keys, timestep)
         seconds = time.perf_counter() - started
         detail = Detail(dict(self.inner.info(timestep) or {}), seconds)
         if hasattr(request.observer, "step"):
@@ -119,9 +118,11 @@ class PythonEnv:
             detail.constants = request.observer.episode(self.inner.env)
         return copy.deepcopy(detail)  # The environment may go on to change these in place.
 
-    def _descriptors(self, keys: tuple[str, ...]) -> dict[str, Any]:
+    def _descriptors(self, keys: tuple[str, ...], timestep: TimeStep) -> dict[str, Any]:
+        if not timestep.done:
+            return dict.fromkeys(keys, np.full(self.spec.num_agents, np.nan, np.float32))
         numbers = {}
-        for name, value in self._last_info.items():
+        for name, value in _flat(self.inner.info(timestep) or {}):
             with contextlib.suppress(TypeError, ValueError):
                 numbers[name] = np.asarray(value, np.float32)
         return {key: descriptor(numbers, key, self.spec.num_agents) for key in keys}
@@ -134,8 +135,10 @@ class PythonEnv:
         return bool(self._given(key))
 
     def _given(self, key: str) -> list[Any]:
-        names = [key] if key in self._last_info else [f"{agent}.{key}" for agent in self.inner.layout.agents]
-        return [self._last_info[name] for name in names if name in self._last_info]
+        info = self._last_info
+        keys = [key] if locate(info, key) else [f"{agent}.{key}" for agent in self.inner.layout.agents]
+        found = filter(None, (locate(info, each) for each in keys))
+        return [info[name] if index is ... else np.asarray(info[name])[index] for name, index in found]
 
     def _info_value(self, key: str) -> float:
         """Where each agent has its own info, the mean over those that give the key."""

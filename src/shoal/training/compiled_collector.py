@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal.contracts.descriptors import descriptor
+from shoal.contracts.info import descriptor
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import (
     Behaviour,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from shoal.contracts.info import locate
 from shoal.contracts.types import (
     Behaviour,
     Control,
@@ -199,7 +200,7 @@ class Evaluator:
         shares: dict[str, np.ndarray],
     ) -> np.ndarray:
         """Adds a stretch to the scores, and says which episodes go on."""
-        after, info = stretch.after, {name: stretch.after.info[name] for name in at_the_end}
+        after, info = stretch.after, {key: _entry(stretch.after.info, key) for key in at_the_end}
         # Only what scoring needs comes to the host.
         numbers, reward, terminated, truncated, info = jax.tree.map(
             np.asarray, (from_environment(stretch), after.reward, after.terminated, after.truncated, info)
@@ -231,6 +232,11 @@ class Evaluator:
                 self._audit.see_rewards(stretch, real & ~broken)
                 self._audit.see_cuts(scores["length"][(real & truncated).any(0)])
         return running & ~ends.any(0)
+
+
+def _entry(info: dict[str, Any], key: str) -> np.ndarray:
+    name, index = locate(info, key) or (key, ...)
+    return np.asarray(info[name])[index]
 
 
 class _Column:

@@ -21,6 +21,15 @@ def _same(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=1e-4)
 
 
+def _unsuited_archive(line: Line) -> Iterator[tuple[str, str]]:
+    if (share := line.get("train/undescribed", 0)) > 0.5:
+        yield "undescribed", f"{share:.0%} of the children have a NaN descriptor, and so cannot enter the archive."
+    if (share := line.get("train/out_of_range", 0)) > 0.5:
+        yield "range", f"{share:.0%} of the children are beyond algo.ranges, and crowd the outermost cells. Widen them."
+    if line.get("train/coverage") and line.get("train/qd_score") == 0 and line["eval/return"] < 0:
+        yield "qd", "qd_score is 0, because no elite is above algo.lowest_fitness. Set that below every return."
+
+
 class Health:
     def __init__(self, config: Config) -> None:
         self._config, self._noticed = config, set[str]()
@@ -38,7 +47,8 @@ class Health:
         self._returns = [min(returns), max(returns)]
         self._highest_return, self._lowest_score = max(self._highest_return, evaluated), min(self._lowest_score, score)
         self._highest_entropy = max(self._highest_entropy, line.get("train/entropy", 0))
-        new = {kind: message for kind, message in self._unrewarded(line) if kind not in self._noticed}
+        signs = (*self._unrewarded(line), *_unsuited_archive(line))
+        new = {kind: message for kind, message in signs if kind not in self._noticed}
         self._noticed |= new.keys()
         return new
 

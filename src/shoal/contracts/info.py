@@ -1,0 +1,33 @@
+"""Numbers that users name in an environment's flat info. This does not import JAX."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shoal.support.errors import UsageError, unknown
+
+
+def locate(info: Mapping[str, Any], key: str) -> tuple[str, Any] | None:
+    """The name and the index of what `key` means, if anything. `KEY.N` is entry N of an array's last axis."""
+    if key in info:
+        return key, ...
+    name, _, entry = key.rpartition(".")
+    if name in info and entry.isdecimal() and int(entry) < sum(np.shape(info[name])[-1:]):
+        return name, (..., int(entry))
+    return None
+
+
+def descriptor(info: Mapping[str, Any], key: str, agents: int) -> Any:
+    """Its value for each agent, from the arrays in the info of an episode's last step."""
+    if not (found := locate(info, key)):
+        offered = ", ".join(f"{each} {info[each].shape}" if info[each].size > 1 else each for each in info)
+        remedy = f"Every episode must give it at its last step, whose info here has: {offered or 'no numbers'}."
+        raise unknown("descriptor", key, info, f"{remedy} These algorithms need none: es, openes, ars, cma_es, ppo.")
+    values = info[found[0]][found[1]]
+    if values.shape not in ((), (1,), (agents,)):
+        raise UsageError(
+            f"The descriptor '{key}' has shape {values.shape}, but should be one number, or one for each agent. "
+            f"Name an entry of its last axis, as in {key}.0"
+        )
+    return values.astype("float32") * np.ones(agents, np.float32)
