@@ -236,3 +236,24 @@ def test_in_the_two_step_game_qmix_earns_8_where_vdn_earns_7(tmp_path):
 def test_what_cannot_work_is_refused(algorithm, settings, message):
     with pytest.raises(shoal.UsageError, match=message):
         shoal.make_algorithm(algorithm, toy("Match"), settings)
+
+
+class Misnamed(networks.Mixer):
+    def init(self, key):
+        return {"w": jnp.ones(3)}
+
+
+class Misshapen(networks.Mixer):
+    def mix(self, weights, values, timestep):
+        return values.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(("mixer", "message"), [(Misnamed, "`init` must give"), (Misshapen, "`mix` must give")])
+def test_a_users_mixer_is_held_to_its_contract(mixer, message):
+    class Mine(shoal.algorithms.DQN):
+        def make_mixer(self):
+            return mixer()
+
+    learner = shoal.make_algorithm(Mine, toy("Match"))
+    with pytest.raises(shoal.UsageError, match=message):
+        jax.eval_shape(lambda key: learner.mixed(learner.init_weights(key), jnp.ones(3), None), jax.random.PRNGKey(0))

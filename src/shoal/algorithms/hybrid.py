@@ -60,7 +60,10 @@ class HybridSettings(TD3LearnerSettings, PopulationSettings):
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         super().check_run(config, spec)
         if self.buffer_size < (steps := self.generation_episodes * spec.time_limit):
-            raise UsageError(f"algo.buffer_size must hold one generation's steps. Raise it to at least {steps:,}.")
+            raise UsageError(
+                f"algo.buffer_size must hold one generation's steps. Raise it to at least {steps:,}, or lower "
+                f"env.time_limit from {spec.time_limit:,}."
+            )
 
 
 class Generation(NamedTuple):

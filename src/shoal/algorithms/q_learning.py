@@ -18,6 +18,7 @@ from shoal import (
     TimeStep,
     Transition,
     Tree,
+    UsageError,
     Weights,
     ops,
 )
@@ -135,7 +136,10 @@ class QLearning(Algorithm):
         return Mixer() if self.settings.mixer == "sum" else None
 
     def init_weights(self, key: Array) -> Weights:
-        return self.policy.init(key) | (self.mixer.init(jax.random.fold_in(key, 1)) if self.mixer else {})
+        mixing = self.mixer.init(jax.random.fold_in(key, 1)) if self.mixer else {}
+        if not set(mixing) <= {"mixer", "state_statistics"}:
+            raise UsageError(f"A mixer's `init` must give {{'mixer': parameters}}, not the names {', '.join(mixing)}.")
+        return self.policy.init(key) | mixing
 
     def init_online(self, weights: Weights) -> dict[str, ops.TrainState]:
         """For the `actor`, and for a `mixer` that has parameters."""
@@ -165,7 +169,11 @@ class QLearning(Algorithm):
 
     def mixed(self, weights: Weights, values: Values, timestep: TimeStep) -> Values:
         """The team's value, as that of a single agent. Without a mixer, each agent's stays as it is."""
-        return self.mixer.mix(weights, values, timestep)[..., None] if self.mixer else values
+        if not self.mixer:
+            return values
+        if (team := self.mixer.mix(weights, values, timestep)).shape != values.shape[:-1]:
+            raise UsageError(f"A mixer's `mix` must give the shape {values.shape[:-1]}, not {team.shape}.")
+        return team[..., None]
 
     def reward(self, after: TimeStep) -> Values:
         """Likewise. A team earns the mean of its agents' rewards."""

@@ -29,7 +29,8 @@ def borrow(folder: RunFolder, checkpoint: str, spec: EnvSpec, shapes: Weights) -
         # A deterministic policy can do without a stochastic one's spread, but not without a layer.
         if name.partition(".")[0] in shared and not name.startswith("actor.spread"):
             raise UsageError(
-                f"init.run={folder.path} has the layer '{name}', which these settings lack. Match its net.* settings."
+                f"init.run={folder.path} has the layer '{name}', which these settings lack. Match its net.* settings, "
+                "and a Q-learner's algo.duelling."
             )
     fresh = f" It has no {' or '.join(shapes.keys() - theirs)} to give." if shapes.keys() - theirs else ""
     say(f"Starting from the {', '.join(shared)} of {folder.path} at step {step:,}.{fresh}")
