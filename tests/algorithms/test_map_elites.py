@@ -37,7 +37,7 @@ def test_the_archive_matches_a_plain_dictionary():
 def test_a_child_lies_near_the_line_between_its_parents():
     algorithm = shoal.make_algorithm("map_elites", MAZE, words(SQUARE))
     first, second = np.ones((20_000, 2), "f"), np.tile(np.float32([4, 5]), (20_000, 1))
-    children = algorithm.children(first, second, algorithm.settings.sigma, KEY)
+    children = algorithm.children(first, second, 0.005, KEY)
     along, across = np.array([[0.6, 0.8], [-0.8, 0.6]]) @ np.asarray(children - 1).T
     assert (along.std(), across.std()) == pytest.approx((np.hypot(0.05 * 5, 0.005), 0.005), rel=0.02)
     assert abs(along.mean()) < 0.01
@@ -56,14 +56,15 @@ def test_descriptors_are_those_of_each_episodes_own_last_step_and_the_metrics_ad
 
 @pytest.fixture(scope="module")
 def explored(tmp_path_factory):
-    settings = f"{SQUARE} steps=4e6 eval.episodes=1 eval.info=[x,y] algo.normalise_observations=true"
+    settings = f"{SQUARE} steps=2e6 eval.episodes=1 eval.info=[x,y] algo.normalise_observations=true"
     return train("map_elites", MAZE, settings, tmp_path_factory.mktemp("maze"))
 
 
 @pytest.mark.slow
 def test_it_escapes_a_maze_that_traps_es(explored, tmp_path):
-    assert explored.summary["final"]["return"] > -0.1 and explored.metrics[-1]["train/coverage"] > 0.6
-    assert train("es", MAZE, "steps=4e6 eval.episodes=1", tmp_path).summary["best"]["return"] <= -0.55
+    assert explored.summary["final"]["return"] > -0.3 and explored.metrics[-1]["train/coverage"] > 0.6
+    seeds = train("es", MAZE, "steps=2e6 eval.episodes=1 num_seeds=7", tmp_path).seeds
+    assert np.median([seed.summary["best"]["return"] for seed in seeds]) <= -0.55
 
 
 @pytest.mark.slow

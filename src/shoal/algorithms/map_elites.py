@@ -47,7 +47,7 @@ class MAPElitesSettings(AlgoSettings):
     """Children in each generation."""
     episodes: Count = 1
     """Episodes that each plays. Its fitness and its descriptors are their means."""
-    sigma: NonNegative = 0.005
+    sigma: NonNegative = 0.05
     """Deviation of the noise on each of a child's weights."""
     line_sigma: NonNegative = 0.05
     """Deviation of its step along the line between its parents, as a share of that line."""
