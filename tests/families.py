@@ -34,7 +34,11 @@ FAMILIES = {
         toy("Match"),
         f"{_COMMON} {_REPLAY} {_CONTINUOUS} num_envs=4 algo.updates=3 algo.warmup_steps=20",
     ),
-    "erl_ga": ("erl_ga", toy("Match"), f"{_COMMON} {_REPLAY} {_CONTINUOUS} algo.population=3 algo.updates=3"),
+    "erl_ga": (
+        "erl_ga",
+        toy("Match"),
+        f"{_COMMON} {_REPLAY} {_CONTINUOUS} algo.population=3 algo.episodes=2 algo.updates=3",
+    ),
     "cem_rl": ("cem_rl", toy("Match"), f"{_COMMON} {_REPLAY} {_CONTINUOUS} algo.population=5 algo.updates=3"),
     "map_elites": (
         "map_elites",
@@ -70,7 +74,7 @@ ON_PYTHON = {
             },
             "gymnasium/Hopper-v5": {
                 "td3": f"{_REPLAY} num_envs=4 algo.warmup_steps=20",
-                "erl_ga": f"{_REPLAY} algo.population=3 algo.updates=3",
+                "erl_ga": f"{_REPLAY} algo.population=3 algo.episodes=2 algo.updates=3",
                 "cem_rl": f"{_REPLAY} algo.population=4 algo.updates=3",
                 "map_elites": "algo.population=4 algo.descriptors=[x_position] algo.ranges=[[-1,1]]",
             },
