@@ -149,7 +149,7 @@ baselines:
     train: low_rank_es gymnax/Pendulum-v1 steps=15e6
     target: -200
   maze_map_elites:
-    train: map_elites examples/maze.py:Maze algo.descriptors=[x,y] algo.ranges=[[-1,1],[-1,1]] steps=4e6 eval.episodes=1
+    train: map_elites examples/maze.py:Maze algo.descriptors=[x,y] algo.ranges=[[-1,1],[-1,1]] algo.lowest_fitness=-2.1 steps=4e6 eval.episodes=1
     compare: 0 is the best
   maze_es:
     train: es examples/maze.py:Maze steps=4e6 eval.episodes=1
