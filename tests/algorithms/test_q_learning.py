@@ -84,7 +84,7 @@ def test_dqns_errors_match_a_plain_loop(mixer, settings):
 
 def test_qmix_trains_its_mixer_and_copies_it_with_the_target():
     settings = "algo.warmup_steps=0 algo.updates_per_step=0.25 algo.target_period=2 algo.share_parameters=false"
-    rig = Rig("dqn", toy("Match"), f"{REPLAY} algo.mixer=qmix {settings}")
+    rig = Rig("dqn", toy("Match"), f"{REPLAY} algo.mixer=qmix algo.n_step=1 {settings}")
     start = jax.device_get(rig.learner.target)
     rig.iterate()
     assert_close(rig.learner.target, start, 0)
@@ -95,7 +95,7 @@ def test_qmix_trains_its_mixer_and_copies_it_with_the_target():
 
 
 def test_a_users_mixer_knows_who_is_alive_after_a_step_too():
-    rig = Rig("vdn", toy("Sacrifice"), f"{REPLAY} net.core=none algo.n_step=1 algo.warmup_steps=400")
+    rig = Rig("vdn", toy("Sacrifice"), f"{REPLAY} net.core=none algo.n_step=1 algo.warmup_steps=300")
     rig.iterate()
     batch = rig.algorithm.buffer.take(rig.learner.replay, jnp.arange(4))
     assert (batch.after.alive[0] == batch.before.alive[1]).all() and not batch.after.alive[0].all()

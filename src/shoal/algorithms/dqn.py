@@ -118,7 +118,7 @@ class DQN(QLearning):
 
     Example:
         >>> sorted(jax.eval_shape(shoal.make_algorithm("qmix", "gymnax/CartPole-v1").init_weights, key))
-        ['actor', 'mixer']
+        ['actor', 'mixer', 'statistics']
     """
 
     Settings = DQNSettings

@@ -88,7 +88,7 @@ class Unrolled(NamedTuple):
         >>> dqn = shoal.make_algorithm("dqn", "gymnax/Acrobot-v1")
         >>> batch = dqn.buffer.take(dqn.buffer.init(), jnp.arange(5))
         >>> dqn.unroll(dqn.init_weights(key), batch).q.shape
-        (1, 5, 1, 3)
+        (3, 5, 1, 3)
     """
 
     weights: Weights
