@@ -9,13 +9,16 @@ from shoal.support import imports
 def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     """The settings that came after this format, at the values that keep the behaviour of a run with `stored`."""
     implied: dict[str, Any] = {"algo.transform": None} if "algo.gae_lambda" in stored and not _is_users(stored) else {}
+    if "algo.priority_exponent" in stored and not _is_users(stored):
+        implied |= {"algo.mixer": "none", "algo.duelling": True, "algo.double_q": True, "algo.lr_decay": False}
+    convolving = [net for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"]
+    implied |= {f"{net}.channel_norm": False for net in convolving}
     if version < 2:
         implied |= {"conventions": 1, "eval.info": [], "non_finite": "stop"}
         implied |= {"preset": None} | ({} if _is_users(stored) else _optimiser(stored) | _learner(stored))
         implied |= {"algo.activity_penalty": None} if "algo.gamma" in stored and not _is_users(stored) else {}
         implied |= {"matmul_precision": "default", "deterministic_kernels": False}
-        for net in (net for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"):
-            implied |= {f"{net}.image_axis": 0, f"{net}.channel_norm": False}
+        implied |= {f"{net}.image_axis": 0 for net in convolving}
     return implied
 
 
@@ -33,8 +36,6 @@ def _optimiser(stored: dict[str, Any]) -> dict[str, Any]:
 def _learner(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.get("algo.normalise_advantages") and stored.get("algo.scale_returns"):
         return {"algo.advantage_floor": 0.0}
-    if "algo.burn_in" in stored:
-        return {"algo.mixer": "none", "algo.duelling": True, "algo.double_q": True, "algo.lr_decay": False}
     if "algo.tau" not in stored:
         return {}
     averaging = {"algo.actor_averaging": 0.0} if stored.get("algo.actors", 1) > 1 else {}
@@ -57,9 +58,17 @@ def state(version: int, arrays: dict[str, Any]) -> dict[str, Any]:
             if found := re.fullmatch(r"(.+?)\.adam\.(count|(?:mu|nu)(?:\..+)?)", name):
                 renamed[f"{found[1]}.optimiser.0.{found[2]}"] = array
                 renamed |= {f"{found[1]}.steps": array} if found[2] == "count" else {}
-        for name, array in (renamed | arrays).items():  # R2D2 had one network, and so did not name it.
-            if found := re.fullmatch(r"(algorithm\.(?:online|target))\.(.+)", name):
+    arrays = renamed | arrays
+    return _of_r2d2(arrays) | arrays
+
+
+def _of_r2d2(arrays: dict[str, Any]) -> dict[str, Any]:
+    """It once had one network, which it did not name. Nor did it keep, or read, who was alive after a step."""
+    renamed = {}
+    for owner in (name.removesuffix(".online.steps") for name in arrays if name.endswith(".online.steps")):
+        for name, array in arrays.items():
+            if found := re.fullmatch(rf"({re.escape(owner)}\.(?:online|target))\.(.+)", name):
                 renamed[f"{found[1]}.actor.{found[2]}"] = array
-            if found := re.fullmatch(r"(.+\.ring\.rows\.0)\.before\.alive", name):  # Nor did it keep or read this.
-                renamed[f"{found[1]}.after.alive"] = array
-    return renamed | arrays
+            if name == f"{owner}.replay.ring.rows.0.before.alive":
+                renamed[f"{owner}.replay.ring.rows.0.after.alive"] = array
+    return renamed
