@@ -9,7 +9,7 @@ import numpy as np
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import Weights
 from shoal.ops import trees
-from shoal.ops.archive import Archive, archives_in, state_shapes
+from shoal.ops.archive import Archive, archives_in, is_archive, state_shapes
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
 from shoal.support.errors import UsageError
@@ -26,9 +26,6 @@ def read_cell(run: Path, step: int, name: str, algorithm: Algorithm, stored_unde
     """The elite's weights at that step. The algorithm's state is `stored_under` that name."""
     if step not in checkpoint_steps(run):
         raise UsageError(f"{run} does not keep its archive of step {step:,}. Use the last checkpoint.")
-
-    def is_archive(node: object) -> bool:
-        return isinstance(node, Archive)
 
     only_archives = jax.tree.map(
         lambda node: node if is_archive(node) else None, state_shapes(algorithm), is_leaf=is_archive

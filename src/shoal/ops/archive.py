@@ -96,7 +96,9 @@ def state_shapes(algorithm: Algorithm) -> Tree:
     return jax.eval_shape(lambda key: algorithm.init(algorithm.init_weights(key), key), jax.random.PRNGKey(0))
 
 
+def is_archive(node: object) -> bool:
+    return isinstance(node, Archive)
+
+
 def archives_in(state: Tree) -> list[Archive]:
-    return [
-        node for node in jax.tree.leaves(state, lambda node: isinstance(node, Archive)) if isinstance(node, Archive)
-    ]
+    return list(filter(is_archive, jax.tree.leaves(state, is_archive)))
