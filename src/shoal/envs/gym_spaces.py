@@ -8,28 +8,25 @@ from shoal.contracts import spaces
 from shoal.contracts.layout import notice
 from shoal.contracts.spaces import ArraySpec, Box, Discrete, MultiDiscrete
 from shoal.support.errors import UsageError
-
-
-def _is(space: Any, kind: str) -> bool:
-    return any(base.__name__ == kind for base in type(space).__mro__)
+from shoal.support.libraries import is_instance
 
 
 def declares_mask(space: Any) -> bool:
-    return _is(space, "Dict") and "action_mask" in space.spaces
+    return is_instance(space, "Dict") and "action_mask" in space.spaces
 
 
 def observation(space: Any) -> Any:
     """One agent's entry in `Layout.observations`. A dictionary's action mask and text are left out."""
-    if _is(space, "Dict"):
+    if is_instance(space, "Dict"):
         parts = {key: part for key, part in space.spaces.items() if key != "action_mask"}
         if not _is_text(space):
             parts = without_text(parts, _is_text)
         return {key: _inner(part) for key, part in parts.items()}
-    if _is(space, "Tuple"):
+    if is_instance(space, "Tuple"):
         return tuple(map(_inner, space.spaces))
-    if _is(space, "Discrete"):
+    if is_instance(space, "Discrete"):
         return Discrete(int(space.n), int(getattr(space, "start", 0)))
-    if any(_is(space, kind) for kind in ("Box", "MultiDiscrete", "MultiBinary")):
+    if any(is_instance(space, kind) for kind in ("Box", "MultiDiscrete", "MultiBinary")):
         return ArraySpec.of(np.atleast_1d(space.shape).tolist(), space.dtype, highest(space))
     raise UsageError(
         f"No algorithm suits an observation space of type {type(space).__name__}. "
@@ -44,10 +41,14 @@ def _inner(space: Any) -> Any:
 
 
 def _is_text(space: Any) -> bool:
-    if _is(space, "Dict"):
+    if is_instance(space, "Dict"):
         parts = [part for key, part in space.spaces.items() if key != "action_mask"]
         return bool(parts) and all(map(_is_text, parts))
-    return _is(space, "Text") or _is(space, "MissionSpace") or getattr(space, "dtype", None) == np.dtype(str)
+    return (
+        is_instance(space, "Text")
+        or is_instance(space, "MissionSpace")
+        or getattr(space, "dtype", None) == np.dtype(str)
+    )
 
 
 def without_text(parts: dict[str, Any], is_text: Any) -> dict[str, Any]:
@@ -61,9 +62,9 @@ def without_text(parts: dict[str, Any], is_text: Any) -> dict[str, Any]:
 
 def highest(space: Any) -> Any:
     """The bound that a space declares, or that of a byte if it declares none."""
-    if _is(space, "MultiDiscrete"):
+    if is_instance(space, "MultiDiscrete"):
         return _sizes(space) - 1 + getattr(space, "start", 0)
-    return 1 if _is(space, "MultiBinary") else getattr(space, "high", 255)
+    return 1 if is_instance(space, "MultiBinary") else getattr(space, "high", 255)
 
 
 def _sizes(space: Any) -> np.ndarray:
@@ -72,18 +73,18 @@ def _sizes(space: Any) -> np.ndarray:
 
 def action(space: Any) -> Any:
     """One agent's entry in `Layout.actions`."""
-    if _is(space, "Dict"):
+    if is_instance(space, "Dict"):
         return {key: action(part) for key, part in space.spaces.items()}
-    if _is(space, "Tuple"):
+    if is_instance(space, "Tuple"):
         return tuple(map(action, space.spaces))
-    if _is(space, "Discrete"):
+    if is_instance(space, "Discrete"):
         return Discrete(int(space.n), int(getattr(space, "start", 0)))
-    if _is(space, "Box"):
+    if is_instance(space, "Box"):
         low, high = np.broadcast_to(space.low, space.shape), np.broadcast_to(space.high, space.shape)
         return Box(low, high) if np.issubdtype(space.dtype, np.floating) else spaces.integers(low, high)
-    if _is(space, "MultiDiscrete"):
+    if is_instance(space, "MultiDiscrete"):
         return spaces.choices(_sizes(space), getattr(space, "start", 0))
-    if _is(space, "MultiBinary"):
+    if is_instance(space, "MultiBinary"):
         flat = len(space.shape) == 1
         return MultiDiscrete((2,) * space.shape[0]) if flat else spaces.choices(np.full(space.shape, 2), 0)
     raise UsageError(

@@ -13,6 +13,7 @@ from shoal.contracts.layout import Layout
 from shoal.contracts.types import TimeStep
 from shoal.envs import gym_spaces, python_limits, python_wrappers
 from shoal.support.errors import UsageError, unknown
+from shoal.support.libraries import is_instance
 
 _PACKAGES = {"minigrid": ("minigrid", ("MiniGrid-", "BabyAI-")), "ale_py": ("atari", ("ALE/", "NoFrameskip-"))}
 """Packages that register tasks when they are imported: the extra that installs each, and what marks its ids."""
@@ -56,7 +57,7 @@ class Gymnasium:
         observation, action = gym_spaces.observation(native.observation_space), gym_spaces.action(native.action_space)
         self.time_limit: int | None = None
         if current:
-            if _is(native.unwrapped, "minigrid", "MiniGridEnv"):
+            if is_instance(native.unwrapped, "MiniGridEnv", "minigrid"):
                 observation = _minigrid_scales(observation, native.reset(seed=0)[0], stack)
             self.time_limit = python_limits.settle(stack, _limit, time_limit)
         else:  # Only the innermost TimeLimit counted.
@@ -98,11 +99,6 @@ class Gymnasium:
         return mask
 
 
-def _is(layer: Any, package: str, name: str) -> bool:
-    """Like `isinstance`, without importing the package."""
-    return any(base.__name__ == name and base.__module__.startswith(package) for base in type(layer).__mro__)
-
-
 def _action_space(layer: Any) -> Any:
     return getattr(layer, "action_space", None)
 
@@ -110,14 +106,14 @@ def _action_space(layer: Any) -> Any:
 def _limit(layer: Any) -> python_limits.Limit | None:
     if isinstance(layer, gymnasium.wrappers.TimeLimit):
         return python_limits.attribute(layer, "_max_episode_steps")
-    if _is(layer, "ale_py", "AtariEnv"):
+    if is_instance(layer, "AtariEnv", "ale_py"):
         return python_limits.atari(layer)
-    return python_limits.minigrid(layer) if _is(layer, "minigrid", "MiniGridEnv") else None
+    return python_limits.minigrid(layer) if is_instance(layer, "MiniGridEnv", "minigrid") else None
 
 
 def _minigrid_scales(declared: Any, first: Any, stack: list[Any]) -> Any:
     """MiniGrid and its wrappers declare 255 for pixels, codes and one-hot planes alike."""
-    scale = 1 if any(_is(layer, "minigrid", "OneHotPartialObsWrapper") for layer in stack) else _MINIGRID_CODES
+    scale = 1 if any(is_instance(layer, "OneHotPartialObsWrapper", "minigrid") for layer in stack) else _MINIGRID_CODES
 
     def scaled(spec: Any, seen: Any) -> Any:
         small = spec == spaces.ArraySpec(np.shape(seen), "uint8") and 0 < np.max(seen) <= scale

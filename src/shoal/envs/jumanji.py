@@ -5,8 +5,9 @@ from typing import Any
 
 import jumanji
 from jumanji import registration
-from jumanji.environments import LevelBasedForaging, RobotWarehouse
+from jumanji.environments.routing.lbf import LevelBasedForaging
 from jumanji.environments.routing.lbf.generator import RandomGenerator as ForagingGenerator
+from jumanji.environments.routing.robot_warehouse import RobotWarehouse
 from jumanji.environments.routing.robot_warehouse.generator import RandomGenerator as WarehouseGenerator
 from jumanji.wrappers import MultiToSingleWrapper
 

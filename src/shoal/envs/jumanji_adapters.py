@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 from jumanji import Environment, specs
-from jumanji.environments import MMST, LevelBasedForaging, MultiCVRP, SearchAndRescue
-from jumanji.environments.routing.connector.reward import SharedDenseRewardFn, SharedSparseRewardFn
 from jumanji.wrappers import AutoResetWrapper, VmapWrapper
 
 from shoal.contracts import spaces
@@ -20,6 +18,7 @@ from shoal.contracts.types import EnvSpec, TimeStep, Tree
 from shoal.envs import dm_specs, wrappers
 from shoal.envs.jax_adapter import Adapter, any_key, merged, observation_spec, refuse_longer
 from shoal.support.console import say
+from shoal.support.libraries import is_instance
 
 
 class Jumanji(Adapter):
@@ -45,6 +44,9 @@ class Jumanji(Adapter):
         """The observation, the reward, the mask and who is alive."""
         raise NotImplementedError
 
+    def _is(self, task: str) -> bool:
+        return is_instance(self.task, task, "jumanji")
+
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         state, timestep = self._reset(key)
         return state, self._convert(state, timestep, timestep)
@@ -69,21 +71,21 @@ class Jumanji(Adapter):
             limit = time_limit or getattr(self.env, "time_limit", None) or EnvSpec.time_limit
             self.env = wrappers.replaced(self.env, time_limit=limit + 1)
             return limit
-        if isinstance(self.task, MultiCVRP):  # Its last step charges for all that is left, so it does terminate.
+        if self._is("MultiCVRP"):  # Its last step charges for all that is left, so it does terminate.
             refuse_longer(time_limit, 2 * self.task._num_customers, "That is twice its number of customers.")
             return time_limit or 2 * self.task._num_customers
         own = min((layer.time_limit for layer in stack if wrappers.defines(layer, "time_limit")), default=None)
         if own is None:
             return time_limit
         limit = time_limit or own
-        if isinstance(self.task, MMST):  # Its state has room for that many moves.
+        if self._is("MMST"):  # Its state has room for that many moves.
             refuse_longer(
                 limit, max(own, self.task._generator._max_step), "Return MMST(time_limit=...) from a factory."
             )
         if any(isinstance(getattr(type(layer), "time_limit", None), property) for layer in stack):
             refuse_longer(limit, own, "Its `time_limit` is a property: make that an attribute.")
         longer = wrappers.with_attribute(self.env, "time_limit", limit + 1)
-        if isinstance(self.task, SearchAndRescue) or not all(wrappers.is_stock(type(layer)) for layer in stack):
+        if self._is("SearchAndRescue") or not all(wrappers.is_stock(type(layer)) for layer in stack):
             # Rewards or observations may depend on the limit, so it must be the true one.
             self.env, self._patient = wrappers.with_attribute(self.env, "time_limit", limit), longer
         else:
@@ -140,14 +142,14 @@ class Team(Jumanji):
         spec, fields = self.env.action_spec, self.spec_of(seen)
         names = tuple(f"agent_{index}" for index in range(spec.shape[0]))
         low, high = (np.broadcast_to(bound, spec.shape) for bound in (spec.minimum, spec.maximum))
-        if isinstance(self.task, MultiCVRP):  # Its spec counts one node too many.
+        if self._is("MultiCVRP"):  # Its spec counts one node too many.
             high = np.minimum(high, self.task._num_customers)
         actions = [
             dm_specs.action(specs.BoundedArray(spec.shape[1:], spec.dtype, *ends))
             for ends in zip(low, high, strict=True)
         ]
         inside = "agents_view" if isinstance(fields, dict) and "agents_view" in fields else None
-        own = ("searcher_views", "positions") if isinstance(self.task, SearchAndRescue) else ("action_mask",)
+        own = ("searcher_views", "positions") if self._is("SearchAndRescue") else ("action_mask",)
 
         def row(leaf: spaces.ArraySpec) -> spaces.ArraySpec:
             return spaces.ArraySpec(leaf.shape[1:], leaf.dtype, leaf.byte_scale)
@@ -162,14 +164,15 @@ class Team(Jumanji):
         return self.layout.unpack_action(action).astype(self.env.action_spec.dtype)
 
     def shares_reward(self) -> bool:
-        return isinstance(getattr(self.task, "_rewarder", None), SharedDenseRewardFn | SharedSparseRewardFn)
+        rewarder = getattr(self.task, "_rewarder", None)
+        return any(is_instance(rewarder, f"Shared{kind}RewardFn", "jumanji") for kind in ("Dense", "Sparse"))
 
     def read(self, timestep: Any) -> TimeStep:
         layout, observation = self.layout, timestep.observation
         mask, alive = layout.pack_mask(layout.mask_in(observation), jnp), None
-        if isinstance(self.task, MMST):  # An agent that has finished, or is hemmed in, has no legal move.
+        if self._is("MMST"):  # An agent that has finished, or is hemmed in, has no legal move.
             mask, alive = _never_empty(mask), mask.any(-1)
-        elif jnp.ndim(timestep.discount) and not isinstance(self.task, LevelBasedForaging):
+        elif jnp.ndim(timestep.discount) and not self._is("LevelBasedForaging"):
             alive = (timestep.discount > 0) | timestep.last()
         if not layout.inside:
             observation = spaces.map_leaves(

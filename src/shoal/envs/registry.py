@@ -16,7 +16,7 @@ from shoal.contracts.types import EnvSpec
 from shoal.envs import mujoco_log
 from shoal.envs.python_env import PythonEnv
 from shoal.settings.sections import CONVENTIONS
-from shoal.support import imports
+from shoal.support import imports, libraries
 from shoal.support.errors import UsageError, describe, unknown
 
 
@@ -60,6 +60,8 @@ _KINDS = {
 }
 _PYTHON = ("gymnasium", "pettingzoo", "dm_env")
 _BRIDGES = ("gymnax.wrappers.brax", "gymnax.wrappers.evojax", "jaxmarl.wrappers.gymnax")
+_SLOW_IMPORTS = ("seaborn", "jumanji.environments")
+"""gymnax imports the first to draw one game. The second imports every task of its suite."""
 _PETTINGZOO_OWN = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.[a-z_]+_v\d+")
 
 Source = str | Callable[..., Any]
@@ -190,7 +192,7 @@ def _suite_of(env: Any) -> str | None:
 
 def _adapter(name: Any) -> Any:
     try:
-        with imports.deferred("seaborn"):  # gymnax imports it to draw one game, and that takes two seconds.
+        with libraries.deferred(*_SLOW_IMPORTS):
             return importlib.import_module(f"shoal.envs.{name}")
     except ModuleNotFoundError as error:
         extra = next((suite.extra for suite in SUITES.values() if suite.adapter == name and suite.extra), "all")

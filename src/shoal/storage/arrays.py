@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orbax.checkpoint as ocp
 import tensorstore
-from etils import epath
 
 Arrays = dict[str, np.ndarray]
 _CHUNK_BYTES = 2**23
@@ -51,6 +49,9 @@ def _described(arrays: Arrays) -> dict[str, Any]:
 
 
 def read(item: Path) -> Arrays:
+    import orbax.checkpoint as ocp  # It is slow to import, and a new run does not need it to start.
+    from etils import epath
+
     # In format 1, a bracket in the path kept orbax from merging its database. The one part of that is whole.
     unmerged = [] if (item / "manifest.ocdbt").exists() else item.glob("ocdbt.process_0/*")
     with _aliases(*item.iterdir(), *unmerged) as plain:

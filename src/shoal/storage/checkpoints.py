@@ -90,7 +90,7 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
         raise NotSaved(
             f"Could not write the checkpoint for step {step:,}. Is the disk full? {describe(error)}"
         ) from error
-    if not checkpoint_steps(run):
+    if step and not checkpoint_steps(run):
         try:  # All items are written alike, so the first's smallest shows that this place keeps them.
             Checkpoint(run, step, f"{step}.new-tmp").arrays(min(arrays, key=lambda item: _size(arrays[item])))
         except UsageError as error:

@@ -1,4 +1,4 @@
-"""Importing: users' own code, named as `path/to/file.py:name` or `module:name`, and modules that can wait."""
+"""Importing users' own code, named as `path/to/file.py:name` or `module:name`."""
 
 import contextlib
 import hashlib
@@ -6,7 +6,6 @@ import importlib
 import importlib.util
 import itertools
 import sys
-from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -134,26 +133,3 @@ def _load_file(path: Path) -> ModuleType:
         finally:
             _importing.pop()
     return sys.modules[name]
-
-
-@contextlib.contextmanager
-def deferred(name: str) -> Iterator[None]:
-    """Code that imports the module in here gets a stand-in, which imports the real one when it is first used."""
-
-    class StandIn(ModuleType):
-        def __getattr__(self, attribute: str) -> Any:
-            if attribute == "__file__":  # `inspect` asks every module for it.
-                raise AttributeError(attribute)
-            withdraw()
-            return getattr(importlib.import_module(name), attribute)
-
-    def withdraw() -> None:
-        if isinstance(sys.modules.get(name), StandIn):
-            del sys.modules[name]
-
-    if name not in sys.modules and importlib.util.find_spec(name):
-        sys.modules[name] = StandIn(name)
-    try:
-        yield
-    finally:
-        withdraw()
