@@ -76,11 +76,25 @@ def train(settings="", workload=None, **environment):
     return shoal("train", *settings.split(), *config, "--out", run, **environment)._replace(run=run)
 
 
+def first_evaluation(settings, **environment):
+    """Seconds from the command until its first line of metrics."""
+    run, started = scratch("run"), time.perf_counter()
+    words, log = [sys.executable, "-m", "shoal", "train", *settings.split(), "--out", run], run / "metrics.jsonl"
+    with subprocess.Popen(words, stderr=subprocess.DEVNULL, env=os.environ | environment) as process:
+        while not (log.exists() and log.stat().st_size):
+            if process.poll() is not None:
+                sys.exit(f"shoal train {settings} failed.")
+            time.sleep(0.02)
+        process.kill()
+        return time.perf_counter() - started
+
+
 def source_at(commit):
     """A folder for PYTHONPATH, which holds shoal as it was at `commit`."""
     archive = scratch("source.tar")
     command("git", "-C", HERE.parent, "archive", "--output", archive, commit, "src")
     command("tar", "-xf", archive, "-C", archive.parent)
+    command(sys.executable, "-m", "compileall", archive.parent / "src")
     return archive.parent / "src"
 
 

@@ -14,7 +14,7 @@ import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from measure import HERE, command, matmul_rate, peer, python_of, scratch, shoal, source_at, train
+from measure import HERE, command, first_evaluation, matmul_rate, peer, python_of, scratch, shoal, source_at, train
 
 QUICK = "eval.absolute_episodes=0"
 FIRST_RELEASE = "33fdb63"
@@ -276,6 +276,19 @@ def startup():
     yield "Another seed, budget and rate: programs in the cache, against before", after, before, "<= 1"
 
 
+def wait():
+    sources = {"now": HERE.parent / "src", "then": source_at(FIRST_RELEASE)}
+    for task, settings in (("the default task", ""), ("ppo on CartPole", "ppo gymnax/CartPole-v1")):
+        cold, warm = ({name: [] for name in sources} for _ in range(2))
+        for name in ("now", "then", "then", "now", "now", "then"):  # Interleaved, so that a drift slows both.
+            place = {"PYTHONPATH": str(sources[name]), "XDG_CACHE_HOME": str(scratch())}
+            cold[name].append(first_evaluation(settings, **place))
+            warm[name] += [first_evaluation(settings, **place) for _ in range(2)]
+        for cache, seconds in (("cold", cold), ("warm", warm)):
+            what = f"Seconds to the first evaluation of {task} with a {cache} cache, against commit {FIRST_RELEASE}"
+            yield what, *map(statistics.median, seconds.values()), "<= 0.5"
+
+
 def release(commit=FIRST_RELEASE):
     sources = {"now": HERE.parent / "src", "then": source_at(commit)}
     for workload in ("a", "b", "c", "d", "e_ppo", "e_sac", "e_td3"):
@@ -312,6 +325,7 @@ USUAL = (
     seeds,
     sweep,
     startup,
+    wait,
 )
 BENCHMARKS = {f.__name__: f for f in (*USUAL, release)}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import shoal
 from shoal.settings import syntax
-from shoal.support import console
+from shoal.support import console, process
 from shoal.support.console import say
 from shoal.support.errors import Interrupted, TrainingError, UsageError, describe
 
@@ -351,16 +351,19 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
 def command_line() -> int:
     """`main`, for a process that is shoal's alone."""
-    # Importing and tracing make millions of objects that live on. Collect them seldom, and not at exit.
-    gc.set_threshold(100_000)
+    process.take_over()
     status = main()
     console.end_results()
-    gc.freeze()
-    if status in (1, 2) and _in_cluster():
-        # An orderly exit would wait for the other processes, which may be dead, or waiting for this one.
+    gc.freeze()  # Collecting at exit would only take time.
+    # An orderly exit would wait for the compiler, or for other processes, which may be dead or waiting for this one.
+    if (status and _is_compiling()) or (status in (1, 2) and _in_cluster()):
         sys.stderr.flush()
         os._exit(status)
     return status
+
+
+def _is_compiling() -> bool:
+    return "shoal.training.compiling" in sys.modules and sys.modules["shoal.training.compiling"].is_busy()
 
 
 def _in_cluster() -> bool:

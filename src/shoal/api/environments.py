@@ -23,6 +23,7 @@ from shoal.training.audit import Audit
 from shoal.training.collector import Collector
 from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.host_collector import HostCollector
+from shoal.training.program_cache import NO_CACHE, ProgramCache
 
 
 def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
@@ -67,11 +68,13 @@ def check_fit(trained: EnvSpec, offered: EnvSpec, name: str, own_units: bool = F
         )
 
 
-def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> Collector:
+def collector_for(
+    env: Any, source: Source, config: Config, policy: Policy, cache: ProgramCache = NO_CACHE
+) -> Collector:
     """A collector of environments like `env`."""
     drops = config.non_finite == "drop"
     if not isinstance(env, PythonEnv):
-        return CompiledCollector(env, policy, drops)
+        return CompiledCollector(env, policy, drops, cache)
     if not env.inner.seedable:
         say("This dm_env factory has no free `seed` argument, so its episodes cannot be repeated or paired.")
     build = recipe(source, config.env.model_dump(), config.conventions)

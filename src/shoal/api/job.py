@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from shoal.analysis import curves
-from shoal.api import borrowing, planning, suitability
+from shoal.api import borrowing, planning, reuse, suitability
 from shoal.api.environments import check_fit, collector_for, start_audit
 from shoal.api.opponents import Opponents
 from shoal.api.random_play import RandomPlay, check_descriptors
@@ -64,7 +64,9 @@ class Job:
             self._algorithm, self.config = self.plan.algorithm, self.plan.algorithm.config
             suitability.check_changeable(self._algorithm, schedules.of_section(self.config.schedule, "algo"))
             check_descriptors(self._env, self._algorithm.rollout)
-            self._collector = collector_for(self._env, self._source, self.config, building.shown(self._algorithm))
+            self._cache = reuse.program_cache(self.plan, self._staged.environments)
+            shown = building.shown(self._algorithm)
+            self._collector = collector_for(self._env, self._source, self.config, shown, self._cache.at("shown"))
             self._stages = self._stage_collectors() or {0: self._training_collector()}
         except BaseException:
             self._env.close()
@@ -79,12 +81,12 @@ class Job:
     def _training_collector(self) -> Collector:
         if self._algorithm.policy is building.shown(self._algorithm):
             return self._collector
-        return collector_for(self._env, self._source, self.config, self._algorithm.policy)
+        return collector_for(self._env, self._source, self.config, self._algorithm.policy, self._cache.at("training"))
 
     def _stage_collectors(self) -> dict[int, Collector]:
         collectors = {}
         for step, (config, env) in self._staged.stages.items():
-            collectors[step] = collector_for(env, self._source, config, self._algorithm.policy)
+            collectors[step] = collector_for(env, self._source, config, self._algorithm.policy, self._cache.at(step))
             collectors[step].spec = self._algorithm.spec  # Whole episodes are padded to one length in every stage.
         return collectors
 
@@ -115,7 +117,7 @@ class Job:
 
     @cached_property
     def _trainer(self) -> Trainer:
-        return Trainer(self._algorithm, self._stages)
+        return Trainer(self._algorithm, self._stages, self._cache)
 
     @cached_property
     def _random_play(self) -> RandomPlay:
@@ -206,7 +208,8 @@ class Job:
             weights: Weights = next(iter(self._trainer.policies()[0].values()))
             self._random_play.in_jax(self._collector, self._evaluator.behaviour(weights))
             self._untried = False
-            curves.prepare()
+            if compiling.is_busy():
+                curves.prepare()
         audit = self._random_play.audit
         if "env.team_reward" in self._given and self._env.team_reward and not audit.largest_reward:
             audit.warn(

@@ -52,9 +52,13 @@ class Staged:
         return Stage(config, env)
 
     @property
+    def environments(self) -> list[Any]:
+        return [self.plain, *(stage.env for stage in self.stages.values())]
+
+    @property
     def spec(self) -> EnvSpec:
         """What the algorithm must be ready for: the longest episode of any stage."""
-        limits = [env.spec.time_limit for env in (self.plain, *(stage.env for stage in self.stages.values()))]
+        limits = [env.spec.time_limit for env in self.environments]
         return dataclasses.replace(self.plain.spec, time_limit=max(limits))
 
     def derived(self) -> dict[str, schedules.Schedule]:

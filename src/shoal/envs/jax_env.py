@@ -46,6 +46,7 @@ class JaxEnv:
         action_type = jnp.float32 if isinstance(env.spec.action, Box) else jnp.int32
         action = jax.ShapeDtypeStruct((env.spec.num_agents, *env.spec.action.action_shape), action_type)
         start = _firm(jax.eval_shape(self._reset, key))
+        self._arguments = start[0], action, key
         state, timestep = _firm(jax.eval_shape(self._step, start[0], action, key))
         _same_shapes("state", start[0], state)
         _same_shapes("observation", start[1].observation, timestep.observation)
@@ -75,6 +76,12 @@ class JaxEnv:
         inner, timestep = self._step(inner, jnp.asarray(action), _raw(key))
         truncated = (timestep.truncated | (time + 1 >= self.spec.time_limit)) & ~timestep.terminated
         return trees.cast_like(((inner, time + 1), timestep._replace(truncated=truncated)), self.shapes)
+
+    def traced_text(self) -> str:
+        """Everything that `reset` and `step` compute, with their constants."""
+        state, action, key = self._arguments
+        texts = (self._reset.lower(key).as_text(), self._step.lower(state, action, key).as_text())
+        return "".join([*texts, str(jax.tree.structure(self.shapes))])
 
     def close(self) -> None:
         """A JAX environment holds nothing."""

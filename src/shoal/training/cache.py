@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax._src import compilation_cache
 
 MOST_BYTES = 2**30
 _read_entry = compilation_cache.get_executable_and_time
+_asked = threading.local()
 
 
 @functools.cache
@@ -35,9 +37,20 @@ def prune(folder: Path, most_bytes: int) -> None:
                 path.unlink()
 
 
+def compile_with_entry(lowered: Any, options: dict[str, Any] | None) -> tuple[Any, Path | None]:
+    """The compiled program, and the file in which JAX looked for it, and so has by now kept it if it can."""
+    _asked.entry = None
+    return lowered.compile(options), _asked.entry
+
+
+def executable_in(entry: Path) -> bytes:
+    packed = compilation_cache.decompress_executable(entry.read_bytes())
+    return compilation_cache.extract_executable_and_time(packed)[0]
+
+
 def _read_or_discard(cache_key: str, *arguments: Any, **options: Any) -> Any:
     """JAX warns of a damaged entry for ever, since it never overwrites one. Once it is gone, JAX writes another."""
-    entry = Path(jax.config.values["jax_compilation_cache_dir"] or "", f"{cache_key}-cache")
+    entry = _asked.entry = Path(jax.config.values["jax_compilation_cache_dir"] or "", f"{cache_key}-cache")
     try:
         found = _read_entry(cache_key, *arguments, **options)
     except Exception:

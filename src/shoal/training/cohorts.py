@@ -41,19 +41,26 @@ class Cohorts:
         failures: Failures = {}
         waiting = [journal for journal in cohort if journal in wanted]
         while waiting:
-            states = {journal: starting_state(journal, self.trainer) for journal in waiting}
-            start, *ahead = sorted({journal.progress.step for journal in waiting})
-            group = {place: each for place, each in enumerate(cohort) if each in states and each.progress.step == start}
-            stand_in = next(iter(group.values()))
-            self.trainer.load(
-                placement, [states[group.get(place, stand_in)] for place in range(placement.seeds)], start
-            )
-            states.clear()  # The trainer has its own copy, and a replay buffer is large.
+            with self.stop.at_once():
+                group, start, ahead = self._load(cohort, waiting, placement)
             pause = min([*ahead, *filter(None, [until])], default=None)
             failures |= self._run(group, start, pause)
             arrived = group.values() if pause == until else ()
             waiting = [each for each in waiting if not (each in failures or each in arrived or each.finished)]
         return failures
+
+    def _load(
+        self, cohort: Sequence[Journal], waiting: Sequence[Journal], placement: Placement
+    ) -> tuple[dict[int, Journal], int, list[int]]:
+        """Gives the trainer the seeds that are furthest behind. Returns them by place, their step, and the others'."""
+        if not any(checkpoint_steps(journal.folder.path) for journal in waiting):
+            self.trainer.prepare(placement, 0)
+        states = {journal: starting_state(journal, self.trainer) for journal in waiting}
+        start, *ahead = sorted({journal.progress.step for journal in waiting})
+        group = {place: each for place, each in enumerate(cohort) if each in states and each.progress.step == start}
+        stand_in = next(iter(group.values()))
+        self.trainer.load(placement, [states[group.get(place, stand_in)] for place in range(placement.seeds)], start)
+        return group, start, ahead
 
     def _run(self, group: dict[int, Journal], start: int, pause: int | None) -> Failures:
         for journal in group.values():
@@ -61,7 +68,8 @@ class Cohorts:
             if start and self.shown:
                 restarting = " A Python environment's state is not saved, so its episodes start again."
                 say(f"Resuming {journal.folder.path} from step {start:,}.{restarting * (not self.trainer.compiled)}")
-        self.loaded()
+        with self.stop.at_once():
+            self.loaded()
         with contextlib.ExitStack() as logging:
 
             def begin() -> None:

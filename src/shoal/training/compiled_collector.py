@@ -27,6 +27,7 @@ from shoal.ops import parallel, population, trees
 from shoal.training import collector, keys
 from shoal.training.collector import PlayedEpisodes, Totals
 from shoal.training.compiling import Program
+from shoal.training.program_cache import NO_CACHE, ProgramCache
 
 _LONGEST_STRETCH = 128
 _MOST_STRETCH_BYTES = 2**26
@@ -119,14 +120,14 @@ class CompiledCollector:
     compiled = True
     width = 32
 
-    def __init__(self, env: Any, policy: Policy, drops: bool = False) -> None:
+    def __init__(self, env: Any, policy: Policy, drops: bool = False, cache: ProgramCache = NO_CACHE) -> None:
         """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
         self.spec = env.spec
         self._env, self._policy, self._drops = env, policy, drops
         self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
         self._no_noise = np.full(self._noise_shape, -1, np.float32)
-        self._begin = Program(lambda key: _Playing(self._reset(key, info=True), self._fresh_carry(self.width)))
-        self._stretch = Program(self._play_stretch)
+        self._begin = Program(self._begin_playing, cache=cache.at("begin"))
+        self._stretch = Program(self._play_stretch, cache=cache.at("stretch"))
 
     def init(self, key: Array, count: int) -> PerEnv:
         state, timestep = trees.zeros(self._env.shapes, (count,))
@@ -221,6 +222,9 @@ class CompiledCollector:
 
     def close(self) -> None:
         """Nothing is held."""
+
+    def _begin_playing(self, key: Array) -> _Playing:
+        return _Playing(self._reset(key, info=True), self._fresh_carry(self.width))
 
     def _play_stretch(self, playing: _Playing, running: Array, behaviour: Behaviour, uniform: Array) -> _Stretch:
         """It stops once no episode is `running`, and leaves the other rows blank."""

@@ -17,6 +17,7 @@ from shoal.training.collector import Collector, PlayedEpisodes, cut_where_droppe
 from shoal.training.compiling import Program, quick_to_run
 from shoal.training.contract import Checked
 from shoal.training.keys import Purpose
+from shoal.training.program_cache import NO_CACHE, ProgramCache
 from shoal.training.reports import Report, report_episodes, report_steps
 
 MOST_ITERATIONS = 2048
@@ -62,11 +63,13 @@ def _plus(step: WideStep, count: Array) -> WideStep:
 
 
 class Cycle:
-    def __init__(self, algorithm: Algorithm, collector: Collector, threads: bool = False) -> None:
+    def __init__(
+        self, algorithm: Algorithm, collector: Collector, threads: bool = False, cache: ProgramCache = NO_CACHE
+    ) -> None:
         self._algorithm, self._collector = algorithm, collector
 
         def staged(part: Callable[..., Any]) -> Callable[..., Any]:
-            return part if collector.compiled else Program(part, quick_to_run(threads))
+            return part if collector.compiled else Program(part, quick_to_run(threads), cache.at(part.__name__))
 
         self._ask, self._tell = staged(self.ask), staged(self.tell)
         self._iterate = jax.jit(self.__call__)  # So that it is traced once, for any number of seeds.

@@ -112,9 +112,12 @@ class Loop:
         """Runs one chunk, and returns how many iterations the next should have."""
         config, step = self._config, self._progress.step
         until = min(end, next_multiple(step, config.eval.every), next_multiple(step, config.checkpoint.every))
+        with self._stop.at_once():
+            self._trainer.wait_for_compiler(step)
         started = Program.working_clock()
         try:
-            reports = self._trainer.advance(step, until, most)
+            with self._stop.at_once(safe=not self._begun):  # With a Python environment, the first iteration compiles.
+                reports = self._trainer.advance(step, until, most)
         except TrainingError as error:
             self._leave_behind(dict.fromkeys(self._live, error))
             return most

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from shoal.contracts.stored import stored_paths
 from shoal.contracts.types import PerEnv, Tree
@@ -75,17 +75,30 @@ class Placement:
 
         return placed
 
+    def _sharding(self, leaf: Any, spec: PartitionSpec) -> Sharding:
+        if self._mesh.size == 1:
+            return SingleDeviceSharding(self._mesh.devices[0])
+        # A program returns an empty array unsplit, however it came.
+        return NamedSharding(self._mesh, spec if leaf.size else PartitionSpec())
+
+    def shapes(self, one_seed: Tree) -> Tree:
+        """Of what `put` gives for states of those shapes."""
+        leading = (self.seeds,) if self.seeds > 1 else ()
+
+        def placed(leaf: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype, sharding=self._sharding(leaf, spec))
+
+        return jax.tree.map(placed, one_seed, self._specs(one_seed))
+
     def put(self, states: Sequence[Tree]) -> Tree:
         """One state for each seed, placed on the devices."""
         state = jax.tree.map(lambda *leaves: np.stack(leaves), *states) if self.seeds > 1 else states[0]
 
         def place(leaf: Any, spec: PartitionSpec) -> Any:
+            sharding = self._sharding(leaf, spec)
             if self._mesh.size == 1:
-                return jax.device_put(leaf, self._mesh.devices[0], may_alias=isinstance(leaf, jax.Array))
-            spec = spec if leaf.size else PartitionSpec()  # A program returns an empty array unsplit, however it came.
-            return jax.make_array_from_callback(
-                leaf.shape, NamedSharding(self._mesh, spec), lambda at: np.array(np.asarray(leaf)[at])
-            )
+                return jax.device_put(leaf, sharding, may_alias=isinstance(leaf, jax.Array))
+            return jax.make_array_from_callback(leaf.shape, sharding, lambda at: np.array(np.asarray(leaf)[at]))
 
         return jax.tree.map(place, state, self._specs(state))
 

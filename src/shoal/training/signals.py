@@ -3,8 +3,11 @@
 import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Self
+
+import jax
 
 from shoal.support import console
 from shoal.support.errors import Interrupted
@@ -14,7 +17,7 @@ class StopRequest:
     """While entered, the first signal is only noted. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
-        self.signal = 0
+        self.signal, self._at_once = 0, False
         self._entered = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -32,6 +35,20 @@ class StopRequest:
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # At no safe moment, so nothing is saved.
         self.signal = number
+        if self._at_once:
+            self._at_once = False
+            raise Interrupted(number)
+
+    @contextlib.contextmanager
+    def at_once(self, safe: bool = True) -> Iterator[None]:
+        """Around work that can be dropped at any moment, if that is `safe`. Several processes stop only together."""
+        self._at_once = safe and jax.process_count() == 1
+        try:
+            if self._at_once:
+                self.check()
+            yield
+        finally:
+            self._at_once = False
 
     def _note_closed_pipe(self) -> None:
         self.signal = self.signal or signal.SIGPIPE

@@ -18,6 +18,7 @@ from shoal.training.compiling import Program, quick_to_run
 from shoal.training.contract import Checked
 from shoal.training.cycle import Cycle, State, wide
 from shoal.training.placement import Placement
+from shoal.training.program_cache import ProgramCache
 from shoal.training.reports import Report
 
 _LARGE_LAYER = 2**15
@@ -27,20 +28,21 @@ _LARGE_LAYER = 2**15
 class _Stage:
     """The programs for one environment. Each is compiled once, when it is first needed."""
 
-    def __init__(self, algorithm: Algorithm, collector: Collector, large: bool) -> None:
-        self.collector, self.cycle, self._large = collector, Cycle(algorithm, collector, large), large
-        self.init = Program(self.cycle.init)
+    def __init__(self, algorithm: Algorithm, collector: Collector, large: bool, cache: ProgramCache) -> None:
+        self.collector, self.cycle, self._large = collector, Cycle(algorithm, collector, large, cache), large
+        self.init, self._cache = Program(self.cycle.init, cache=cache.at("init")), cache
         self._chunks: dict[Placement, Program] = {}
 
     def chunk(self, placement: Placement) -> Program:
         if placement not in self._chunks:
             threads = self._large and placement.devices == 1
-            self._chunks[placement] = Program(placement.everywhere(self.cycle.chunk), quick_to_run(threads))
+            chunk = placement.everywhere(self.cycle.chunk)
+            self._chunks[placement] = Program(chunk, quick_to_run(threads), self._cache.at("chunk", placement))
         return self._chunks[placement]
 
 
 class Trainer:
-    def __init__(self, algorithm: Algorithm, collectors: Mapping[int, Collector]) -> None:
+    def __init__(self, algorithm: Algorithm, collectors: Mapping[int, Collector], cache: ProgramCache) -> None:
         """Each of the `collectors` takes over at its step, and the first at 0."""
         self._algorithm, self.compiled = algorithm, collectors[0].compiled
         self.borrowed: Weights = {}
@@ -48,7 +50,8 @@ class Trainer:
         self.weights: Weights = jax.eval_shape(Checked(algorithm).init_weights, keys.base_keys(0)[0])
         """The shapes of one policy."""
         large = any(leaf.size >= _LARGE_LAYER for leaf in jax.tree.leaves(self.weights))
-        self._starts, self._stages = list(collectors), [_Stage(algorithm, each, large) for each in collectors.values()]
+        self._starts, self._cache = list(collectors), cache
+        self._stages = [_Stage(algorithm, each, large, cache.at("stage", step)) for step, each in collectors.items()]
         self._stage = self._stages[0]
         self._policies: dict[Placement, Program] = {}
         self._state: State | None = None
@@ -76,11 +79,22 @@ class Trainer:
         """Takes up other seeds, which stand at `step`. If any were placed so before, nothing is compiled again."""
         self._state = None  # It may be large.
         self._placement, self._state, self._untried = placement, placement.put(states), True
-        policies = self._policies.setdefault(placement, Program(placement.each_seed(self._policies_of)))
-        policies.prepare(self._state._replace(environments=None))  # So that a fault in it shows before any training.
         self._enter(self._stage_at(step))
+        self.prepare(placement, step)
+
+    def prepare(self, placement: Placement, step: int) -> None:
+        """Starts to compile what training from `step` needs. That takes longest, so do it before anything else."""
+        shapes = placement.shapes(self.shapes(step))
         if self.compiled:
-            self._stage.chunk(placement).prepare(self._state, wide(0), np.int32(0))
+            self._stage_at(step).chunk(placement).prepare(shapes, wide(0), np.int32(0))
+        policies = Program(placement.each_seed(self._policies_of), cache=self._cache.at("policies", placement))
+        self._policies.setdefault(placement, policies).prepare(shapes._replace(environments=None))
+
+    def wait_for_compiler(self, step: int) -> None:
+        """Until the chunk that starts at `step` is ready. It touches no state, so it may be interrupted."""
+        if self.compiled and not self._stage.chunk(self._placement).ready:
+            shapes = self._placement.shapes(self.shapes(step))
+            self._stage.chunk(self._placement).compile(shapes, wide(0), np.int32(0))
 
     def _enter(self, stage: _Stage) -> None:
         if stage is not self._stage:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.api import planning, requests
+from shoal.api import planning, requests, reuse
 from shoal.api.opponents import Opponents
 from shoal.api.planning import Plan
 from shoal.api.requests import Request
@@ -18,7 +18,6 @@ from shoal.storage.sweeps import Sweep, Trial, Values
 from shoal.support.errors import UsageError
 from shoal.teams import building
 from shoal.training import cache, tracing
-from shoal.training.coefficients import coefficients_of
 from shoal.training.devices import find_devices
 
 _MOST_RUNS_IN_A_BATCH = 128
@@ -95,12 +94,8 @@ class Points:
 
     def kind(self, plan: Plan) -> int:
         """A number that is the same for runs that differ only in what reaches the program as data."""
-        settings, algorithm = plan.settings, plan.algorithm
+        algorithm, structure = plan.algorithm, reuse.structure(plan)
         learner = building.learner(algorithm)
-        numbers = coefficients_of(algorithm.config.algo, algorithm.config.schedule)
-        data = {f"{prefix}algo.{name}": np.shape(numbers[name]) for name in numbers for prefix in ("", "schedule.")}
-        shared = syntax.without(settings, "seed", "num_seeds", "label", "devices")
-        structure = {key: str(data[key]) if key in data else syntax.show(value) for key, value in shared.items()}
         for number, kind in enumerate(self._kinds):
             if kind.structure == structure and kind.compiled_in.items() <= dict(algorithm.config.algo).items():
                 return number
