@@ -14,7 +14,7 @@ from shoal.api.intervening import During, Experiment, Levels, Numbers, Plan, Sha
 from shoal.api.loading import with_players
 from shoal.api.trained import Trained
 from shoal.api.trust import require_trust
-from shoal.contracts.types import FullInfo
+from shoal.contracts.info import FullInfo
 from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.settings import completing, rosters, syntax

@@ -14,18 +14,9 @@ import jax
 import numpy as np
 
 from shoal.contracts import spaces
-from shoal.contracts.info import descriptor
+from shoal.contracts.info import Descriptors, InfoRequest, LastInfo, descriptor
 from shoal.contracts.layout import OutsideSpace
-from shoal.contracts.types import (
-    Behaviour,
-    Descriptors,
-    InfoRequest,
-    LastInfo,
-    Steps,
-    TimeStep,
-    Transition,
-    WholeEpisodes,
-)
+from shoal.contracts.types import Behaviour, Steps, TimeStep, Transition, WholeEpisodes
 from shoal.envs.python_env import PythonEnv
 from shoal.ops import trees
 from shoal.support.console import say

@@ -17,7 +17,8 @@ from shoal.api.intervening import During, Experiment, Levels, Numbers, Plan, Tar
 from shoal.api.loading import LoadedPolicy, load
 from shoal.api.probing import Probe
 from shoal.contracts import spaces
-from shoal.contracts.types import FullInfo, Transition
+from shoal.contracts.info import FullInfo
+from shoal.contracts.types import Transition
 from shoal.envs.registry import Source
 from shoal.networks.policies import CORE_NOISE
 from shoal.ops import trees

@@ -13,7 +13,7 @@ import numpy as np
 from shoal.api import outputs
 from shoal.api.evaluating import Trial
 from shoal.api.intervening import Experiment
-from shoal.contracts.types import FullInfo
+from shoal.contracts.info import FullInfo
 from shoal.envs import registry
 from shoal.envs.animation import save_gif
 from shoal.envs.jax_env import JaxEnv

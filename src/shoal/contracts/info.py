@@ -1,11 +1,43 @@
-"""Numbers that users name in an environment's flat info. This does not import JAX."""
+"""An environment's info: what a collector can ask for, and the numbers that users name. This does not import JAX."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from shoal.support.errors import UsageError, unknown
+
+
+@dataclass(frozen=True)
+class LastInfo:
+    """Asks a Python environment for the latest value in its episode of each of these info keys, or NaN."""
+
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Descriptors:
+    """Asks a Python environment for these descriptors when an episode ends, and for NaN until then."""
+
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class FullInfo:
+    """Asks a Python environment for all of its info, its timings, and what an `observer` sees."""
+
+    observer: Any = None
+
+
+InfoRequest = LastInfo | Descriptors | FullInfo | None
+
+
+@dataclass(frozen=True)
+class AlsoCurrentInfo:
+    """Asks a Python environment for a pair: its answer to `request`, and the info of this very step."""
+
+    request: InfoRequest
 
 
 def locate(info: Mapping[str, Any], key: str) -> tuple[str, Any] | None:

@@ -115,37 +115,6 @@ class Env(Protocol):
     def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]: ...
 
 
-@dataclass(frozen=True)
-class LastInfo:
-    """Asks a Python environment for the latest value in its episode of each of these info keys, or NaN."""
-
-    keys: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Descriptors:
-    """Asks a Python environment for these descriptors when an episode ends, and for NaN until then."""
-
-    keys: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class FullInfo:
-    """Asks a Python environment for all of its info, its timings, and what an `observer` sees."""
-
-    observer: Any = None
-
-
-@dataclass(frozen=True)
-class AlsoCurrentInfo:
-    """Asks a Python environment for a pair: its answer to `request`, and the info of this very step."""
-
-    request: InfoRequest
-
-
-InfoRequest = LastInfo | Descriptors | FullInfo | None
-
-
 class Control(NamedTuple):
     """How a policy departs from its greedy action. A field left as `None` costs nothing.
 

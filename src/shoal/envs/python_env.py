@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shoal.contracts.info import descriptor, locate
+from shoal.contracts.info import AlsoCurrentInfo, Descriptors, InfoRequest, LastInfo, descriptor, locate
 from shoal.contracts.layout import Layout, OutsideSpace, notice
-from shoal.contracts.types import AlsoCurrentInfo, Descriptors, EnvSpec, InfoRequest, LastInfo, TimeStep
+from shoal.contracts.types import EnvSpec, TimeStep
 from shoal.support.errors import describe
 
 Request = InfoRequest | AlsoCurrentInfo

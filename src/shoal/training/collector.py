@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from shoal.contracts.info import InfoRequest
 from shoal.contracts.spaces import Box
 from shoal.contracts.types import (
     Behaviour,
@@ -15,7 +16,6 @@ from shoal.contracts.types import (
     Control,
     EnvSpec,
     Episodes,
-    InfoRequest,
     Moments,
     Policy,
     TimeStep,

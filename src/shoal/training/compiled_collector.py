@@ -10,19 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal.contracts.info import descriptor
+from shoal.contracts.info import InfoRequest, descriptor
 from shoal.contracts.stored import stored_as
-from shoal.contracts.types import (
-    Behaviour,
-    Carry,
-    InfoRequest,
-    PerEnv,
-    Policy,
-    TimeStep,
-    Transition,
-    Tree,
-    WholeEpisodes,
-)
+from shoal.contracts.types import Behaviour, Carry, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
 from shoal.ops import parallel, population, trees
 from shoal.training import collector, keys
 from shoal.training.collector import PlayedEpisodes, Totals

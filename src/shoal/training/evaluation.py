@@ -7,18 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.contracts.info import locate
-from shoal.contracts.types import (
-    Behaviour,
-    Control,
-    FullInfo,
-    LastInfo,
-    TimeStep,
-    Transition,
-    Tree,
-    Weights,
-    WholeEpisodes,
-)
+from shoal.contracts.info import FullInfo, LastInfo, locate
+from shoal.contracts.types import Behaviour, Control, TimeStep, Transition, Tree, Weights, WholeEpisodes
 from shoal.ops import trees
 from shoal.settings.sections import Config
 from shoal.support.errors import Diverged, TrainingError

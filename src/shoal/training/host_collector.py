@@ -9,20 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from shoal.contracts.types import (
-    AlsoCurrentInfo,
-    Behaviour,
-    Carry,
-    Descriptors,
-    EnvSpec,
-    FullInfo,
-    InfoRequest,
-    Policy,
-    TimeStep,
-    Transition,
-    Tree,
-    WholeEpisodes,
-)
+from shoal.contracts.info import AlsoCurrentInfo, Descriptors, FullInfo, InfoRequest
+from shoal.contracts.types import Behaviour, Carry, EnvSpec, Policy, TimeStep, Transition, Tree, WholeEpisodes
 from shoal.ops import trees
 from shoal.training import collector, keys
 from shoal.training.collector import PlayedEpisodes, Totals
