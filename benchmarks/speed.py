@@ -115,6 +115,21 @@ def python():
     )
 
 
+def overlap():
+    def alone():
+        return command(sys.executable, HERE / "alone.py", "Hopper-v5").speed
+
+    def hopper(algorithm, settings):
+        return train(f"{algorithm} gymnasium/Hopper-v5 eval.episodes=1 {QUICK} {settings}").speed
+
+    turns = [(hopper("ppo", "workers=1 steps=40960 eval.every=8192"), alone()) for _ in range(5)]
+    what = "ppo on Gymnasium's Hopper with one worker: steps/s, against the environment alone"
+    yield what, *map(statistics.median, zip(*turns, strict=True)), ">= 0.85"
+    flags = ("true", "false")
+    turns = [[hopper("sac", f"steps=12000 eval.every=1000 overlap={flag}") for flag in flags] for _ in range(3)]
+    yield "sac on it: steps/s, against overlap=false", *map(statistics.median, zip(*turns, strict=True)), ">= 1"
+
+
 def score():
     """Each library has one core, and Stable-Baselines3 runs beside the other two, so that a drift slows all."""
     cores, baselines = sorted(os.sched_getaffinity(0)), [python_of("baselines"), HERE / "peers/run_baselines.py"]
@@ -313,6 +328,7 @@ USUAL = (
     low_rank,
     agents,
     python,
+    overlap,
     score,
     fish,
     replay,

@@ -114,7 +114,6 @@ def test_gymnasiums_autoreset_keeps_the_final_observation():
         (lambda: RestartsTeam(Team(a=Shows())), "RestartsTeam"),
         (lambda: RestartsControl(Control(limit=3)), "RestartsControl"),
         (lambda: zoo.MultiEpisodeParallelEnv(Team(a=Shows()), 2), "MultiEpisodeParallelEnv"),
-        (lambda: gymnasium.vector.SyncVectorEnv([Shows]), "SyncVectorEnv"),
     ],
 )
 def test_a_wrapper_that_hides_an_ending_is_refused_by_name(factory, name):

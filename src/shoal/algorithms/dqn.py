@@ -124,6 +124,7 @@ class DQN(QLearning):
     Settings = DQNSettings
     defaults: ClassVar[dict[str, Any]] = {"steps": 500_000, "num_envs": 16}
     replays = True
+    tolerates_lag = True
     settings: DQNSettings
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:

@@ -212,6 +212,7 @@ class OffPolicy(Algorithm):
     defaults = {"steps": 100_000, "num_envs": 8}
     actions = (Box,)
     replays = True
+    tolerates_lag = True
     settings: OffPolicySettings
     policy: NetworkPolicy
     critic: QCritic

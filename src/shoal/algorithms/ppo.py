@@ -181,6 +181,7 @@ class PPO(Algorithm):
     Settings = PPOSettings
     defaults = {"num_envs": 64, "eval.greedy": False}
     takes_turns = True
+    tolerates_lag = True  # Each step keeps the probability that its action had.
     data_parallel = True
     settings: PPOSettings
     policy: StochasticPolicy

@@ -1,10 +1,11 @@
 """Making environments, and the collector that suits each."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal.api.random_play import BRIEF, RandomPlay
+from shoal.contracts.layout import notice
 from shoal.contracts.types import EnvSpec, Policy
 from shoal.envs import registry
 from shoal.envs.pool import InProcess, Workers
@@ -22,6 +23,7 @@ from shoal.teams.team import difference
 from shoal.training.audit import Audit
 from shoal.training.collector import Collector
 from shoal.training.compiled_collector import CompiledCollector
+from shoal.training.host_batch import Pool
 from shoal.training.host_collector import HostCollector
 from shoal.training.program_cache import NO_CACHE, ProgramCache
 
@@ -76,11 +78,23 @@ def collector_for(
     if not isinstance(env, PythonEnv):
         return CompiledCollector(env, policy, drops, cache)
     if not env.inner.seedable:
-        say("This dm_env factory has no free `seed` argument, so its episodes cannot be repeated or paired.")
+        say("This factory has no free `seed` argument, so its episodes cannot be repeated or paired.")
     build = recipe(source, config.env.model_dump(), config.conventions)
-    return HostCollector(
-        Workers(build, config.workers) if config.workers else InProcess(build), env.spec, policy, drops
-    )
+    pool = Workers(build, config.workers) if config.workers and not env.is_vector else InProcess(build)
+    return HostCollector(pool, env.spec, policy, drops, cache, _as_one_batch(env, build, drops))
+
+
+def _as_one_batch(env: PythonEnv, build: Callable[[], PythonEnv], drops: bool) -> Pool | None:
+    """A pool that steps a vector environment as it is meant to be, where that can be right."""
+    if not env.is_vector:
+        return None
+    if drops or not env.inner.resets_rows:  # type: ignore[attr-defined]
+        cause = "With non_finite=drop" if drops else "Since it does not reset in the same step, or on request"
+        notice(f"{cause}, the vector environment is made with num_envs=1 for each of shoal's. That is slower.")
+        return None
+    from shoal.envs.vector import Together  # It needs Gymnasium.
+
+    return Together(build)
 
 
 def start_audit(env: Any, source: Source, config: Config, teams: Teams) -> RandomPlay:

@@ -91,6 +91,7 @@ def plan(
     devices = _devices(draft, env, vectorised, available, saved.get("devices"), processes)
     found = {
         "devices": 1 if vectorised else devices,
+        "overlap": suitability.overlaps(draft, env),
         "env.time_limit": env.spec.time_limit,
         "env.team_reward": env.team_reward,
     }

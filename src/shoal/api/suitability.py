@@ -7,7 +7,7 @@ from shoal.api.requests import Request, algorithm_class
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.info import locate
 from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
-from shoal.contracts.types import EnvSpec
+from shoal.contracts.types import EnvSpec, Steps
 from shoal.envs.python_env import PythonEnv
 from shoal.settings import catalogue
 from shoal.settings.sections import Config
@@ -56,7 +56,18 @@ def takes_turns(request: Request, env: Any) -> bool:
 
 
 def unused_by(env: Any) -> dict[str, str]:
-    return {} if isinstance(env, PythonEnv) else {"workers": "this is a JAX environment"}
+    if not isinstance(env, PythonEnv):
+        return dict.fromkeys(["workers", "overlap"], "this is a JAX environment")
+    return {"workers": "a vector environment has its own"} if env.is_vector else {}
+
+
+def overlaps(algorithm: Algorithm, env: Any) -> bool:
+    """Whether the environment is to step while the learner works."""
+    config, allowed = algorithm.config, algorithm.tolerates_lag and isinstance(algorithm.rollout, Steps)
+    if config.overlap and not allowed:
+        cause = "teams oppose each other" if algorithm.spec.teams else f"{config.algorithm}'s `tolerates_lag` is false"
+        raise UsageError(f"overlap=true cannot be had, because {cause}. Remove it.")
+    return isinstance(env, PythonEnv) and allowed and config.overlap is not False
 
 
 def check_changeable(algorithm: Algorithm, keys: Collection[str]) -> None:

@@ -60,6 +60,8 @@ class Algorithm(ABC):
         deterministic: Its policy has no distribution to sample from, so evaluation is always greedy.
         replays: Its state holds a replay buffer, so `checkpoint.replay` applies.
         takes_turns: It can learn where agents take turns, since it heeds `TimeStep.acting`.
+        tolerates_lag: The first quarter of a rollout of `Steps` may have been played with the previous behaviour, so
+            that Python environments can step while `tell` works.
         data_parallel: `tell` sees only its device's environments, and keeps the devices alike with
             `ops.sum_over_devices`. A subclass that changes how the state is updated must declare it anew.
 
@@ -93,6 +95,7 @@ class Algorithm(ABC):
     deterministic: ClassVar[bool] = False
     replays: ClassVar[bool] = False
     takes_turns: ClassVar[bool] = False
+    tolerates_lag: ClassVar[bool] = False
     data_parallel: ClassVar[bool] = False
 
     policy: Policy

@@ -111,7 +111,7 @@ def _unjoined(action: Any, flat: Any) -> Any:
     if isinstance(action, Discrete):
         return (flat[0] if flat.ndim else flat) + action.start
     if isinstance(action, Box):
-        return flat[: np.size(action.low)].reshape(np.shape(action.low))
+        return flat[: math.prod(action.shape)].reshape(action.shape)
     if isinstance(action, MultiDiscrete):
         return flat[: len(action.sizes)] + np.int32(action.start)
     if isinstance(action, Reshaped):
@@ -231,6 +231,13 @@ class Layout:
                 mask[:, 0] = True  # A choice that an agent lacks has one option, and so no entropy.
         return masks
 
+    @cached_property
+    def _plain_shape(self) -> tuple[int, ...] | None:
+        """Of the observation, if that is one agent's one array of floats."""
+        space = self.observations[0]
+        plain = self.kind == "single" and not self.inside and isinstance(space, ArraySpec) and space.dtype == "float32"
+        return space.shape if plain else None
+
     def _by_agent(self, value: Any) -> list[Any]:
         if self.kind == "single" or value is None:
             return [value] * len(self.agents)
@@ -238,6 +245,8 @@ class Layout:
 
     def pack_observation(self, raw: Any, xp: Any = np, terminal: bool = False) -> Any:
         """The team's observation. An agent that is absent sees zeros. Nothing learns from a `terminal` one's values."""
+        if xp is np and type(raw) is np.ndarray and raw.shape == self._plain_shape and raw.dtype.kind == "f":
+            return raw[None].astype(np.float32)  # The commonest case, which a quick environment would notice.
         checked = self.conventions > 1 and not terminal
 
         def proper(value: Any) -> Any:
@@ -303,5 +312,6 @@ class Layout:
             starts = np.array([getattr(space, "start", 0) for space in self.actions], np.int32)
             shifted = self.conventions > 1 and starts.any()
             return action + starts.reshape(len(starts), *[-1] * (action.ndim - 1)) if shifted else action
-        actions = [_unjoined(space, action[index]) for index, space in enumerate(self.actions)]
-        return actions[0] if self.kind == "single" else dict(zip(self.agents, actions, strict=True))
+        if self.kind == "single":
+            return _unjoined(self.actions[0], action[0])
+        return {agent: _unjoined(self.actions[index], action[index]) for index, agent in enumerate(self.agents)}

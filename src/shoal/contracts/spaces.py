@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -103,9 +104,14 @@ class Box:
         object.__setattr__(self, "low", _frozen(low.tolist()))
         object.__setattr__(self, "high", _frozen(high.tolist()))
 
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of the bounds."""
+        return np.shape(self.low)
+
     @property
     def action_shape(self) -> tuple[int, ...]:
-        return np.shape(self.low)[-1:] or (1,)
+        return self.shape[-1:] or (1,)
 
     @property
     def full_mask(self) -> np.ndarray:

@@ -10,6 +10,8 @@ from shoal.contracts.spaces import ArraySpec, Box, Discrete, MultiDiscrete
 from shoal.support.errors import UsageError
 from shoal.support.libraries import is_instance
 
+_FLOAT32 = np.dtype("float32")
+
 
 def declares_mask(space: Any) -> bool:
     return is_instance(space, "Dict") and "action_mask" in space.spaces
@@ -95,6 +97,8 @@ def action(space: Any) -> Any:
 
 def cast(action: Any, space: Any) -> Any:
     """An action as a Python environment expects it: an `int`, or an array of its space's type and within its bounds."""
+    if type(action) is np.ndarray and action.dtype == _FLOAT32 == space.dtype:
+        return action
     if isinstance(action, dict):
         return {key: cast(part, space[key]) for key, part in action.items()}
     if isinstance(action, tuple):

@@ -1,4 +1,4 @@
-"""Gymnasium. shoal batches single environments itself, so no vector auto-reset can add a false transition."""
+"""One of Gymnasium's environments."""
 
 import dataclasses
 import importlib
@@ -88,8 +88,8 @@ class Gymnasium:
         return timestep.info
 
     def _mask(self, observation: Any, info: Any, playable: bool) -> Any:
-        mask = self.layout.mask_in(observation)
-        if mask is None:
+        mask = None if isinstance(observation, np.ndarray) else self.layout.mask_in(observation)
+        if mask is None and (type(info) is not dict or "action_mask" in info):
             mask = self.layout.mask_in(info)
         if mask is None and playable:
             if self._mask_giver is not None:

@@ -9,13 +9,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
 
-from shoal.contracts.types import TimeStep
+from shoal.envs import wire
 from shoal.envs.python_env import PythonEnv, Request
 from shoal.support import console
 from shoal.support.errors import TrainingError, UsageError, describe, located
@@ -25,22 +26,32 @@ _GRACE_SECONDS = 5
 
 Call = tuple[str, int, str, Any]
 """Group, slot, method and argument. Training and evaluation are separate groups, so neither disturbs the other."""
+Pending = Callable[[], list[Any]]
+"""Waits for the results of some calls."""
 
 
 class InProcess:
+    concurrent = False
+
     def __init__(self, build: Callable[[], PythonEnv]) -> None:
         self._build = build
         self._envs: dict[tuple[str, int], PythonEnv] = {}
 
-    def run(self, calls: Sequence[Call], request: Request = None) -> list[TimeStep]:
-        return [self._run(call, request) for call in calls]
+    def start(self, calls: Sequence[Call], request: Request = None) -> Pending:
+        return lambda: [self._run(call, request) for call in calls]
 
-    def _run(self, call: Call, request: Request) -> TimeStep:
+    def _run(self, call: Call, request: Request) -> Any:
         group, slot, method, argument = call
         try:
             if (group, slot) not in self._envs:
                 self._envs[group, slot] = self._build()
-            return self._envs[group, slot].call(method, argument, request)
+            env = self._envs[group, slot]
+            if method != "advance":
+                return env.call(method, argument, request)
+            method = "step"
+            after = env.step(argument, info=False)
+            method = "reset"
+            return after, env.reset(info=False) if after.terminated or after.truncated else None
         except (Exception, SystemExit) as error:
             raise TrainingError(f"{group} {slot} failed in {method} with {located(error)}") from error
 
@@ -54,6 +65,8 @@ class InProcess:
 class Workers:
     """Environment i lives in worker i mod `count`. Only its recipe is sent, since real ones cannot be pickled."""
 
+    concurrent = True
+
     def __init__(self, build: Callable[[], PythonEnv], count: int) -> None:
         try:
             self._recipe = cloudpickle.dumps(build)
@@ -64,7 +77,7 @@ class Workers:
         self._count = count
         self._workers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
 
-    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+    def _new_worker(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = Pipe()
         # A fresh interpreter neither inherits JAX's threads nor runs the user's script again.
         command = [sys.executable, "-P", "-c", f"from shoal.envs.pool import serve; serve({theirs.fileno()})"]
@@ -84,19 +97,22 @@ class Workers:
         ours.send_bytes(self._recipe)
         return process, ours
 
-    def run(self, calls: Sequence[Call], request: Request = None) -> list[TimeStep]:
+    def start(self, calls: Sequence[Call], request: Request = None) -> Pending:
         shares: dict[int, list[Call]] = {}
         for call in calls:
             shares.setdefault(call[1] % self._count, []).append(call)
         waiting = {}
-        results: dict[int, TimeStep] = {}
         for index, share in shares.items():
             if index not in self._workers:
-                self._workers[index] = self._start()
+                self._workers[index] = self._new_worker()
             process, connection = self._workers[index]
             waiting[connection] = process, share
             with contextlib.suppress(OSError):  # A dead worker is reported below.
-                connection.send_bytes(cloudpickle.dumps((share, request)))
+                connection.send_bytes((cloudpickle if request else pickle).dumps((wire.packed(share), request)))
+        return partial(self._gather, calls, waiting)
+
+    def _gather(self, calls: Sequence[Call], waiting: dict[Connection, Any]) -> list[Any]:
+        results: dict[int, Any] = {}
         while waiting:
             for ready in wait(list(waiting)):
                 assert isinstance(ready, Connection)
@@ -104,7 +120,7 @@ class Workers:
                 results.update(zip((call[1] for call in share), self._receive(ready, process, share), strict=True))
         return [results[call[1]] for call in calls]
 
-    def _receive(self, connection: Connection, process: subprocess.Popen[bytes], share: list[Call]) -> list[TimeStep]:
+    def _receive(self, connection: Connection, process: subprocess.Popen[bytes], share: list[Call]) -> list[Any]:
         try:
             reply = connection.recv()
         except (EOFError, OSError):
@@ -114,7 +130,7 @@ class Workers:
             ) from None
         if isinstance(reply, str):
             raise TrainingError(reply)
-        return reply
+        return wire.unpacked_results(reply)
 
     def close(self) -> None:
         for _, connection in self._workers.values():
@@ -146,6 +162,8 @@ def serve(descriptor: int) -> None:
     ):
         while True:
             try:
-                connection.send(envs.run(*connection.recv()))
+                calls, request = pickle.loads(connection.recv_bytes())
+                results = envs.start(wire.unpacked(calls), request)()
+                connection.send_bytes(pickle.dumps(wire.packed_results(results)))
             except TrainingError as error:
                 connection.send(str(error))

@@ -76,13 +76,18 @@ class PythonEnv:
         )
         self._everyone, self._full_mask = np.ones(self.spec.num_agents, bool), self.spec.full_mask
 
-    def reset(self, seed: int | None = None) -> TimeStep:
-        self._time = 0
-        return self._completed(self.inner.reset(seed))
+    @property
+    def is_vector(self) -> bool:
+        """Whether it is one row of a vector environment."""
+        return hasattr(self.inner, "resets_rows")
 
-    def step(self, action: np.ndarray) -> TimeStep:
+    def reset(self, seed: int | None = None, info: bool = True) -> TimeStep:
+        self._time = 0
+        return self._completed(self.inner.reset(seed), info)
+
+    def step(self, action: np.ndarray, info: bool = True) -> TimeStep:
         self._time += 1
-        return self._completed(self.inner.step(self.inner.layout.unpack_action(np.array(action))))
+        return self._completed(self.inner.step(self.inner.layout.unpack_action(np.array(action))), info)
 
     def close(self) -> None:
         if not self._closed:
@@ -148,7 +153,7 @@ class PythonEnv:
         except (TypeError, ValueError):
             raise OutsideSpace(f"eval.info needs numbers, but '{key}' is {values[0]!r}") from None
 
-    def _completed(self, raw: TimeStep) -> TimeStep:
+    def _completed(self, raw: TimeStep, info: bool) -> TimeStep:
         layout, agents = self.inner.layout, self.spec.num_agents
         if raw.observation is None:
             raise ValueError("its observation is None")
@@ -157,17 +162,17 @@ class PythonEnv:
             raise ValueError(f"its reward has shape {reward.shape}, but should be one number for each agent")
         if raw.global_state is not None and raw.global_state.shape != self.spec.global_state.shape:
             raise ValueError(f"its state has shape {raw.global_state.shape}, but had {self.spec.global_state.shape}")
-        terminated = bool(raw.terminated)
+        terminated, pooled = bool(raw.terminated), self.team_reward and agents > 1
         if raw.truncated and not terminated and self._time < self._asked_limit:
             notice(f"The environment truncates episodes itself before env.time_limit={self._asked_limit}.")
         return TimeStep(
             layout.pack_observation(raw.observation, terminal=terminated),
-            np.full(agents, reward.sum() if self.team_reward else reward.ravel(), np.float32),
-            np.bool_(terminated),
-            np.bool_(not terminated and (raw.truncated or self._time >= self.spec.time_limit)),
+            reward.flatten() if reward.size == agents and not pooled else np.full(agents, reward.sum(), np.float32),
+            np.True_ if terminated else np.False_,
+            np.True_ if not terminated and (raw.truncated or self._time >= self.spec.time_limit) else np.False_,
             self._everyone if raw.alive is None else raw.alive,
             self._full_mask if raw.action_mask is None else layout.pack_mask(raw.action_mask),
             raw.global_state,
-            raw.info,
+            raw.info if info else None,
             raw.acting,
         )

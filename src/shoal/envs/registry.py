@@ -40,6 +40,7 @@ SUITES = {
     "playground": Suite("playground", "playground", "CartpoleBalance, ..."),
     "pgx": Suite("pgx", "pgx", "tic_tac_toe, connect_four, kuhn_poker, othello, go_9x9, ..."),
     "gymnasium": Suite("gymnasium", "gymnasium", "CartPole-v1, Pendulum-v1, or any registered id"),
+    "envpool": Suite("envpool", "envpool", "Hopper-v5, Pong-v5, CartPole-v1, or any of its tasks"),
     "pettingzoo": Suite(
         "pettingzoo", "pettingzoo", "mpe2.simple_spread_v3, pettingzoo.classic.tictactoe_v3, or any such module"
     ),
@@ -53,18 +54,30 @@ _KINDS = {
     ("mujoco_playground", "MjxEnv"): "playground",
     ("brax.envs", "Env"): "brax",
     ("pgx", "Env"): "pgx",
+    ("gymnasium.vector", "VectorEnv"): "vector",
     ("gymnasium", "Env"): "gymnasium",
     ("pettingzoo", "ParallelEnv"): "pettingzoo",
     ("pettingzoo", "AECEnv"): "pettingzoo",
     ("dm_env", "Environment"): "dm_env",
 }
-_PYTHON = ("gymnasium", "pettingzoo", "dm_env")
+_PYTHON = ("gymnasium", "vector", "pettingzoo", "dm_env")
 _BRIDGES = ("gymnax.wrappers.brax", "gymnax.wrappers.evojax", "jaxmarl.wrappers.gymnax")
 _SLOW_IMPORTS = ("seaborn", "jumanji.environments")
 """gymnax imports the first to draw one game. The second imports every task of its suite."""
 _PETTINGZOO_OWN = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.[a-z_]+_v\d+")
 
 Source = str | Callable[..., Any]
+
+
+class Rebuild(NamedTuple):
+    """Makes another of what a factory made, with the arguments that the user has left open."""
+
+    build: Callable[..., Any]
+    seeded: bool
+    """Whether it takes a `seed`."""
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self.build(**arguments)
 
 
 def is_suite_id(environment: str) -> bool:
@@ -109,7 +122,10 @@ def _adapted(environment: Source, settings: dict[str, Any], conventions: int) ->
     time_limit, team_reward = options.pop("time_limit", None), options.pop("team_reward", None)
     with _blamed(environment if isinstance(environment, str) else imports.reference_to(environment)):
         rebuild = None
-        if isinstance(environment, str) and is_suite_id(environment):
+        if isinstance(environment, str) and environment.startswith("envpool/") and is_suite_id(environment):
+            factory = _adapter("envpool").factory(environment.removeprefix("envpool/"), options, time_limit)
+            native, rebuild = _call(factory, {})
+        elif isinstance(environment, str) and is_suite_id(environment):
             suite, _, task = environment.partition("/")
             if suite == "zebrafish" and time_limit:  # Its predator and its stimuli must fit in the episode.
                 options["time_limit"] = time_limit
@@ -124,7 +140,11 @@ def _adapted(environment: Source, settings: dict[str, Any], conventions: int) ->
             native = _adapter("gymnax").single_episode(native, conventions)  # It would show the reset's observation.
         try:
             if kind == "dm_env":
-                adapted = _adapter(kind).DmEnv(native, rebuild, conventions, time_limit)
+                adapted = _adapter(kind).DmEnv(
+                    native, rebuild if rebuild and rebuild.seeded else None, conventions, time_limit
+                )
+            elif kind == "vector":
+                adapted = _adapter(kind).adapt(native, rebuild, conventions)
             else:
                 adapted = _adapter(kind).adapt(native, time_limit, conventions)
             return PythonEnv(adapted, time_limit, bool(team_reward))
@@ -149,15 +169,26 @@ def _factory(environment: Source) -> Callable[..., Any]:
     return imports.load(environment) if isinstance(environment, str) else environment
 
 
-def _call(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Callable[..., Any] | None]:
-    """The factory's result, and a way to build another with `seed=`, if it takes a seed that the user left open."""
+def _call(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Rebuild]:
+    """The factory's result, which for a vector environment has one row, and a way to make another."""
     parameters = inspect.signature(factory).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any:
         refuse_unknown(options, parameters)
-    build = functools.partial(factory, **options)
-    if "seed" not in parameters or "seed" in options:
-        return build(), None
-    return build(seed=0) if parameters["seed"].default in (inspect.Parameter.empty, None) else build(), build
+    left_open = {name: parameter.default for name, parameter in parameters.items() if name not in options}
+    needed = {"seed": 0} if left_open.get("seed", 0) in (inspect.Parameter.empty, None) else {}
+    needed |= {"num_envs": 1} if left_open.get("num_envs") is inspect.Parameter.empty else {}
+    rebuild = Rebuild(functools.partial(factory, **options, **needed), "seed" in left_open)
+    native = rebuild()
+    if _suite_of(native) != "vector" or "num_envs" in needed:
+        return native, rebuild
+    native.close()
+    if "num_envs" in options or not ("num_envs" in parameters or takes_any):
+        raise UsageError(
+            f"The factory returned a {type(native).__name__}. For a vector environment, it must take `num_envs`, "
+            "which shoal gives it. Choose that with num_envs, not env.num_envs."
+        )
+    return rebuild(num_envs=1), rebuild
 
 
 def _kind_of(native: Any) -> str | None:
@@ -175,7 +206,8 @@ def _kind_of(native: Any) -> str | None:
         return kind
     raise UsageError(
         f"The factory returned a {type(native).__name__}, which is no environment that shoal knows. Return one shoal, "
-        "gymnax, Jumanji, JaxMARL, Brax, Playground, pgx, Gymnasium, PettingZoo or dm_env environment."
+        "gymnax, Jumanji, JaxMARL, Brax, Playground, pgx, Gymnasium, PettingZoo or dm_env environment, or a "
+        "Gymnasium VectorEnv."
     )
 
 

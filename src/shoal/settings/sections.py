@@ -148,6 +148,8 @@ class Config(Section):
     """Devices to use; a CPU core counts as one. Results depend on it. Default: chosen for the algorithm and machine."""
     workers: Annotated[Whole, Field(le=1024)] = 0
     """Processes that step Python environments. With 0 they step in the training process."""
+    overlap: bool | None = None
+    """Python environments start each rollout early, while the learner works. Default: on if the algorithm allows."""
     non_finite: Literal["stop", "drop"] = "stop"
     """When an environment returns NaN or inf: end the run, or drop that episode and count it."""
     matmul_precision: Literal["default", "tensorfloat32", "float32"] = "default"

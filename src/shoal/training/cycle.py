@@ -1,6 +1,7 @@
 """The one training cycle: ask, collect, tell. It is compiled whole where the environment allows, and else in parts."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +17,14 @@ from shoal.training.coefficients import Coefficients, scheduled, with_coefficien
 from shoal.training.collector import Collector, PlayedEpisodes, cut_where_dropped
 from shoal.training.compiling import Program, quick_to_run
 from shoal.training.contract import Checked
+from shoal.training.host_collector import HostCollector
 from shoal.training.keys import Purpose
 from shoal.training.program_cache import NO_CACHE, ProgramCache
 from shoal.training.reports import Report, report_episodes, report_steps
 
 MOST_ITERATIONS = 2048
 """In one chunk. It bounds the memory that reports take."""
+_LEARNER = ThreadPoolExecutor(1, "shoal-learner")
 _LOW_STEPS = 2**24
 WideStep = Any
 """A count of steps as `divmod(count, 2**24)`, since JAX's integers have 32 bits."""
@@ -86,7 +89,8 @@ class Cycle:
         state = State(learner, environments, totals, base_keys, jnp.uint32(0), wide(0), coefficients)
         return trees.cast_like(state, jax.tree.map(jnp.asarray, state))
 
-    def __call__(self, state: State) -> tuple[State, Report]:
+    def __call__(self, state: State, overlap: bool = False) -> tuple[State, Report]:
+        """With `overlap`, a Python environment starts on the next rollout while the learner works."""
         state, behaviour, key = self._ask(state)
         rollout = self._algorithm.rollout
         experience: Transition | PlayedEpisodes
@@ -95,7 +99,17 @@ class Cycle:
             state = state._replace(environments=environments)
         else:
             experience = self._collector.episodes(behaviour, key, rollout)
+        if overlap:
+            return self._tell_while_stepping(state, behaviour, experience)
         return self._tell(state, behaviour, experience)
+
+    def _tell_while_stepping(self, state: State, behaviour: Behaviour, experience: Any) -> tuple[State, Report]:
+        assert isinstance(self._tell, Program) and isinstance(self._collector, HostCollector)
+        self._tell.compile(state, behaviour, experience)
+        # On a CPU, JAX runs one thread's programs one after another, so acting would wait for the learner.
+        telling = _LEARNER.submit(self._tell, state, behaviour, experience)
+        self._collector.step_ahead(behaviour, len(experience.first))
+        return telling.result()
 
     def chunk(self, state: State, until: WideStep, most: Array) -> tuple[State, tuple[Array, Report]]:
         """Iterates until the step count reaches `until`, or `most` times. Gives the count and the reports."""

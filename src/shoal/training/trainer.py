@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Latest, Weights, WholeEpisodes
+from shoal.contracts.types import Latest, Steps, Weights, WholeEpisodes
 from shoal.ops import trees
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
@@ -148,12 +148,21 @@ class Trainer:
         assert self._state is not None
         reports: list[Report] = []
         while step < until and len(reports) < most:
-            self._state, report = self._stage.cycle(self._state)
+            self._state, report = self._stage.cycle(self._state, self._overlaps_at(step))
             reports.append(jax.tree.map(np.asarray, report))
             step += int(reports[-1].steps)
             if reports[-1].faulty >= 0:
                 break
         return jax.tree.map(lambda *rows: np.stack(rows), *reports)
+
+    def _overlaps_at(self, step: int) -> bool:
+        """Not in the run's last iteration, which no rollout follows."""
+        config, rollout = self._algorithm.config, self._algorithm.rollout
+        return (
+            isinstance(rollout, Steps)
+            and bool(config.overlap)
+            and step + rollout.length * config.num_envs < config.steps
+        )
 
     def _change_stage(self, step: int) -> None:
         """At once, so that a checkpoint's step says which environment its state belongs to."""

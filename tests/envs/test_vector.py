@@ -1,0 +1,140 @@
+"""Gymnasium's vector environments, in each of their ways of resetting, and EnvPool's."""
+
+import contextlib
+
+import gymnasium
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from support import lines, train
+
+import shoal
+from shoal.api import requests
+from shoal.api.environments import collector_for
+from shoal.contracts.layout import notice
+
+
+class Ladder(gymnasium.Env):
+    """Shows the time and how long it will last, and pays the time. An odd length ends in a truncation."""
+
+    observation_space = gymnasium.spaces.Dict(
+        {"time": gymnasium.spaces.Box(0, 9, (1,)), "length": gymnasium.spaces.Box(0, 9, (1,))}
+    )
+    action_space = gymnasium.spaces.Discrete(3, start=1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.length = 0, int(self.np_random.integers(1, 6))
+        return self.seen(), {}
+
+    def seen(self):
+        return {"time": np.float32([self.time]), "length": np.float32([self.length])}
+
+    def action_masks(self):
+        return np.arange(3) == self.time % 3
+
+    def step(self, action):
+        assert action == self.time % 3 + 1
+        self.time += 1
+        over = self.time == self.length
+        return self.seen(), self.time, over and not self.length % 2, over and bool(self.length % 2), {"top": self.time}
+
+
+class Legal:
+    def initial_carry(self):
+        return {}
+
+    def act(self, weights, carry, timestep, key, control):
+        return carry, timestep.action_mask.argmax(-1), {}
+
+
+def collected(source, count, length, **settings):
+    with contextlib.closing(shoal.make_env(source, **settings)) as env:
+        config = requests.request({f"env.{key}": value for key, value in settings.items()}).config
+        with contextlib.closing(collector_for(env, source, config, Legal())) as collector:
+            collector.restart(count)
+            return collector.steps(None, shoal.Behaviour({}), jnp.uint32([0, 1]), length)[1]
+
+
+@pytest.mark.parametrize("limit", [9, 3])
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("kind", ["plain", "wrapped", pytest.param("processes", marks=pytest.mark.slow)])
+def test_no_reset_is_taken_for_a_step_and_every_ending_keeps_its_observation(kind, mode, limit, capsys):
+    sizes = []
+
+    def factory(num_envs):
+        sizes.append(num_envs)
+        made = (AsyncVectorEnv if kind == "processes" else SyncVectorEnv)([Ladder] * num_envs, autoreset_mode=mode)
+        return gymnasium.vector.VectorWrapper(made) if kind == "wrapped" else made
+
+    notice.cache_clear()
+    steps = collected(factory, 4, 30, time_limit=limit)
+    time, length = (steps.before.observation[name][..., 0, 0] for name in ("time", "length"))
+    np.testing.assert_array_equal(steps.after.observation["time"][..., 0, 0], time + 1)
+    np.testing.assert_array_equal(steps.after.observation["length"][..., 0, 0], length)
+    np.testing.assert_array_equal(steps.after.reward[..., 0], time + 1)
+    np.testing.assert_array_equal(steps.after.terminated, (time + 1 == length) & (length % 2 == 0))
+    np.testing.assert_array_equal(steps.after.done, time + 1 == np.minimum(length, limit))
+    np.testing.assert_array_equal(time[1:], np.where(steps.after.done, 0, time + 1)[:-1])
+    np.testing.assert_array_equal(steps.first, time == 0)
+    assert len({tuple(column) for column in length.T}) == 4
+    one_by_one = kind == "wrapped" and mode == AutoresetMode.NEXT_STEP
+    assert max(sizes) == (1 if one_by_one else 4) and ("That is slower" in capsys.readouterr().err) == one_by_one
+
+
+def test_one_that_resets_every_row_when_asked_for_one_is_caught():
+    class Deaf(SyncVectorEnv):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed)
+
+    with pytest.raises(shoal.TrainingError, match="reset_mask"):
+        collected(lambda num_envs: Deaf([Ladder] * num_envs, autoreset_mode=AutoresetMode.DISABLED), 4, 30)
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (lambda: SyncVectorEnv([Ladder]), "must take `num_envs`"),
+        (lambda num_envs: SyncVectorEnv([Ladder] * 2), "num_envs=1, but made 2"),
+    ],
+)
+def test_a_factory_must_leave_the_number_to_shoal(factory, message):
+    with pytest.raises(shoal.UsageError, match=message):
+        shoal.make_env(factory)
+
+
+def test_a_factory_of_a_single_environment_keeps_its_own_num_envs():
+    given = []
+    shoal.make_env(lambda num_envs=5: given.append(num_envs) or Ladder())
+    assert given == [5]
+
+
+def test_envpool_has_the_same_steps_as_by_itself():
+    import envpool
+
+    native, env = envpool.make_gymnasium("CartPole-v1", num_envs=1, seed=7), shoal.make_env("envpool/CartPole-v1")
+    np.testing.assert_array_equal(env.reset(7).observation, native.reset()[0])
+    for _ in range(5):
+        np.testing.assert_array_equal(env.step(np.array([1])).observation, native.step(np.array([1]))[0])
+    assert env.spec.time_limit == 500
+    steps = collected("envpool/CartPole-v1", 3, 40)  # Always pushed left, the pole falls within a dozen steps.
+    assert (steps.after.reward == 1).all() and (steps.after.terminated.sum(0) >= 3).all()
+    np.testing.assert_array_equal(steps.after.terminated, np.abs(steps.after.observation[..., 0, 2]) > 12 * np.pi / 180)
+    assert np.abs(steps.before.observation[steps.first]).max() <= 0.05
+    with pytest.raises(shoal.UsageError, match="Did you mean 'CartPole-v1'"):
+        shoal.make_env("envpool/Cartpole-v1")
+
+
+def poles(num_envs=8):
+    return gymnasium.make_vec("CartPole-v1", num_envs, vectorization_mode="sync")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["envpool/CartPole-v1", f"{__file__}:poles"])
+@pytest.mark.parametrize(("algorithm", "settings"), [("ppo", "num_envs=4"), ("openes", "algo.population=4")])
+def test_a_run_repeats_and_its_evaluation_agrees_with_its_log(algorithm, settings, env, tmp_path):
+    settings += " net.hidden=[4] steps=512 eval.every=256 eval.episodes=3"
+    first, second = (train(algorithm, env, settings, tmp_path / name).path for name in "ab")
+    assert lines(first) == lines(second)
+    assert shoal.evaluate(first)["return"] == lines(first)[-1]["eval/return"]
