@@ -59,3 +59,4 @@ from .support.errors import TrainingError as TrainingError
 from .support.errors import UsageError as UsageError
 
 __version__: str
+from .api.exporting import export as export

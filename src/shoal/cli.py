@@ -190,6 +190,13 @@ def _render(args: Arguments) -> None:
     print(f"{args.out}: return {earned:.6g}")
 
 
+def _export(args: Arguments) -> None:
+    options = {name: getattr(args, name) for name in ("checkpoint", "policy", "team", "env", "trust")}
+    with console.diverted():
+        path = shoal.export(args.run, args.out, **options)
+    print(json.dumps({"path": str(path)}) if args.json else path)
+
+
 def _check(args: Arguments) -> None:
     from shoal.api.checking import check
 
@@ -341,6 +348,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--json", action="store_true", help="print one JSON object")
     add = command("render", _render, "Draw an episode with the suite's own renderer.", trial, intervention, trust)
     add("--out", type=Path, required=True, metavar="FILE.gif", help="for pgx, FILE.svg")
+    add = command("export", _export, "Write the greedy policy as an ONNX file.", trust)
+    add("run", metavar="RUN")
+    add("--out", required=True, metavar="FILE.onnx")
+    add("--checkpoint", default="last", metavar="last|best|STEP")
+    add("--policy", metavar="NAME", help="which of the run's policies (default: the one that earned its score)")
+    add("--team", metavar="NAME", help="with several teams, only this one's")
+    add("--env", help="where the run's environment is now, if its file has moved")
+    add("--json", action="store_true", help="print one JSON object")
     add = command("check", _check, "Try an environment against the contract.")
     add("env", metavar="ENV")
     add("words", nargs="*", metavar="env.key=value")

@@ -54,7 +54,7 @@ class Trial:
         for key in syntax.without(changes, "env", *_MAY_CHANGE, *players):
             may = ", ".join(["env.*", *_MAY_CHANGE, "teams.NAME.policy", "eval.opponent"])
             raise UsageError(f"{key} cannot change once a policy is trained. Only {may} can.")
-        self.loaded = with_players(RunFolder(run), trained, players, trust)
+        self.trained, self.loaded = trained, with_players(RunFolder(run), trained, players, trust)
         self.algorithm, saved, changes = self.loaded._algorithm, dict(trained.settings), changes | players
         if env is None:
             require_trust({"environment": saved["environment"]}, Path(run), trust)

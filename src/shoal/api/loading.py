@@ -161,7 +161,7 @@ def load(
     imports.forget_edited()
     folder = RunFolder(run)
     trained = Trained.read(folder, checkpoint, policy, trust)
-    return with_players(folder, trained, {}, trust) if team is None else _of_one_team(trained, team)
+    return with_players(folder, trained, {}, trust) if team is None else of_one_team(trained, team)
 
 
 def with_players(folder: RunFolder, trained: Trained, changes: Mapping[str, Any], trust: bool) -> LoadedPolicy:
@@ -187,7 +187,7 @@ def with_players(folder: RunFolder, trained: Trained, changes: Mapping[str, Any]
     return LoadedPolicy(match, trained.weights, trained.step, trained.name)
 
 
-def _of_one_team(trained: Trained, name: str) -> LoadedPolicy:
+def of_one_team(trained: Trained, name: str) -> LoadedPolicy:
     seats = {team.name: (side, seat) for side in trained.sides for seat, team in enumerate(side.teams)}
     if name not in seats or not trained.spec.teams:
         raise unknown("learning team", name, seats if trained.spec.teams else ())

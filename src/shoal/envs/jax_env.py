@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import partial_eval
 from jaxtyping import Array
 
 from shoal.contracts import spaces
@@ -76,6 +77,15 @@ class JaxEnv:
         inner, timestep = self._step(inner, jnp.asarray(action), _raw(key))
         truncated = (timestep.truncated | (time + 1 >= self.spec.time_limit)) & ~timestep.terminated
         return trees.cast_like(((inner, time + 1), timestep._replace(truncated=truncated)), self.shapes)
+
+    @property
+    def gives_mask(self) -> bool:
+        """Whether the legal actions can change."""
+
+        def masks(state: Tree, action: Array, key: Array) -> list[Array]:
+            return [self._reset(key)[1].action_mask, self._step(state, action, key)[1].action_mask]
+
+        return any(partial_eval.dce_jaxpr(jax.make_jaxpr(masks)(*self._arguments).jaxpr, [True, True])[1])
 
     def traced_text(self) -> str:
         """Everything that `reset` and `step` compute, with their constants."""

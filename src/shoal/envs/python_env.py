@@ -63,6 +63,8 @@ class PythonEnv:
         limit = time_limit or adapter.time_limit or EnvSpec.time_limit
         self.limit_is_default = not (time_limit or adapter.time_limit)
         self._asked_limit = limit if limit != (adapter.time_limit or EnvSpec.time_limit) else 0
+        self.gives_mask = False
+        """Whether it did at its last reset."""
         self._last_info: dict[str, Any] = {}
         self.spec = EnvSpec(
             len(layout.agents),
@@ -82,8 +84,10 @@ class PythonEnv:
         return hasattr(self.inner, "resets_rows")
 
     def reset(self, seed: int | None = None, info: bool = True) -> TimeStep:
-        self._time = 0
-        return self._completed(self.inner.reset(seed), info)
+        self._time, raw = 0, self.inner.reset(seed)
+        masks = raw.action_mask.values() if isinstance(raw.action_mask, dict) else [raw.action_mask]
+        self.gives_mask = any(mask is not None for mask in masks)
+        return self._completed(raw, info)
 
     def step(self, action: np.ndarray, info: bool = True) -> TimeStep:
         self._time += 1
