@@ -1,9 +1,10 @@
 PYTHON ?= python3
+CUDA ?= cuda12
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo fish install test test-slow lint kills census docs reference bench scores games
+.PHONY: demo fish install test test-slow lint kills census docs reference bench gpu scores games site
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
@@ -45,6 +46,17 @@ games: .venv/.all ## Train on games and judge the results; ONLY="tag ..." picks 
 
 bench: .venv/.all ## Time the workloads; ONLY="a b" picks some
 	$(BIN)/python benchmarks/speed.py $(ONLY)
+
+gpu: .venv/.all ## Install JAX for CUDA, run the numeric tests and the benchmarks on a GPU, and write gpu.md
+	$(INSTALL) 'jax[$(CUDA)]'
+	JAX_PLATFORMS=cuda $(BIN)/python -c "import jax; print('# On', jax.devices()[0].device_kind, 'with JAX', jax.__version__)" > gpu.md
+	JAX_PLATFORMS=cuda,cpu JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
+		$(BIN)/pytest -q -m "not slow" tests/ops tests/networks tests/algorithms
+	JAX_PLATFORMS=cuda,cpu $(BIN)/python benchmarks/speed.py gpu >> gpu.md
+	cat gpu.md
+
+site: .venv/.all ## Build the manual and the API reference in site/
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """Exported policies, against `shoal.load` over whole episodes."""
 
 import contextlib
+import functools
 import json
 import subprocess
 import sys
@@ -22,14 +23,20 @@ from shoal.onnx import rules
 from shoal.onnx.graph import Graph
 from shoal.onnx.translation import translate
 from shoal.training import keys
+from shoal.training.compiling import Program
 
 slow = pytest.mark.slow
-TINY = "num_envs=4 algo.rollout_length=8 algo.minibatches=1 algo.epochs=1 algo.lr=0.05 net.hidden=[6] eval.episodes=2"
+TINY = "num_envs=4 algo.rollout_length=8 algo.minibatches=1 algo.epochs=1 net.hidden=[6] eval.episodes=2"
 CASES = {
     "feed-forward": ("ppo", "gymnasium/CartPole-v1", TINY, ["observation"]),
     "continuous": ("ppo", "gymnasium/Pendulum-v1", f"{TINY} env.time_limit=20", ["observation"]),
     "masked, of one number": ("ppo", "gymnasium/Taxi-v4", f"{TINY} env.time_limit=20", ["observation", "mask"]),
-    "images": ("ppo", "gymnax/Breakout-MinAtar", f"{TINY} net.encoder=cnn net.channel_norm=true", ["observation"]),
+    "images": (
+        "ppo",
+        "gymnax/Breakout-MinAtar",
+        f"{TINY} net.encoder=cnn net.channel_norm=true algo.lr=1e-4",
+        ["observation"],
+    ),
     "a recurrent team": (
         "rec_ippo",
         "lbf/2s-8x8-2p-2f-coop",
@@ -44,11 +51,10 @@ CASES = {
 }
 
 
-def episode(env, policy, seed):
+def episode(env, policy, apply, seed):
     """Each time step that `shoal.load`'s policy saw, and its action."""
     in_jax, key, steps, carry = hasattr(env, "shapes"), jax.random.PRNGKey(seed), [], policy.initial_carry()
     state, timestep = env.reset(key) if in_jax else (None, env.reset(seed))
-    apply = jax.jit(policy.apply)
     while not timestep.done:
         seen = timestep.observation, carry, None, timestep.action_mask, timestep.reward, timestep.acting
         action, carry, _ = apply(policy.params, *seen)
@@ -87,7 +93,9 @@ def test_onnxruntime_takes_the_loaded_policys_actions_over_whole_episodes(case, 
     assert inputs is None or [each.name for each in session.get_inputs()] == inputs
     given = {key: value for key, value in words(settings).items() if key.startswith("env.")}
     with contextlib.closing(shoal.make_env(name, given)) as env:
-        episodes = [episode(env, policy, seed) for seed in range(7)]
+        if hasattr(env, "shapes"):
+            env.reset, env.step = Program(env.reset), Program(env.step)
+        episodes = list(map(functools.partial(episode, env, policy, jax.jit(policy.apply)), range(7)))
     assert len({action.tobytes() for each in episodes for _, action in each}) > 1
     for batch in (episodes[:1], episodes):
         actions = np.stack(list(exported_actions(session, [[step for step, _ in each] for each in batch])), 1)

@@ -103,3 +103,9 @@ def test_another_backend_gets_no_kernel(monkeypatch):
     assert "optimization_barrier" in traced() and "dynamic_update_slice" in traced()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert "optimization_barrier" not in traced() and "dynamic_update_slice" not in traced()
+
+
+def test_the_norm_of_a_tree_is_that_of_all_its_numbers():
+    arrays = [np.random.default_rng(0).normal(size=shape) for shape in ((), (5,), (0, 3), (40, 7), (3, 3, 2, 4))]
+    expected = np.linalg.norm(np.concatenate([array.ravel() for array in arrays]))
+    np.testing.assert_allclose(jax.jit(kernels.norm)(arrays), expected, rtol=1e-6)

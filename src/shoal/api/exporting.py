@@ -82,8 +82,9 @@ def export(
         narrowed = any((each.action_mask != loaded.spec.full_mask).any() for each in timesteps)
         masked = not isinstance(loaded.spec.action, Box) and (narrowed or trial.env.gives_mask)
     signature = Signature(loaded, masked)
-    model = _translated(signature, signature.inputs(timesteps[0], loaded.initial_carry()), loaded)
-    _compare(model, signature, loaded, timesteps)
+    with jax.default_device(jax.devices("cpu")[0]):  # An accelerator rounds its products more coarsely.
+        model = _translated(signature, signature.inputs(timesteps[0], loaded.initial_carry()), loaded)
+        _compare(model, signature, loaded, timesteps)
     outputs.write_all([(target, model)])
     return Path(out)
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.spaces import Box
-from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Weights
+from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree, Weights
 from shoal.networks.architecture import Architecture
 from shoal.networks.network import Head
 from shoal.networks.viewpoint import Viewpoint
-from shoal.ops import trees
+from shoal.ops import kernels, trees
 
 
 class _Critic:
@@ -106,8 +106,13 @@ class QCritic(_Critic):
         action = jnp.where(self._real & timestep.alive[..., None], action, 0)
         context = action.reshape(*action.shape[:-2], 1, -1) if self.centralised else action
         view = self._viewpoint.view(weights, timestep)
-        outputs = [self.network.apply(params, view, context) for params in weights["critics"]]
-        return jnp.stack([output.heads["head"].reshape(action.shape[:-1]) for output in outputs])
+
+        def value(params: Tree) -> Array:
+            return self.network.apply(params, view, context).heads["head"].reshape(action.shape[:-1])
+
+        if kernels.on_cpu():
+            return jnp.stack([value(params) for params in weights["critics"]])
+        return jax.vmap(value)(trees.stack(list(weights["critics"])))
 
     def values_if(
         self, weights: Weights, timestep: TimeStep, taken: Array, instead: Array

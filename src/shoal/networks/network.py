@@ -17,7 +17,7 @@ from shoal.networks.architecture import Architecture
 from shoal.networks.cores import CORES, Core, LeakyRNN
 from shoal.networks.layers import Hidden, Linear, encode, weight
 from shoal.networks.own_core import OwnCore
-from shoal.ops import trees
+from shoal.ops import precision, trees
 from shoal.support.errors import UsageError
 
 
@@ -76,6 +76,7 @@ class _Stack(nn.Module):
     heads: Sequence[Head]
 
     @nn.compact
+    @precision.in_network()
     def __call__(
         self,
         views: Tree,

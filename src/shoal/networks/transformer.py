@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.types import Carry
 from shoal.networks.layers import Linear
-from shoal.ops import retention, trees
+from shoal.ops import precision, retention, trees
 
 Tokens = Float[Array, "batch time agent width"]
 Rows = Float[Array, "batch*time*agent width"]
@@ -114,6 +114,7 @@ class Encoder(_Blocks):
         return [f"encoder_{block}" for block in range(self.shape.blocks)]
 
     @nn.compact
+    @precision.in_network()
     def __call__(self, embedded: Tokens, memory: Carry, place: Place) -> tuple[Tokens, Carry]:
         rows = nn.LayerNorm(name="norm")(trees.merge_axes(embedded, 3))
         for block in range(self.shape.blocks):
@@ -130,6 +131,7 @@ class Decoder(_Blocks):
         return [f"{kind}_{block}" for block in range(self.shape.blocks) for kind in ("decoder", "cross")]
 
     @nn.compact
+    @precision.in_network()
     def __call__(self, encoded: Tokens, preceding: Array, memory: Carry, place: Place) -> tuple[Tokens, Carry]:
         asking, actions = trees.merge_axes((encoded, preceding), 3)
         rows = nn.LayerNorm(name="norm")(self._activated("action", actions))

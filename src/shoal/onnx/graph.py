@@ -36,7 +36,7 @@ def _type(dtype: Any) -> int:
 
 
 def _declared(name: str, value: Value, batch: str = "batch") -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, _type(value.dtype), [batch, *value.shape])
+    return helper.make_tensor_value_info(name, _type(value.dtype), [batch, *map(int, value.shape)])
 
 
 class Graph:

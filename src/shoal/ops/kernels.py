@@ -23,7 +23,8 @@ _FEW_COLUMNS = 8
 _IN_GRAD = ContextVar("in_grad", default=False)
 
 
-def _on_cpu() -> bool:
+def on_cpu() -> bool:
+    """An accelerator wants other things: large operations, and no branch or loop that the host must decide."""
     return jax.default_backend() == "cpu"
 
 
@@ -75,7 +76,7 @@ def _in_grad(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def product(inputs: Float[Array, "row feature"], kernel: Float[Array, "feature width"]) -> Float[Array, "row width"]:
-    return _cpu_product(inputs, kernel) if _on_cpu() and _IN_GRAD.get() else inputs @ kernel
+    return _cpu_product(inputs, kernel) if on_cpu() and _IN_GRAD.get() else inputs @ kernel
 
 
 @jax.custom_jvp
@@ -101,7 +102,7 @@ def convolve(
     images: Float[Array, "row height width channel"], kernel: Array, strides: tuple[int, ...]
 ) -> Float[Array, "row height width feature"]:
     """Padded with zeros, so that only the strides shrink the image."""
-    return (_cpu_convolve if _on_cpu() and _IN_GRAD.get() else plain_convolve)(images, kernel, strides)
+    return (_cpu_convolve if on_cpu() and _IN_GRAD.get() else plain_convolve)(images, kernel, strides)
 
 
 def plain_convolve(images: Array, kernel: Array, strides: tuple[int, ...]) -> Array:
@@ -122,9 +123,26 @@ def _cpu_convolve(images: Array, kernel: Array, strides: tuple[int, ...]) -> Arr
     return product(trees.merge_axes(patches, 3), trees.merge_axes(kernel, 3)).reshape(rows, height, width, -1)
 
 
+def norm(tree: Tree) -> Float[Array, ""]:
+    """The Euclidean norm of all its numbers together."""
+    return jnp.sqrt(sum((_cpu_squared_norm if on_cpu() else plain_squared_norm)(x) for x in jax.tree.leaves(tree)))
+
+
+def plain_squared_norm(array: Array) -> Array:
+    return jnp.square(array).sum()
+
+
+def _cpu_squared_norm(array: Array) -> Array:
+    """XLA adds up a whole matrix one number at a time. A product with ones takes a fifth as long."""
+    if array.ndim < 2 or not array.size:
+        return plain_squared_norm(array)
+    rows = jnp.square(array).reshape(-1, array.shape[-1])
+    return (jnp.ones(len(rows), rows.dtype) @ rows).sum()
+
+
 def sorting_order(noise: UInt[Array, "... item"]) -> Int[Array, "... item"]:
     """A permutation of the last axis, from random bits. The lowest bits, as many as an index takes, are ignored."""
-    return _cpu_sorting_order(noise) if _on_cpu() else plain_sorting_order(noise)
+    return _cpu_sorting_order(noise) if on_cpu() else plain_sorting_order(noise)
 
 
 def _index_bits(noise: Array) -> Array:
@@ -151,7 +169,7 @@ def unroll(
     acting: Bool[Array, "time row"] | None = None,
 ) -> Carry:
     """The carry after each step. It is zeroed before a step that is `first`, and kept by one that is not `acting`."""
-    if not _on_cpu() or acting is not None:
+    if not on_cpu() or acting is not None:
         return plain_unroll(gates, kernel, bias, carry, driven, first, acting)
     if _IN_GRAD.get() and len(first) > 1:
         return _cpu_unroll_for_grad(gates, kernel, bias, carry, driven, first)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Tree
+from shoal.ops import kernels
 from shoal.support import imports
 from shoal.support.errors import UsageError, describe, unknown
 
@@ -69,10 +70,14 @@ class Optimiser:
     def step(self, state: TrainState, gradient: Tree) -> TrainState:
         """The state after one step down `gradient`."""
         if self.max_grad_norm is not None:
-            clip = optax.clip_by_global_norm(self.max_grad_norm).update
-            gradient, _ = (jax.vmap(clip) if self.separate else clip)(gradient, optax.EmptyState())
+            gradient = (jax.vmap(self._clipped) if self.separate else self._clipped)(gradient)
         updates, optimiser = self.transformation().update(gradient, state.optimiser, state.params)
         return TrainState(optax.apply_updates(state.params, updates), optimiser, state.steps + 1)
+
+    def _clipped(self, gradient: Tree) -> Tree:
+        assert self.max_grad_norm is not None
+        factor = self.max_grad_norm / jnp.maximum(kernels.norm(gradient), self.max_grad_norm)
+        return jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), gradient)
 
     def transformation(self) -> optax.GradientTransformation:
         """The optax transformation, without the clip."""

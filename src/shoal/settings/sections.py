@@ -152,8 +152,8 @@ class Config(Section):
     """Python environments start each rollout early, while the learner works. Default: on if the algorithm allows."""
     non_finite: Literal["stop", "drop"] = "stop"
     """When an environment returns NaN or inf: end the run, or drop that episode and count it."""
-    matmul_precision: Literal["default", "tensorfloat32", "float32"] = "default"
-    """Of products on an accelerator. `default` leaves it to JAX, which on recent GPUs means `tensorfloat32`."""
+    matmul_precision: Literal["default", "bfloat16", "tensorfloat32", "float32"] = "default"
+    """Of products on an accelerator, where `default` is usually `tensorfloat32`. `bfloat16` is for networks alone."""
     deterministic_kernels: bool = False
     """On a GPU, use only kernels that give the same bits each time. They are slower. A CPU's always do."""
     algo: SerializeAsAny[AlgoSettings] = Field(default_factory=AlgoSettings)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from shoal.contracts.info import InfoRequest, descriptor
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Behaviour, Carry, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
-from shoal.ops import parallel, population, trees
+from shoal.ops import kernels, parallel, population, trees
 from shoal.training import collector, keys
 from shoal.training.collector import PlayedEpisodes, Totals
 from shoal.training.compiling import Program
@@ -108,11 +108,10 @@ def restarted(environments: PerEnv, shapes: PerEnv) -> PerEnv:
 
 class CompiledCollector:
     compiled = True
-    width = 32
 
     def __init__(self, env: Any, policy: Policy, drops: bool = False, cache: ProgramCache = NO_CACHE) -> None:
         """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
-        self.spec = env.spec
+        self.spec, self.width = env.spec, 32 if kernels.on_cpu() else 512
         self._env, self._policy, self._drops = env, policy, drops
         self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
         self._no_noise = np.full(self._noise_shape, -1, np.float32)
@@ -243,10 +242,15 @@ class CompiledCollector:
 
     def _renew(self, stream: _Stream) -> _Stream:
         """Starts the next episode wherever one has ended."""
-        missing = parallel.across_seeds((stream.ended & ~stream.has_spare).any())
-        spare = jax.lax.cond(
-            missing, lambda: self._reset(jax.vmap(jax.random.fold_in)(stream.key, stream.started)), lambda: stream.spare
-        )
+
+        def next_starts() -> _Episode:
+            return self._reset(jax.vmap(jax.random.fold_in)(stream.key, stream.started))
+
+        if kernels.on_cpu():
+            missing = parallel.across_seeds((stream.ended & ~stream.has_spare).any())
+            spare = jax.lax.cond(missing, next_starts, lambda: stream.spare)
+        else:  # A branch would make it wait for the host at every step.
+            missing, spare = jnp.bool_(True), next_starts()
         return stream._replace(
             episode=trees.select(stream.ended, spare, stream.episode),
             carry=trees.select(stream.ended, self._fresh_carry(len(stream.ended)), stream.carry),

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from shoal.ops import precision
 from shoal.settings.sections import Config
 from shoal.training import memory
 from shoal.training.cache import compile_with_entry
@@ -24,8 +25,7 @@ def numerics(config: Config) -> Iterator[None]:
     """Whatever is traced and compiled in here follows `matmul_precision` and `deterministic_kernels`."""
     with contextlib.ExitStack() as stack:
         stack.callback(_DETERMINISTIC.reset, _DETERMINISTIC.set(config.deterministic_kernels))
-        if config.matmul_precision != "default":
-            stack.enter_context(jax.default_matmul_precision(config.matmul_precision))
+        stack.enter_context(precision.of_products(config.matmul_precision))
         yield
 
 

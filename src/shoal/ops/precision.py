@@ -1,0 +1,29 @@
+"""Products in bfloat16, for networks alone. An environment's physics must not lose digits with them."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import jax
+
+from shoal.ops import kernels
+
+_LOWERED = ContextVar("lowered", default=False)
+
+
+@contextlib.contextmanager
+def of_products(name: str) -> Iterator[None]:
+    """Whatever is traced in here follows that value of the setting `matmul_precision`."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_LOWERED.reset, _LOWERED.set(name == "bfloat16"))
+        if name not in ("default", "bfloat16"):
+            stack.enter_context(jax.default_matmul_precision(name))
+        yield
+
+
+@contextlib.contextmanager
+def in_network() -> Iterator[None]:
+    """Around a network's layers. Only a product's operands are rounded. Sums and weights stay float32."""
+    lowered = _LOWERED.get() and not kernels.on_cpu()
+    with jax.default_matmul_precision("BF16_BF16_F32") if lowered else contextlib.nullcontext():
+        yield
