@@ -1,7 +1,8 @@
 """Speed and memory, each as a ratio taken within one run: python benchmarks/speed.py [NAME ...]
 
-`release` runs only if it is named. It compares with the first release, or as `release=COMMIT` with any commit.
-Each benchmark yields rows of (what, ours, reference, target for their ratio).
+`gpu` and `release` run only if they are named. The latter compares with the first release, or as `release=COMMIT` with
+any commit.
+Each benchmark yields rows of (what, ours, reference, target for their ratio if any).
 """
 
 import json
@@ -34,7 +35,7 @@ def against_matmul(workload, flop_per_step, share, gigabytes):
 
 
 def a():
-    yield from against_matmul("a", 12.2e6, 0.6, 1.5)
+    yield from against_matmul("a", 12.2e6, 0.75, 1.5)
 
 
 def b():
@@ -119,12 +120,16 @@ def overlap():
     def alone():
         return command(sys.executable, HERE / "alone.py", "Hopper-v5").speed
 
-    def hopper(algorithm, settings):
-        return train(f"{algorithm} gymnasium/Hopper-v5 eval.episodes=1 {QUICK} {settings}").speed
+    def hopper(algorithm, settings, **source):
+        return train(f"{algorithm} gymnasium/Hopper-v5 eval.episodes=1 {QUICK} {settings}", **source).speed
 
-    turns = [(hopper("ppo", "workers=1 steps=40960 eval.every=8192"), alone()) for _ in range(5)]
+    one_worker = "workers=1 steps=40960 eval.every=8192"
+    turns = [(hopper("ppo", one_worker), alone()) for _ in range(5)]
     what = "ppo on Gymnasium's Hopper with one worker: steps/s, against the environment alone"
     yield what, *map(statistics.median, zip(*turns, strict=True)), ">= 0.85"
+    then = {"PYTHONPATH": str(source_at(FIRST_RELEASE))}
+    turns = [[hopper("ppo", one_worker, **source) for source in ({}, then)] for _ in range(3)]
+    yield f"The same, against commit {FIRST_RELEASE}", *map(statistics.median, zip(*turns, strict=True)), None
     flags = ("true", "false")
     turns = [[hopper("sac", f"steps=12000 eval.every=1000 overlap={flag}") for flag in flags] for _ in range(3)]
     yield "sac on it: steps/s, against overlap=false", *map(statistics.median, zip(*turns, strict=True)), ">= 1"
@@ -304,6 +309,20 @@ def wait():
             yield what, *map(statistics.median, seconds.values()), "<= 0.5"
 
 
+def gpu():
+    """On the accelerator that JAX finds, against the same machine's CPU."""
+    for workload in ("a", "b", "c", "d", "e_ppo", "g_pqn"):
+        here, on_cpu = train(workload=workload), train(workload=workload, JAX_PLATFORMS="cpu")
+        yield f"Workload {workload}: steps/s, against the CPU", here.speed, on_cpu.speed, None
+    wide = "ppo gymnax/Breakout-MinAtar num_envs=4096 net.hidden=[1024,1024] steps=1e7 eval.every=2e6 devices=1"
+    speeds = {
+        name: train(f"{wide} {QUICK} matmul_precision={name}").speed for name in ("float32", "default", "bfloat16")
+    }
+    for name in ("default", "bfloat16"):
+        what = f"ppo with 4,096 environments and layers of 1,024, at {name} precision: steps/s, against float32"
+        yield what, speeds[name], speeds["float32"], None
+
+
 def release(commit=FIRST_RELEASE):
     sources = {"now": HERE.parent / "src", "then": source_at(commit)}
     for workload in ("a", "b", "c", "d", "e_ppo", "e_sac", "e_td3"):
@@ -343,11 +362,18 @@ USUAL = (
     startup,
     wait,
 )
-BENCHMARKS = {f.__name__: f for f in (*USUAL, release)}
+BENCHMARKS = {f.__name__: f for f in (*USUAL, gpu, release)}
 
 
 def number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def verdict(ratio, target):
+    if target is None:
+        return "", ""
+    met = {">=": operator.ge, "<=": operator.le}[target[:2]](ratio, float(target[2:]))
+    return target, "yes" if met else "**no**"
 
 
 if __name__ == "__main__":
@@ -357,9 +383,11 @@ if __name__ == "__main__":
     print("| Measurement | Value | Reference | Ratio | Target | Met |\n|---|--:|--:|--:|---|---|")
     for name, *options in calls:
         for what, ours, reference, target in BENCHMARKS[name](*options):
-            met = {">=": operator.ge, "<=": operator.le}[target[:2]](ours / reference, float(target[2:]))
-            print(
-                f"| {what} | {number(ours)} | {number(reference)} | {ours / reference:.2f} | {target} | "
-                f"{'yes' if met else '**no**'} |",
-                flush=True,
-            )
+            cells = [
+                what,
+                number(ours),
+                number(reference),
+                f"{ours / reference:.2f}",
+                *verdict(ours / reference, target),
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)

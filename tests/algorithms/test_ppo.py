@@ -226,6 +226,6 @@ def test_each_device_gives_a_transform_its_own_key():
         return ops.augmented(batch, lambda batch, key: jax.random.uniform(key, batch.shape), jax.random.PRNGKey(0))
 
     split = PartitionSpec(parallel.AXIS)
-    mesh = Mesh(np.array(jax.devices()[:2]), (parallel.AXIS,))
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), (parallel.AXIS,))
     first, second = jax.shard_map(draw, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)(jnp.zeros(2))
     assert first != second

@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from support import assert_close
 
 import shoal
 from shoal import ops
+from shoal.ops import parallel
 
 
 def plain_steps(method, gradients, rate=0.1, epsilon=0.2, decay=0.3):
@@ -72,3 +75,62 @@ def test_so_does_each_of_several_learners_within_a_seed():
         )
 
     assert jax.vmap(learners)(jnp.array([1, 3])).tolist() == [[1, 11], [3, 13]]
+
+
+class Agent(NamedTuple):
+    critics: ops.TrainState
+    actor: jax.Array
+    actors_own: jax.Array
+
+
+def two_devices(update_actor, side_by_side, ready=True):
+    """Each critic update is c <- c/2 + a + 1. Gives both devices' agents and metrics, after 6 of them."""
+
+    def update_critics(agent, batch, noise):
+        critics = ops.TrainState(agent.critics.params / 2 + agent.actor + 1, (), agent.critics.steps + 1)
+        return agent._replace(critics=critics), {"critic": critics.params}
+
+    class Replay:
+        def sample(self, key, shape):
+            return jnp.zeros(shape)
+
+        def take(self, places):
+            return shoal.Transition(*[places] * 6)
+
+    def learn(agent):
+        with parallel.replicated():
+            options = {"updates": 6, "batch_size": 1, "actor_delay": 3, "actor_steps": 2, "side_by_side": side_by_side}
+            learnt = ops.delayed_updates(
+                update_critics, update_actor, agent, Replay(), jnp.uint32([0, 0]), ready=ready, **options
+            )
+        return jax.tree.map(lambda leaf: leaf[None], learnt)
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], (parallel.AXIS,))
+    split = jax.shard_map(learn, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(parallel.AXIS), check_vma=False)
+    return jax.jit(split)(Agent(ops.TrainState(jnp.float32(8), (), jnp.int32(0)), jnp.float32(1), jnp.int32(0)))
+
+
+def follow(agent, batch, noise):
+    return agent._replace(actor=agent.actor - agent.critics.params / 4, actors_own=agent.actors_own + 1), {"actor": 1.0}
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_side_by_side_the_actor_and_the_critics_each_meet_the_others_weights_from_before_the_turn(side_by_side):
+    critic, actor, seen = 8, 1, []
+    for _ in range(2):
+        before = critic
+        for _ in range(3):
+            seen.append(critic := critic / 2 + actor + 1)
+        actor -= 2 * (before if side_by_side else critic) / 4
+    agent, metrics = two_devices(follow, side_by_side)
+    assert agent.critics.params.tolist() == [critic] * 2 and agent.actor.tolist() == [actor] * 2
+    assert agent.critics.steps.tolist() == [6, 6] and agent.actors_own.tolist() == [4, 4]
+    assert np.array(metrics["critic"]).tolist() == [[sum(seen)] * 2, [6, 6]] and metrics["actor"].count[1] == 4
+    assert two_devices(follow, side_by_side, ready=False)[0].actor.tolist() == [1, 1]
+
+
+def test_updates_that_change_the_same_array_stay_in_order():
+    def meddle(agent, batch, noise):
+        return agent._replace(critics=agent.critics._replace(params=-agent.critics.params)), {}
+
+    assert_close(two_devices(meddle, True), two_devices(meddle, False))

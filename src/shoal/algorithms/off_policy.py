@@ -32,6 +32,9 @@ from shoal import (
 from shoal.networks import NetworkPolicy, QCritic
 from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, Positive
 
+_LARGE_CRITIC = 2**14
+_MOST_COPIED_BYTES = 2**30
+
 
 class LearnerSettings(ActivitySettings, DecaySettings):
     """The `algo.*` settings of any `Learner`.
@@ -84,6 +87,8 @@ class OffPolicySettings(LearnerSettings):
     """Steps in each environment in each iteration."""
     warmup_steps: Horizon = 2000
     """Steps of uniformly random actions before learning starts."""
+    side_by_side: bool = True
+    """On two devices, the actor takes its turn while the critics take theirs, and so meets their earlier weights."""
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         super().check_run(config, spec)
@@ -172,6 +177,7 @@ class Learner(ABC):
             batch_size=self.settings.batch_size,
             actor_delay=self.settings.actor_delay,
             actor_steps=self.actor_steps,
+            side_by_side=getattr(self.settings, "side_by_side", False),
         )
         counts = {"critic_updates": Latest(agent.critics.steps), "actor_updates": Latest(agent.actor.steps)}
         return agent, {**metrics, **counts}
@@ -237,6 +243,17 @@ class OffPolicy(Algorithm):
     def exploration_noise(self) -> Any:
         """The `noise` of the policy's `Control`."""
         return 1.0
+
+    def useful_devices(self, available: int) -> int:
+        """A second core can take the actor's turns. That pays with large networks, but needs a copy of the replay."""
+        settings = self.settings
+        divides = settings.updates % settings.actor_delay == 0 and self.config.num_envs % 2 == 0
+        if not (available > 1 and settings.side_by_side and divides and jax.default_backend() == "cpu"):
+            return 1
+        replay_bytes = sum(
+            leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(self.buffer.init))
+        )
+        return 2 if self.critic.network.size >= _LARGE_CRITIC and replay_bytes <= _MOST_COPIED_BYTES else 1
 
     def init_weights(self, key: Array) -> Weights:
         return self.learner().init_weights(key)

@@ -1,6 +1,7 @@
 from . import trees as trees
 from .archive import Archive as Archive
 from .augmentation import augmented as augmented
+from .delayed import delayed_updates as delayed_updates
 from .distributions import Categorical as Categorical
 from .distributions import TanhNormal as TanhNormal
 from .genetic import GeneticAlgorithm as GeneticAlgorithm
@@ -43,5 +44,4 @@ from .strategies import OpenES as OpenES
 from .strategies import Strategy as Strategy
 from .transitions import Batch as Batch
 from .transitions import ReplayBuffer as ReplayBuffer
-from .updates import delayed_updates as delayed_updates
 from .updates import repeat_updates as repeat_updates

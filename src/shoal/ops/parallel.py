@@ -45,6 +45,23 @@ def device_count() -> int:
     return jax.lax.axis_size(AXIS) if _split() else 1
 
 
+def repeating_devices() -> int:
+    """How many devices of one machine are doing the same work, in `replicated`, and so could share it out."""
+    shared = AXIS in jax.sharding.get_abstract_mesh().manual_axes and _REPLICATED.get() and jax.process_count() == 1
+    return jax.lax.axis_size(AXIS) if shared else 1
+
+
+def from_owners(arrays: list[Array], owners: list[int]) -> list[Array]:
+    """Each array as the device of that number has it, on every device. It takes one exchange for each type."""
+    here, results = jax.lax.axis_index(AXIS), list(arrays)
+    for dtype in dict.fromkeys(each.dtype for each in arrays):
+        places = [place for place, each in enumerate(arrays) if each.dtype == dtype]
+        flat, unravel = ravel_pytree([jnp.where(here == owners[place], arrays[place], 0) for place in places])
+        for place, array in zip(places, unravel(jax.lax.psum(flat, AXIS)), strict=True):
+            results[place] = array.astype(dtype)
+    return results
+
+
 def device_index() -> Any:
     return jax.lax.axis_index(AXIS) if _split() else 0
 

@@ -10,6 +10,8 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     """The settings that came after this format, at the values that keep the behaviour of a run with `stored`."""
     implied: dict[str, Any] = {"algo.transform": None} if "algo.gae_lambda" in stored and not _is_users(stored) else {}
     implied |= {"overlap": False} if "workers" in stored else {}
+    if {"algo.tau", "algo.rollout_length"} <= stored.keys() and not _is_users(stored):
+        implied |= {"algo.side_by_side": False}
     if "algo.priority_exponent" in stored and not _is_users(stored):
         implied |= {"algo.mixer": "none", "algo.duelling": True, "algo.double_q": True, "algo.lr_decay": False}
     convolving = [net for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"]

@@ -96,7 +96,7 @@ class Placement:
 
         def place(leaf: Any, spec: PartitionSpec) -> Any:
             sharding = self._sharding(leaf, spec)
-            if self._mesh.size == 1:
+            if sharding.is_fully_addressable and sharding.is_fully_replicated:  # One device may keep the array.
                 return jax.device_put(leaf, sharding, may_alias=isinstance(leaf, jax.Array))
             return jax.make_array_from_callback(leaf.shape, sharding, lambda at: np.array(np.asarray(leaf)[at]))
 
@@ -124,5 +124,8 @@ class Placement:
             here = not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated
             return np.asarray(leaf if here else multihost_utils.process_allgather(leaf, tiled=True))
 
+        for leaf in jax.tree.leaves(tree):  # So that an accelerator sends them all before any is waited for.
+            if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
+                leaf.copy_to_host_async()
         tree = jax.tree.map(whole, tree)
         return [trees.take(tree, (seed, ...)) for seed in range(self.seeds)] if self.seeds > 1 else [tree]
