@@ -4,8 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 from support import TESTS
+
+import shoal
 
 ROOT = TESTS.parent
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
@@ -20,7 +24,7 @@ def apply(diff, file):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    PAGES if os.environ.get("SHOAL_ALL_DOCS") else ["docs/recording.md", "docs/extending.md"],
+    PAGES if os.environ.get("SHOAL_ALL_DOCS") else ["docs/record-activity.md", "docs/change-an-algorithm.md"],
 )
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
     """Two tutorials always, and with `make docs` every page."""
@@ -34,6 +38,24 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
         command = ["bash", "-ec", code] if language == "bash" else [sys.executable, "-c", code]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
+
+
+@pytest.mark.slow
+def test_the_notebook_runs(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=None, resources={"metadata": {"path": tmp_path}}).execute(transport="ipc")
+    pictures = [out for cell in notebook.cells for out in cell.get("outputs", ()) if "image/png" in out.get("data", ())]
+    assert len(pictures) == 3
+
+
+@pytest.mark.slow
+def test_the_site_builds_with_no_broken_link_and_has_every_public_name(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    text = "".join(page.read_text("utf-8") for page in tmp_path.glob("api/*.html"))
+    names = [f"{package.__name__}.{name}" for package in (shoal, shoal.ops, shoal.networks) for name in package.__all__]
+    assert not [name for name in names if name not in text]
 
 
 def test_the_settings_reference_is_current():
