@@ -11,8 +11,8 @@ import timeit
 import jax
 
 import shoal
-from shoal.training.compiled_collector import CompiledCollector
-from shoal.training.compiling import Program, quick_to_run
+from shoal.training.playing.compiled_collector import CompiledCollector
+from shoal.training.programs.compiling import Program, quick_to_run
 
 ENVS, STEPS = 64, 250
 

@@ -10,7 +10,7 @@ os.environ["SDL_VIDEODRIVER"] = "dummy"
 
 import pytest
 
-from shoal.training.cache import enable_cache
+from shoal.training.programs.cache import enable_cache
 
 enable_cache()
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import shoal
-from shoal.training.compiling import Program
+from shoal.training.programs.compiling import Program
 
 
 def play(env, choose=None):

@@ -15,17 +15,18 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.api import planning, requests
-from shoal.api.staging import Staged
+from shoal.api import requests
+from shoal.api.jobs import planning
+from shoal.api.jobs.staging import Staged
 from shoal.contracts.types import Clock
 from shoal.settings import syntax
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
 from shoal.training import keys
 from shoal.training.coefficients import coefficients_of
-from shoal.training.compiled_collector import CompiledCollector
-from shoal.training.compiling import Program
 from shoal.training.cycle import Cycle
+from shoal.training.playing.compiled_collector import CompiledCollector
+from shoal.training.programs.compiling import Program
 
 TESTS = Path(__file__).parent
 QUIET = "devices=1 eval.absolute_episodes=0"

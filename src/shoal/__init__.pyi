@@ -11,24 +11,24 @@ from .analysis.activity.encoding import tuning as tuning
 from .analysis.activity.geometry import principal_components as principal_components
 from .analysis.activity.geometry import similarity as similarity
 from .analysis.activity.variables import Variable as Variable
-from .api.dynamics import fixed_points as fixed_points
 from .api.environments import make_env as make_env
-from .api.evaluating import evaluate as evaluate
-from .api.inspecting import inspect as inspect
-from .api.intervening import Direction as Direction
-from .api.lesions import lesion as lesion
-from .api.loading import LoadedPolicy as LoadedPolicy
-from .api.loading import load as load
-from .api.planning import make_algorithm as make_algorithm
-from .api.recording import record as record
+from .api.jobs.planning import make_algorithm as make_algorithm
+from .api.jobs.results import Result as Result
+from .api.jobs.training import resume as resume
+from .api.jobs.training import train as train
+from .api.policies.evaluating import evaluate as evaluate
+from .api.policies.loading import LoadedPolicy as LoadedPolicy
+from .api.policies.loading import load as load
+from .api.policies.versus import Standings as Standings
+from .api.policies.versus import versus as versus
 from .api.reporting import report as report
-from .api.results import Result as Result
+from .api.studies.dynamics import fixed_points as fixed_points
+from .api.studies.inspecting import inspect as inspect
+from .api.studies.intervening import Direction as Direction
+from .api.studies.lesions import lesion as lesion
+from .api.studies.recording import record as record
 from .api.sweeps.command import SweepResult as SweepResult
 from .api.sweeps.command import sweep as sweep
-from .api.training import resume as resume
-from .api.training import train as train
-from .api.versus import Standings as Standings
-from .api.versus import versus as versus
 from .contracts.algorithm import Algorithm as Algorithm
 from .contracts.spaces import Box as Box
 from .contracts.spaces import Discrete as Discrete
@@ -59,4 +59,4 @@ from .support.errors import TrainingError as TrainingError
 from .support.errors import UsageError as UsageError
 
 __version__: str
-from .api.exporting import export as export
+from .api.policies.exporting import export as export

@@ -182,8 +182,8 @@ def _versus(args: Arguments) -> None:
 
 
 def _render(args: Arguments) -> None:
-    from shoal.api.intervening import Experiment
-    from shoal.api.rendering import render
+    from shoal.api.policies.rendering import render
+    from shoal.api.studies.intervening import Experiment
 
     with console.diverted():
         earned = render(args.run, args.out, Experiment(**_intervention(args)), **_trial_options(args))
@@ -219,7 +219,7 @@ def _list(args: Arguments) -> None:
 
 
 def _config(args: Arguments) -> None:
-    from shoal.api.training import explain
+    from shoal.api.jobs.training import explain
 
     with console.diverted():
         settings = explain(*_names_and_settings(args.words), config=args.config, trust=args.trust)
@@ -378,7 +378,10 @@ def command_line() -> int:
 
 
 def _is_compiling() -> bool:
-    return "shoal.training.compiling" in sys.modules and sys.modules["shoal.training.compiling"].is_busy()
+    return (
+        "shoal.training.programs.compiling" in sys.modules
+        and sys.modules["shoal.training.programs.compiling"].is_busy()
+    )
 
 
 def _in_cluster() -> bool:

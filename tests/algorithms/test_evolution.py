@@ -8,8 +8,8 @@ from support import Rig, toy
 import shoal
 from shoal import ops
 from shoal.ops import ranking, trees
-from shoal.training.compiling import Program
-from shoal.training.evaluation import Evaluator
+from shoal.training.playing.evaluation import Evaluator
+from shoal.training.programs.compiling import Program
 
 NAN = float("nan")
 SMALL = "net.hidden=[4] algo.population=8"

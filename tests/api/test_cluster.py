@@ -11,7 +11,7 @@ from support import assert_close_weights, lines, start, train, wait_until
 
 import shoal
 from shoal.storage.run import checkpoint_steps
-from shoal.training.cluster import Cluster
+from shoal.training.machine.cluster import Cluster
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from built import SETTINGS, Recall
 from support import TESTS, Rig, assert_close, toy, train, words
 
 import shoal
-from shoal.api.axis_names import AxisNames
+from shoal.api.studies.axis_names import AxisNames
 from shoal.storage.recording import Variable
 from shoal.storage.run import readable_steps
 

@@ -23,7 +23,7 @@ from shoal.onnx import rules
 from shoal.onnx.graph import Graph
 from shoal.onnx.translation import translate
 from shoal.training import keys
-from shoal.training.compiling import Program
+from shoal.training.programs.compiling import Program
 
 slow = pytest.mark.slow
 TINY = "num_envs=4 algo.rollout_length=8 algo.minibatches=1 algo.epochs=1 net.hidden=[6] eval.episodes=2"

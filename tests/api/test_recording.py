@@ -17,7 +17,7 @@ from shoal.networks import Architecture
 from shoal.networks.network import Head, Network
 from shoal.storage import ragged
 from shoal.storage.recording import RecordingWriter, Variable
-from shoal.training import evaluation
+from shoal.training.playing import evaluation
 
 pytestmark = pytest.mark.slow
 

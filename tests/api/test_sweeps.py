@@ -34,8 +34,8 @@ from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Copy, Sweep, SweepFolder, Trial
 from shoal.support.errors import TooLarge
-from shoal.training import memory
-from shoal.training.placement import Placement
+from shoal.training.machine import memory
+from shoal.training.machine.placement import Placement
 from shoal.training.trainer import Trainer
 
 SMALL = "net.hidden=[4] num_envs=4 algo.rollout_length=4 algo.minibatches=1 algo.epochs=1 eval.episodes=8"

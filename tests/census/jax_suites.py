@@ -9,8 +9,8 @@ import numpy as np
 from census.references import REFERENCES
 
 import shoal
-from shoal.training.cache import enable_cache
-from shoal.training.compiling import Program
+from shoal.training.programs.cache import enable_cache
+from shoal.training.programs.compiling import Program
 
 
 def ids(suites=tuple(REFERENCES)):

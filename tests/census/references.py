@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from shoal.training.compiling import Program
+from shoal.training.programs.compiling import Program
 
 
 class Seen(NamedTuple):

@@ -9,7 +9,7 @@ from support import assert_close
 from shoal import ops
 from shoal.networks.cores import CORES
 from shoal.ops import kernels
-from shoal.training.compiling import quick_to_run
+from shoal.training.programs.compiling import quick_to_run
 
 
 @pytest.fixture(params=[0, 3], ids=["unoptimised", "optimised"])

@@ -173,7 +173,7 @@ def test_config_prints_a_settings_file_with_meanings(tmp_path, capsys):
 
 def test_a_missing_extra_is_named(monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(sys.modules, "gymnax", None)
-    monkeypatch.delitem(sys.modules, "shoal.envs.gymnax", raising=False)
+    monkeypatch.delitem(sys.modules, "shoal.envs.in_jax.gymnax", raising=False)
     assert main(["train", "ppo", "gymnax/CartPole-v1", "--out", str(tmp_path)]) == 2
     assert "pip install '.[gymnax]'" in capsys.readouterr().err
 

@@ -13,7 +13,7 @@ from toys import Counter
 import shoal
 from shoal.algorithms import td3
 from shoal.storage import checkpoints
-from shoal.training.placement import Placement
+from shoal.training.machine.placement import Placement
 
 
 def test_a_field_is_renamed_and_the_first_releases_checkpoint_still_resumes(tmp_path):

@@ -5,8 +5,8 @@ from support import Rig, toy
 
 from shoal.training import keys
 from shoal.training.cycle import wide
-from shoal.training.evaluation import Evaluator
-from shoal.training.placement import Placement
+from shoal.training.machine.placement import Placement
+from shoal.training.playing.evaluation import Evaluator
 
 SMALL = "net.hidden=[4] num_envs=8 algo.rollout_length=12 algo.minibatches=1 algo.epochs=1"
 

@@ -5,7 +5,7 @@ from support import toy, train, words
 
 import shoal
 from shoal.api import requests
-from shoal.training.health import Health
+from shoal.training.tracking.health import Health
 
 
 def warnings(evaluated, trained=None, entropies=None, error=0.0, algorithm="ppo"):

@@ -11,7 +11,8 @@ from support import QUIET, start, toy, train
 
 import shoal
 from shoal.api import requests
-from shoal.training import cache, compiling, memory
+from shoal.training.machine import memory
+from shoal.training.programs import cache, compiling
 
 
 @pytest.mark.parametrize(

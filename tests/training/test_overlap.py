@@ -8,7 +8,7 @@ import pytest
 from support import assert_same_run, lines, toy, train
 
 import shoal
-from shoal.training.host_stream import Stream
+from shoal.training.playing.host_stream import Stream
 
 
 class Echo(gymnasium.Env):

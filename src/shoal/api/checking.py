@@ -10,12 +10,13 @@ from shoal.api.environments import make_env
 from shoal.api.random_play import Budget, Outcome, RandomPlay
 from shoal.contracts import spaces
 from shoal.contracts.types import Behaviour, Carry, EnvSpec, TimeStep
-from shoal.envs.python_env import PythonEnv
+from shoal.envs.in_python.python_env import PythonEnv
 from shoal.settings import rosters
 from shoal.support.errors import TrainingError, UsageError
-from shoal.training import cache, collector
-from shoal.training.audit import Audit
-from shoal.training.compiled_collector import CompiledCollector
+from shoal.training.playing import collector
+from shoal.training.playing.audit import Audit
+from shoal.training.playing.compiled_collector import CompiledCollector
+from shoal.training.programs import cache
 
 BUDGET = Budget(episodes=3, steps=1000, seconds=8)
 

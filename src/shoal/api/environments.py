@@ -8,9 +8,9 @@ from shoal.api.random_play import BRIEF, RandomPlay
 from shoal.contracts.layout import notice
 from shoal.contracts.types import EnvSpec, Policy
 from shoal.envs import registry
-from shoal.envs.pool import InProcess, Workers
-from shoal.envs.python_env import PythonEnv
-from shoal.envs.recipes import recipe
+from shoal.envs.in_python.pool import InProcess, Workers
+from shoal.envs.in_python.python_env import PythonEnv
+from shoal.envs.in_python.recipes import recipe
 from shoal.envs.registry import Source
 from shoal.envs.rivals import Teams
 from shoal.settings import syntax
@@ -20,12 +20,12 @@ from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import UsageError
 from shoal.teams.team import difference
-from shoal.training.audit import Audit
-from shoal.training.collector import Collector
-from shoal.training.compiled_collector import CompiledCollector
-from shoal.training.host_batch import Pool
-from shoal.training.host_collector import HostCollector
-from shoal.training.program_cache import NO_CACHE, ProgramCache
+from shoal.training.playing.audit import Audit
+from shoal.training.playing.collector import Collector
+from shoal.training.playing.compiled_collector import CompiledCollector
+from shoal.training.playing.host_batch import Pool
+from shoal.training.playing.host_collector import HostCollector
+from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
 
 
 def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
@@ -92,7 +92,7 @@ def _as_one_batch(env: PythonEnv, build: Callable[[], PythonEnv], drops: bool) -
         cause = "With non_finite=drop" if drops else "Since it does not reset in the same step, or on request"
         notice(f"{cause}, the vector environment is made with num_envs=1 for each of shoal's. That is slower.")
         return None
-    from shoal.envs.vector import Together  # It needs Gymnasium.
+    from shoal.envs.in_python.vector import Together  # It needs Gymnasium.
 
     return Together(build)
 

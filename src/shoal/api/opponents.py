@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shoal.api.trained import Trained
+from shoal.api.policies.trained import Trained
 from shoal.settings import rosters
 from shoal.settings.sections import Config
 from shoal.storage import opponents

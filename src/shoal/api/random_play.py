@@ -17,13 +17,13 @@ from shoal.contracts import spaces
 from shoal.contracts.info import Descriptors, InfoRequest, LastInfo, descriptor
 from shoal.contracts.layout import OutsideSpace
 from shoal.contracts.types import Behaviour, Steps, TimeStep, Transition, WholeEpisodes
-from shoal.envs.python_env import PythonEnv
+from shoal.envs.in_python.python_env import PythonEnv
 from shoal.ops import trees
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError, describe, located, unknown
-from shoal.training import collector
-from shoal.training.audit import Audit
-from shoal.training.compiled_collector import CompiledCollector
+from shoal.training.playing import collector
+from shoal.training.playing.audit import Audit
+from shoal.training.playing.compiled_collector import CompiledCollector
 
 _PROGRESS_SECONDS = 3
 

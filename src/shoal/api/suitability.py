@@ -8,7 +8,7 @@ from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.info import locate
 from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
 from shoal.contracts.types import EnvSpec, Steps
-from shoal.envs.python_env import PythonEnv
+from shoal.envs.in_python.python_env import PythonEnv
 from shoal.settings import catalogue
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError, unknown

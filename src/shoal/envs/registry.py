@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from shoal.contracts import spaces
 from shoal.contracts.types import EnvSpec
 from shoal.envs import mujoco_log
-from shoal.envs.python_env import PythonEnv
+from shoal.envs.in_python.python_env import PythonEnv
 from shoal.settings.sections import CONVENTIONS
 from shoal.support import imports, libraries
 from shoal.support.errors import UsageError, describe, unknown
@@ -223,9 +223,10 @@ def _suite_of(env: Any) -> str | None:
 
 
 def _adapter(name: Any) -> Any:
+    folder = "in_python" if name in (*_PYTHON, "envpool") else "in_jax"
     try:
         with libraries.deferred(*_SLOW_IMPORTS):
-            return importlib.import_module(f"shoal.envs.{name}")
+            return importlib.import_module(f"shoal.envs.{folder}.{name}")
     except ModuleNotFoundError as error:
         extra = next((suite.extra for suite in SUITES.values() if suite.adapter == name and suite.extra), "all")
         raise UsageError(

@@ -8,7 +8,7 @@ from shoal.teams.match import Entrants, Match
 from shoal.teams.sides import Side, build_sides
 from shoal.teams.stepping import SteppingMatch
 from shoal.training import contract
-from shoal.training.evaluation import Scoring
+from shoal.training.playing.evaluation import Scoring
 
 
 def build(kind: type[Algorithm], config: Config, spec: EnvSpec, entrants: Entrants) -> Algorithm:

@@ -25,7 +25,7 @@ from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 from shoal.teams.match import Entrants, Match, MatchState, for_side, other
 from shoal.teams.sides import Side
-from shoal.training.collector import Seats
+from shoal.training.playing.collector import Seats
 
 
 class EvolvingMatch(Match):

@@ -14,8 +14,8 @@ from shoal.contracts.spaces import Box
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Weights
 from shoal.teams.players import Player
 from shoal.teams.team import Team
-from shoal.training import collector
-from shoal.training.collector import ILLEGAL, SCORED, Seats
+from shoal.training.playing import collector
+from shoal.training.playing.collector import ILLEGAL, SCORED, Seats
 
 SEATING = "seating"
 """The extra that holds its number."""

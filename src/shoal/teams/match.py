@@ -33,7 +33,7 @@ from shoal.teams.sides import Side, teams_of
 from shoal.teams.team import Team
 from shoal.training import contract
 from shoal.training.coefficients import coefficients_of, with_coefficients
-from shoal.training.evaluation import Scoring
+from shoal.training.playing.evaluation import Scoring
 
 Entrants = Callable[[str], Entrant]
 """From a setting that names a fixed player."""

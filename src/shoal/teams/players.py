@@ -12,7 +12,7 @@ from shoal.contracts.types import Carry, Control, EnvSpec, Policy, TimeStep, Wei
 from shoal.support import imports
 from shoal.support.errors import UsageError, describe
 from shoal.teams.team import Team
-from shoal.training import collector
+from shoal.training.playing import collector
 
 
 class Player(NamedTuple):

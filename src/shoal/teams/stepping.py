@@ -13,7 +13,7 @@ from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 from shoal.teams.match import Entrants, Match, MatchState, for_side, other
 from shoal.teams.sides import Side, period
-from shoal.training.collector import Seats, last_before_a_drop
+from shoal.training.playing.collector import Seats, last_before_a_drop
 from shoal.training.reports import running_totals
 
 

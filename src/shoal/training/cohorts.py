@@ -8,13 +8,13 @@ from shoal.storage.checkpoints import Damaged
 from shoal.storage.run import checkpoint_steps
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError
-from shoal.training import cluster
 from shoal.training.cycle import State
-from shoal.training.evaluation import Evaluator
-from shoal.training.journal import Journal
 from shoal.training.loop import Loop
-from shoal.training.placement import Placement
-from shoal.training.signals import StopRequest
+from shoal.training.machine import cluster
+from shoal.training.machine.placement import Placement
+from shoal.training.machine.signals import StopRequest
+from shoal.training.playing.evaluation import Evaluator
+from shoal.training.tracking.journal import Journal
 from shoal.training.trainer import Trainer
 
 Failures = dict[Journal, TrainingError]

@@ -34,7 +34,7 @@ from shoal.settings.algo import AlgoSettings
 from shoal.settings.sections import Config
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError, describe
-from shoal.training.collector import blank_timestep
+from shoal.training.playing.collector import blank_timestep
 
 
 def _is_own(kind: type) -> bool:

@@ -14,12 +14,12 @@ from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Behaviour, Clock, Latest, PerEnv, Steps, Transition, Tree, Weights
 from shoal.ops import parallel, trees
 from shoal.training.coefficients import Coefficients, scheduled, with_coefficients
-from shoal.training.collector import Collector, PlayedEpisodes, cut_where_dropped
-from shoal.training.compiling import Program, quick_to_run
 from shoal.training.contract import Checked
-from shoal.training.host_collector import HostCollector
 from shoal.training.keys import Purpose
-from shoal.training.program_cache import NO_CACHE, ProgramCache
+from shoal.training.playing.collector import Collector, PlayedEpisodes, cut_where_dropped
+from shoal.training.playing.host_collector import HostCollector
+from shoal.training.programs.compiling import Program, quick_to_run
+from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
 from shoal.training.reports import Report, report_episodes, report_steps
 
 MOST_ITERATIONS = 2048

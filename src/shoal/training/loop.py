@@ -11,16 +11,17 @@ import numpy as np
 from shoal.contracts.types import Weights
 from shoal.support.console import say
 from shoal.support.errors import Interrupted, TrainingError
-from shoal.training import cluster, divergence, scoring
-from shoal.training.compiling import Program
 from shoal.training.cycle import MOST_ITERATIONS
-from shoal.training.devices import cores
-from shoal.training.display import Display
-from shoal.training.evaluation import Evaluator
-from shoal.training.journal import Journal
-from shoal.training.progress import Progress
+from shoal.training.machine import cluster
+from shoal.training.machine.devices import cores
+from shoal.training.machine.signals import StopRequest
+from shoal.training.playing.evaluation import Evaluator
+from shoal.training.programs.compiling import Program
 from shoal.training.reports import Report
-from shoal.training.signals import StopRequest
+from shoal.training.tracking import divergence, scoring
+from shoal.training.tracking.display import Display
+from shoal.training.tracking.journal import Journal
+from shoal.training.tracking.progress import Progress
 from shoal.training.trainer import Trainer
 
 _CHUNK_SECONDS = 0.5

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from shoal.contracts.types import Episodes, Mean, Metrics, PerEnv, Transition
 from shoal.ops import parallel
-from shoal.training.collector import DROPPED, ILLEGAL, finite, from_environment, stuck
+from shoal.training.playing.collector import DROPPED, ILLEGAL, finite, from_environment, stuck
 
 
 class Report(NamedTuple):

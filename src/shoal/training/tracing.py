@@ -16,10 +16,11 @@ from jaxtyping import Array
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import EnvSpec, Steps, TimeStep, WholeEpisodes
 from shoal.settings.algo import AlgoSettings
-from shoal.training import collector, contract, keys
+from shoal.training import contract, keys
 from shoal.training.coefficients import Coefficients, coefficients_of
-from shoal.training.compiled_collector import CompiledCollector
 from shoal.training.cycle import Cycle
+from shoal.training.playing import collector
+from shoal.training.playing.compiled_collector import CompiledCollector
 
 
 class Uses(NamedTuple):

@@ -11,14 +11,15 @@ from shoal.contracts.types import Latest, Steps, Weights, WholeEpisodes
 from shoal.ops import trees
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
-from shoal.training import compiled_collector, keys
+from shoal.training import keys
 from shoal.training.coefficients import coefficients_of
-from shoal.training.collector import Collector
-from shoal.training.compiling import Program, quick_to_run
 from shoal.training.contract import Checked
 from shoal.training.cycle import Cycle, State, wide
-from shoal.training.placement import Placement
-from shoal.training.program_cache import ProgramCache
+from shoal.training.machine.placement import Placement
+from shoal.training.playing import compiled_collector
+from shoal.training.playing.collector import Collector
+from shoal.training.programs.compiling import Program, quick_to_run
+from shoal.training.programs.program_cache import ProgramCache
 from shoal.training.reports import Report
 
 _LARGE_LAYER = 2**15

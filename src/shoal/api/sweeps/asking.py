@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shoal.api import requests, results
+from shoal.api import requests
+from shoal.api.jobs import results
 from shoal.api.sweeps import grid, pbt, search
 from shoal.api.sweeps.points import Points
 from shoal.api.trust import named_code

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from shoal.analysis import pages, sweep_page
-from shoal.api import requests, results
+from shoal.api import requests
+from shoal.api.jobs import results
+from shoal.api.jobs.results import Result
 from shoal.api.opponents import Opponents
-from shoal.api.results import Result
 from shoal.api.sweeps import asking, grid, pbt, search, winner
 from shoal.api.sweeps.points import Points
 from shoal.api.sweeps.runner import Runner

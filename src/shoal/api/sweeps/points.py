@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.api import planning, requests, reuse
+from shoal.api import requests
+from shoal.api.jobs import planning, reuse
+from shoal.api.jobs.planning import Plan
+from shoal.api.jobs.staging import Staged
 from shoal.api.opponents import Opponents
-from shoal.api.planning import Plan
 from shoal.api.requests import Request
-from shoal.api.staging import Staged
 from shoal.envs.registry import Source
 from shoal.settings import schedules, syntax
 from shoal.storage.sweeps import Sweep, Trial, Values
 from shoal.support.errors import UsageError
 from shoal.teams import building
-from shoal.training import cache, tracing
-from shoal.training.devices import find_devices
+from shoal.training import tracing
+from shoal.training.machine.devices import find_devices
+from shoal.training.programs import cache
 
 _MOST_RUNS_IN_A_BATCH = 128
 """Each holds a lock, and so an open file."""

@@ -12,7 +12,7 @@ from shoal.settings.sections import Config
 from shoal.storage.log import Line
 from shoal.storage.sweeps import Sweep
 from shoal.support.console import say
-from shoal.training.display import Bar
+from shoal.training.tracking.display import Bar
 
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_FOR_A_ROUND_OF_LINES = 0.2

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from shoal.analysis import sweep_page
-from shoal.api.job import Job
+from shoal.api.jobs.job import Job
+from shoal.api.jobs.runs import Run
 from shoal.api.requests import Request
-from shoal.api.runs import Run
 from shoal.api.sweeps.points import Points
 from shoal.api.sweeps.progress import SweepDisplay
 from shoal.storage.log import Line
@@ -19,7 +19,7 @@ from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Curve, Sweep, SweepFolder, Trial, mean_score
 from shoal.support.console import say
 from shoal.support.errors import NotSaved, TrainingError, UsageError, describe
-from shoal.training.evaluation import as_json
+from shoal.training.playing.evaluation import as_json
 
 
 class Runner:

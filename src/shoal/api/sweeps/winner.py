@@ -10,7 +10,7 @@ from shoal.settings import syntax
 from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import RETRAINED, Sweep, Trial, mean_score
 from shoal.support.console import say
-from shoal.training.evaluation import as_json
+from shoal.training.playing.evaluation import as_json
 
 
 def choose(runner: Runner) -> Trial | None:

@@ -1,0 +1,1 @@
+"""A trained network's activity: recording it, changing it, and analysing it."""

@@ -1,0 +1,123 @@
+"""Brax, without the wrappers that reset and batch: they replay one cached start and lose the final observation."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from brax import envs
+from brax.envs.wrappers.training import AutoResetWrapper, EpisodeWrapper, VmapWrapper
+from jaxtyping import Array
+
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import Box
+from shoal.contracts.types import TimeStep, Tree
+from shoal.envs.animation import save_gif
+from shoal.envs.in_jax import wrappers
+from shoal.envs.in_jax.jax_adapter import Adapter, any_key, observation_spec
+from shoal.envs.registry import keywords_of, refuse_unknown
+from shoal.support.errors import unknown
+
+_USUAL_LIMIT = 1000
+"""Brax's tasks have no limit of their own, and `envs.create` gives them this one."""
+
+
+def make_brax(task: str, options: dict[str, Any]) -> Any:
+    if task not in envs._envs:
+        raise unknown("Brax environment", task, envs._envs)
+    if wrappers.is_stock(envs._envs[task]):
+        refuse_unknown(options, keywords_of(envs._envs[task]))
+    return envs.get_environment(task, **options)
+
+
+def single_episode(native: Any, time_limit: int | None) -> tuple[Any, int | None]:
+    """A stack that plays one episode of one environment, and that episode's limit, if it has one."""
+    timers = [layer for layer in wrappers.layers(native) if isinstance(layer, EpisodeWrapper)]
+    if len(timers) > 1 and any(timer.action_repeat != 1 for timer in timers):
+        raise wrappers.refusal(timers[0], "it is there twice, and both count the repeated steps", "Keep one.")
+    limit = time_limit or min((math.ceil(timer.episode_length / timer.action_repeat) for timer in timers), default=None)
+
+    def change(layer: Any) -> Any:
+        # By name, since either suite's wrappers can wrap the other's tasks, and Playground may not be installed.
+        kinds = {kind.__name__.removeprefix("Brax") for kind in type(layer).__mro__ if wrappers.is_stock(kind)}
+        if "DomainRandomizationVmapWrapper" in kinds:
+            raise wrappers.refusal(layer, "it makes a batch of models, and shoal steps one", "Randomise in `reset`.")
+        if kinds & {"AutoResetWrapper", "VmapWrapper"}:
+            return wrappers.removed(layer)
+        if not isinstance(layer, EpisodeWrapper):
+            return layer
+        if any(isinstance(inner, EpisodeWrapper) for inner in wrappers.layers(layer)[1:]):
+            return wrappers.removed(layer)
+        return wrappers.replaced(layer, episode_length=limit * layer.action_repeat)
+
+    return wrappers.rebuilt(native, change), limit
+
+
+def timed_out(state: Any) -> Array:
+    """`done` is also set at the time limit, and then so is this."""
+    return jnp.asarray(state.info.get("truncation", 0)) > 0
+
+
+class Physics(Adapter):
+    """Brax and MuJoCo Playground share a state with `obs`, `reward`, `done` and `metrics`.
+
+    Their tasks take actions in [-1, 1], and rescale them where the motors need it.
+    """
+
+    def __init__(self, env: Any, time_limit: int | None, conventions: int) -> None:
+        super().__init__(conventions)
+        self.env = env
+        self._reset = jax.jit(env.reset)
+        start = jax.eval_shape(self._reset, any_key())
+        if not self.first_release and {"first_obs", "AutoResetWrapper_first_obs"} & start.info.keys():
+            raise wrappers.refusal(
+                env,
+                "an automatic reset beneath it is out of shoal's reach, and would lose the final observation",
+                "Keep what it wraps in `self.env`, or build that with auto_reset=False.",
+            )
+        seen = spaces.plain(start.obs)
+        # Playground's robots give the policy a `state`, and keep a `privileged_state` for the critic.
+        self._privileged = isinstance(seen, dict) and seen.keys() == {"state", "privileged_state"}
+        observation = observation_spec(seen["state"] if self._privileged else seen)
+        action = Box(-np.ones(env.action_size), np.ones(env.action_size))
+        inside = "state" if self._privileged else None
+        self.describe(Layout("single", ("agent",), (observation,), (action,), inside), time_limit)
+
+    def reset(self, key: Array) -> tuple[Tree, TimeStep]:
+        return self._convert(self._reset(key))
+
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        return self._convert(self.env.step(state, self.layout.unpack_action(action)))
+
+    def _convert(self, state: Any) -> tuple[Tree, TimeStep]:
+        done = state.done > 0
+        return state, TimeStep(
+            self.layout.pack_observation(state.obs, jnp),
+            state.reward,
+            terminated=done if self.first_release else done & ~timed_out(state),
+            truncated=done,
+            global_state=state.obs["privileged_state"] if self._privileged else None,
+            info=state.metrics,
+        )
+
+
+class Brax(Physics):
+    def animate(self, states: list[Tree], path: Path) -> None:
+        from brax.io import image
+
+        save_gif(image.render_array(self.env.sys, [state.pipeline_state for state in states]), path, float(self.env.dt))
+
+
+def adapt(native: Any, time_limit: int | None, conventions: int) -> Brax:
+    if conventions == 1:  # Only the outermost wrappers were removed.
+        own_limit = None
+        while isinstance(native, AutoResetWrapper | VmapWrapper | EpisodeWrapper):
+            own_limit = native.episode_length if isinstance(native, EpisodeWrapper) else own_limit
+            native = native.env
+        return Brax(native, time_limit or own_limit, conventions)
+    env, limit = single_episode(native, time_limit)
+    stock = wrappers.is_stock(type(wrappers.layers(env)[-1]))
+    return Brax(env, limit or (_USUAL_LIMIT if stock else None), conventions)

@@ -1,0 +1,107 @@
+"""gymnax. Its `step` resets by itself, so shoal gives it one that only calls `step_env`."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import gymnax
+import jax
+import jax.numpy as jnp
+from gymnax.environments.environment import Environment
+from jaxtyping import Array
+
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import ArraySpec, Discrete
+from shoal.contracts.types import TimeStep, Tree
+from shoal.envs import gym_spaces
+from shoal.envs.in_jax import wrappers
+from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, observation_spec
+from shoal.envs.registry import downloading, keywords_of, refuse_unknown
+from shoal.support.errors import UsageError, unknown
+
+_RESTATED = ("discount", "terminated", "truncated", "final_observation")
+"""What a step's info repeats of the time step."""
+
+
+def make_gymnax(task: str, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Each option goes to the constructor if it takes it, and otherwise to the parameters."""
+    if task not in gymnax.registered_envs:
+        raise unknown("gymnax environment", task, gymnax.registered_envs)
+    with downloading("the MNIST digits") if task == "MNISTBandit-bsuite" else contextlib.nullcontext():
+        env, params = gymnax.make(task)
+    constructor = keywords_of(type(env))
+    refuse_unknown(options, [*constructor, *(field.name for field in dataclasses.fields(params))])
+    env, params = gymnax.make(task, **{key: value for key, value in options.items() if key in constructor})
+    changes = {key: value for key, value in options.items() if key not in constructor}
+    for key, value in changes.items():
+        if isinstance(value, str | None):
+            raise UsageError(f"env.{key} must be a number like its default, {getattr(params, key)}, not {value!r}.")
+    return env, params.replace(**{key: jnp.array(v) if isinstance(v, list) else v for key, v in changes.items()})
+
+
+class _WithoutReset(Environment):
+    def reset(self, key: Array, params: Any = None) -> Any:
+        return self.reset_env(key, self.default_params if params is None else params)
+
+    def step(self, key: Array, state: Any, action: Any, params: Any = None) -> Any:
+        params = self.default_params if params is None else params
+        observation, state, reward, terminated, info = self.step_env(key, state, action, params)
+        truncated = self.is_truncated(state, params)
+        ending = {"terminated": terminated, "truncated": truncated, "final_observation": observation}
+        return observation, state, reward, terminated, truncated, {**(info or {}), **ending}
+
+
+def single_episode(env: Any, conventions: int) -> Any:
+    return wrappers.rebuilt(env, lambda layer: wrappers.without_reset(layer, _WithoutReset, conventions > 1))
+
+
+class Gymnax(Adapter):
+    def __init__(self, native: Any, time_limit: int | None, conventions: int) -> None:
+        super().__init__(conventions)
+        env, params = native if isinstance(native, tuple) else (native, native.default_params)
+        self.env = single_episode(env, conventions)
+        self.params = params.replace(max_steps_in_episode=time_limit) if time_limit else params
+        seen = jax.eval_shape(lambda key: self.env.reset(key, self.params)[0], any_key())
+        observation = observation_spec(seen, self._declared)
+        if observation == ArraySpec(()) and isinstance(declared := gym_spaces.observation(self._declared()), Discrete):
+            observation = declared
+        action = gym_spaces.action(self.env.action_space(self.params))
+        self.describe(Layout("single", ("agent",), (observation,), (action,)), int(self.params.max_steps_in_episode))
+
+    def reset(self, key: Array) -> tuple[Tree, TimeStep]:
+        observation, state = self.env.reset(key, self.params)
+        return state, self._timestep(observation, merged(state))
+
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        observation, state, reward, *flags, info = self.env.step(
+            key, state, self.layout.unpack_action(action), self.params
+        )
+        if len(flags) == 1:  # The older form of a step, which has only `done`.
+            flags = [info["terminated"] | (flags[0] & jnp.logical_not(info["truncated"])), flags[0]]
+        told = {name: value for name, value in info.items() if name not in _RESTATED}
+        reward, terminated, truncated = (jnp.reshape(value, ()) for value in (reward, *flags))
+        timestep = self._timestep(observation, merged(state, told))
+        return state, timestep._replace(reward=reward, terminated=terminated, truncated=truncated)
+
+    def animate(self, states: list[Tree], path: Path) -> None:
+        from gymnax.visualize import Visualizer
+
+        task = wrappers.innermost(self.env, Environment)
+        find = wrappers.state_finder(self.env, task, lambda layer: layer.reset(any_key(), self.params)[1])
+        Visualizer(task, self.params, list(map(find, states))).animate(str(path))
+
+    def _declared(self) -> Any:
+        return self.env.observation_space(self.params)
+
+    def _timestep(self, observation: Tree, info: dict[str, Any]) -> TimeStep:
+        mask = self.layout.mask_in(observation)
+        mask = self.layout.mask_in(info) if mask is None else mask
+        return TimeStep(
+            self.layout.pack_observation(observation, jnp),
+            action_mask=None if mask is None or self.first_release else self.layout.pack_mask(mask, jnp),
+            info=info,
+        )
+
+
+adapt = Gymnax

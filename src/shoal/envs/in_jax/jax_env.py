@@ -1,0 +1,180 @@
+"""Completes and checks a JAX environment, so that the rest of shoal meets only one kind."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import partial_eval
+from jaxtyping import Array
+
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import ArraySpec, Box
+from shoal.contracts.types import Env, EnvSpec, TimeStep, Tree
+from shoal.envs.in_jax.jax_adapter import Adapter
+from shoal.ops import trees
+from shoal.settings.sections import CONVENTIONS
+from shoal.support.errors import UsageError
+
+
+class JaxEnv:
+    """Adds the time limit and the team reward, and fills in every field of the spec and of each time step.
+
+    `terminated` and `truncated` are never both true. `info` is flat, and has the same keys at a reset as later.
+    """
+
+    def __init__(self, env: Env, time_limit: int | None, team_reward: bool, conventions: int = CONVENTIONS) -> None:
+        self.inner = env
+        self.team_reward = team_reward
+        self.spec: EnvSpec = dataclasses.replace(env.spec, time_limit=time_limit or env.spec.time_limit)
+        self.limit_is_default = isinstance(env, Adapter) and env.limit_is_default
+        """Whether the time limit is shoal's own, because neither the user nor the suite gave one."""
+        self._shared = team_reward and isinstance(env, Adapter) and env.shares_reward()
+        # Inside shoal, choices count from 0. An adapter's already do, and the first release ignored a `start`.
+        first_choice = np.int32(getattr(env.spec.action, "start", 0))
+        shifted = conventions > 1 and first_choice.any()
+
+        def step(state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+            return self._completed(*env.step(state, action + first_choice if shifted else action, key))
+
+        # Under `jit`, the environment's Python runs once however many programs include it.
+        self._reset = jax.jit(lambda key: self._completed(*env.reset(key)))
+        self._step = jax.jit(step)
+
+        key = jax.ShapeDtypeStruct((2,), jnp.uint32)
+        action_type = jnp.float32 if isinstance(env.spec.action, Box) else jnp.int32
+        action = jax.ShapeDtypeStruct((env.spec.num_agents, *env.spec.action.action_shape), action_type)
+        start = _firm(jax.eval_shape(self._reset, key))
+        self._arguments = start[0], action, key
+        state, timestep = _firm(jax.eval_shape(self._step, start[0], action, key))
+        _same_shapes("state", start[0], state)
+        _same_shapes("observation", start[1].observation, timestep.observation)
+        _same_shapes("global state", start[1].global_state, timestep.global_state)
+        if (start[1].acting is None) != (timestep.acting is None):
+            raise UsageError("In a game of turns, both `reset` and `step` must say who is `acting`.")
+        self.shapes = ((state, jax.ShapeDtypeStruct((), jnp.int32)), timestep)
+        """Of what `reset` and `step` return."""
+        self.spec = _with_observations(self.spec, timestep)
+        if shifted:
+            self.spec = _counting_from_zero(self.spec, conventions)
+        for metric in set(self.spec.metrics) - set(timestep.info):
+            raise UsageError(
+                f"The environment's spec lists the metric '{metric}', but `step` puts no such key in info."
+            )
+
+    def reset(self, key: Array) -> tuple[Tree, TimeStep]:
+        state, timestep = self._reset(_raw(key))
+        blank = trees.zeros(self.shapes[1])
+        given = {name: value for name, value in timestep.info.items() if name in blank.info}
+        info = blank.info | {name: value for name, value in given.items() if value.shape == blank.info[name].shape}
+        timestep = timestep._replace(reward=blank.reward, terminated=False, truncated=False, info=info)
+        return trees.cast_like(((state, 0), timestep), self.shapes)
+
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        inner, time = state
+        inner, timestep = self._step(inner, jnp.asarray(action), _raw(key))
+        truncated = (timestep.truncated | (time + 1 >= self.spec.time_limit)) & ~timestep.terminated
+        return trees.cast_like(((inner, time + 1), timestep._replace(truncated=truncated)), self.shapes)
+
+    @property
+    def gives_mask(self) -> bool:
+        """Whether the legal actions can change."""
+
+        def masks(state: Tree, action: Array, key: Array) -> list[Array]:
+            return [self._reset(key)[1].action_mask, self._step(state, action, key)[1].action_mask]
+
+        return any(partial_eval.dce_jaxpr(jax.make_jaxpr(masks)(*self._arguments).jaxpr, [True, True])[1])
+
+    def traced_text(self) -> str:
+        """Everything that `reset` and `step` compute, with their constants."""
+        state, action, key = self._arguments
+        texts = (self._reset.lower(key).as_text(), self._step.lower(state, action, key).as_text())
+        return "".join([*texts, str(jax.tree.structure(self.shapes))])
+
+    def close(self) -> None:
+        """A JAX environment holds nothing."""
+
+    def _completed(self, state: Tree, timestep: TimeStep) -> tuple[Tree, TimeStep]:
+        if not isinstance(timestep, TimeStep):
+            raise UsageError("`reset` and `step` must return (state, shoal.TimeStep), in that order.")
+        agents, full_mask = self.spec.num_agents, self.spec.full_mask
+        observation, global_state = jax.tree.map(_stored, spaces.plain((timestep.observation, timestep.global_state)))
+        for leaf in jax.tree.leaves(observation):
+            _expect("observation, whose first axis is the agent's,", leaf, (agents, *leaf.shape[1:]))
+        reward = jnp.asarray(timestep.reward, jnp.float32)
+        if reward.ndim:
+            _expect("reward", reward, (agents,))
+        alive = jnp.ones(agents, bool) if timestep.alive is None else jnp.asarray(timestep.alive, bool)
+        mask = full_mask if timestep.action_mask is None else timestep.action_mask
+        info = dict(spaces.leaves(spaces.plain(timestep.info or {})))
+        return state, TimeStep(
+            observation,
+            jnp.broadcast_to(self._pooled(reward) if self.team_reward else reward, (agents,)),
+            _expect("terminated flag", jnp.asarray(timestep.terminated, bool), ()),
+            _expect("truncated flag", jnp.asarray(timestep.truncated, bool), ()),
+            _expect("alive flags", alive, (agents,)),
+            _expect("action mask", jnp.asarray(mask, bool), full_mask.shape) & full_mask,
+            global_state,
+            {name: jnp.asarray(_raw(value)) for name, value in info.items() if value is not None},
+            None if timestep.acting is None else _expect("acting flags", jnp.asarray(timestep.acting, bool), (agents,)),
+        )
+
+    def _pooled(self, reward: Array) -> Array:
+        """Copies of one reward count once: this is their mean, in a form that is exact while they are equal."""
+        return reward[0] + (reward - reward[0]).mean() if self._shared and reward.ndim else reward.sum()
+
+
+def _with_observations(spec: EnvSpec, timestep: TimeStep) -> EnvSpec:
+    """Bytes keep the scale that an adapter found, and a global state's take the largest of those."""
+    found = {path: leaf.byte_scale for path, leaf in spaces.leaves(spec.layout.observation if spec.layout else {})}
+
+    def describe(path: Any, leaf: Any) -> ArraySpec:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        return ArraySpec.of(leaf.shape[1:], leaf.dtype, found.get(name, 255))
+
+    observation = jax.tree.map_with_path(describe, timestep.observation)
+    scale = max((leaf.byte_scale for leaf in jax.tree.leaves(observation) if leaf.dtype == "uint8"), default=255)
+    global_state = jax.tree.map(lambda leaf: ArraySpec.of(leaf.shape, leaf.dtype, scale), timestep.global_state)
+    turns = timestep.acting is not None
+    return dataclasses.replace(spec, observation=observation, global_state=global_state, turns=turns)
+
+
+def _counting_from_zero(spec: EnvSpec, conventions: int) -> EnvSpec:
+    """The environment's own numbering moves into a layout, as in the suites, where a loaded policy finds it."""
+    own: Any = spec.action
+    if isinstance(own, spaces.MultiDiscrete):
+        own = spaces.MultiDiscrete(tuple(own.sizes), tuple(np.broadcast_to(own.start, len(own.sizes)).tolist()))
+    agents = tuple(f"agent_{index}" for index in range(spec.num_agents))
+    layout = Layout("stacked", agents, (spec.observation,) * len(agents), (own,) * len(agents)).under(conventions)
+    return dataclasses.replace(spec, action=layout.action, layout=layout)
+
+
+def _raw(value: Any) -> Any:
+    """A typed random key as plain integers, which can be stored."""
+    typed = jax.dtypes.issubdtype(getattr(value, "dtype", int), jax.dtypes.prng_key)
+    return jax.random.key_data(value) if typed else value
+
+
+def _stored(leaf: Any) -> Array:
+    return jnp.asarray(leaf, ArraySpec.of((), jnp.result_type(leaf)).dtype)
+
+
+def _firm(shapes: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+
+
+def _expect(name: str, value: Array, shape: tuple[int, ...]) -> Array:
+    if value.shape != shape:
+        raise UsageError(f"The environment's {name} has shape {value.shape}, but should have {shape}.")
+    return value
+
+
+def _same_shapes(name: str, at_reset: Tree, at_step: Tree) -> None:
+    before, after = (str(jax.tree.map(lambda leaf: list(leaf.shape), tree))[:300] for tree in (at_reset, at_step))
+    forms = [(jax.tree.structure(tree), [leaf.shape for leaf in jax.tree.leaves(tree)]) for tree in (at_reset, at_step)]
+    if forms[0] != forms[1]:
+        raise UsageError(
+            f"The environment's {name} must keep its shape, but `reset` gives {before} and `step` {after}."
+        )

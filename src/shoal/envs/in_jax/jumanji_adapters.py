@@ -1,0 +1,197 @@
+"""Steps Jumanji's tasks, as one agent or as a team. Most of them report a time-out as a termination."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from jumanji import Environment, specs
+from jumanji.wrappers import AutoResetWrapper, VmapWrapper
+
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.spaces import Discrete, MultiDiscrete
+from shoal.contracts.types import EnvSpec, TimeStep, Tree
+from shoal.envs import dm_specs
+from shoal.envs.in_jax import wrappers
+from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, observation_spec, refuse_longer
+from shoal.support.console import say
+from shoal.support.libraries import is_instance
+
+
+class Jumanji(Adapter):
+    """`env` is the whole stack of wrappers, and `task` is the layer that holds the rules."""
+
+    def __init__(self, native: Any, time_limit: int | None, conventions: int) -> None:
+        super().__init__(conventions)
+        self.task = wrappers.innermost(native, Environment)
+        self.env = native if self.first_release else wrappers.rebuilt(native, _single_episode)
+        self._patient: Any = None
+        limit = self._apply_limit(time_limit)
+        self._reset = jax.jit(self.env.reset)
+        seen = jax.eval_shape(self._reset, any_key())[1].observation
+        self.describe(self.arrange(seen), limit)
+
+    def arrange(self, seen: Tree) -> Layout:
+        raise NotImplementedError
+
+    def own_action(self, action: Array) -> Any:
+        raise NotImplementedError
+
+    def read(self, timestep: Any) -> TimeStep:
+        """The observation, the reward, the mask and who is alive."""
+        raise NotImplementedError
+
+    def _is(self, task: str) -> bool:
+        return is_instance(self.task, task, "jumanji")
+
+    def reset(self, key: Array) -> tuple[Tree, TimeStep]:
+        state, timestep = self._reset(key)
+        return state, self._convert(state, timestep, timestep)
+
+    def step(self, state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
+        action = self.own_action(action)
+        after, timestep = self.env.step(state, action)
+        # The same step under a longer limit says whether it really ended. XLA keeps only what that needs.
+        ending = self._patient.step(state, action)[1] if self._patient else timestep
+        return after, self._convert(after, timestep, ending)
+
+    def animate(self, states: list[Tree], path: Path) -> None:
+        self.env.animate(states, save_path=str(path))
+
+    def spec_of(self, seen: Tree) -> Tree:
+        return observation_spec(seen, lambda: self.env.observation_spec)
+
+    def _apply_limit(self, time_limit: int | None) -> int | None:
+        """Makes the task last until the user's limit, and returns the limit that holds."""
+        stack = wrappers.layers(self.env)
+        if self.first_release:  # Only the outermost layer heard of it.
+            limit = time_limit or getattr(self.env, "time_limit", None) or EnvSpec.time_limit
+            self.env = wrappers.replaced(self.env, time_limit=limit + 1)
+            return limit
+        if self._is("MultiCVRP"):  # Its last step charges for all that is left, so it does terminate.
+            refuse_longer(time_limit, 2 * self.task._num_customers, "That is twice its number of customers.")
+            return time_limit or 2 * self.task._num_customers
+        own = min((layer.time_limit for layer in stack if wrappers.defines(layer, "time_limit")), default=None)
+        if own is None:
+            return time_limit
+        limit = time_limit or own
+        if self._is("MMST"):  # Its state has room for that many moves.
+            refuse_longer(
+                limit, max(own, self.task._generator._max_step), "Return MMST(time_limit=...) from a factory."
+            )
+        if any(isinstance(getattr(type(layer), "time_limit", None), property) for layer in stack):
+            refuse_longer(limit, own, "Its `time_limit` is a property: make that an attribute.")
+        longer = wrappers.with_attribute(self.env, "time_limit", limit + 1)
+        if self._is("SearchAndRescue") or not all(wrappers.is_stock(type(layer)) for layer in stack):
+            # Rewards or observations may depend on the limit, so it must be the true one.
+            self.env, self._patient = wrappers.with_attribute(self.env, "time_limit", limit), longer
+        else:
+            self.env = longer  # shoal's own limit then comes first.
+        return limit
+
+    def _convert(self, state: Tree, timestep: Any, ending: Any) -> TimeStep:
+        visible = {name: value for name, value in spaces.plain(state).items() if name != "key"}
+        return self.read(timestep)._replace(
+            terminated=timestep.last() & ending.last() & jnp.all(ending.discount == 0),
+            truncated=timestep.last(),
+            info=merged(visible, timestep.extras or {}),
+        )
+
+
+class Solo(Jumanji):
+    """One agent. Where the mask is over combinations of its choices, it makes one choice among those."""
+
+    def arrange(self, seen: Tree) -> Layout:
+        action = dm_specs.action(self.env.action_spec)
+        mask = getattr(spaces.field(seen, "action_mask", None), "shape", None)
+        self._combined: MultiDiscrete | None = None
+        if isinstance(action, MultiDiscrete) and mask == action.sizes and not self.first_release:
+            self._combined, action = action, Discrete(math.prod(action.sizes))
+        layout = Layout("single", ("agent",), (self.spec_of(seen),), (action,))
+        self._masked = bool(self._combined) or mask == layout.action.full_mask.shape
+        if mask is not None and not self._masked and not self.first_release:
+            say(f"Warning: the action mask is not obeyed. Its shape, {mask}, does not fit the actions, {action}.")
+        # Some of the suite's tasks play on when nothing is legal, and decide for themselves what an action then does.
+        self._plays_on = not self.first_release and any(
+            base.__module__.startswith("jumanji.environments") for base in type(self.task).__mro__
+        )
+        return layout
+
+    def own_action(self, action: Array) -> Any:
+        action = self.layout.unpack_action(action)
+        if self._combined:
+            return jnp.stack(jnp.unravel_index(action, self._combined.sizes)) + np.int32(self._combined.start)
+        return action
+
+    def read(self, timestep: Any) -> TimeStep:
+        mask = self.layout.pack_mask(self.layout.mask_in(timestep.observation) if self._masked else None, jnp)
+        return TimeStep(
+            self.layout.pack_observation(timestep.observation, jnp),
+            jnp.sum(timestep.reward),
+            action_mask=_never_empty(mask) if self._plays_on else mask,
+        )
+
+
+class Team(Jumanji):
+    """Each agent sees its row of `agents_view`. Without one, it sees its own rows and all that is common."""
+
+    def arrange(self, seen: Tree) -> Layout:
+        spec, fields = self.env.action_spec, self.spec_of(seen)
+        names = tuple(f"agent_{index}" for index in range(spec.shape[0]))
+        low, high = (np.broadcast_to(bound, spec.shape) for bound in (spec.minimum, spec.maximum))
+        if self._is("MultiCVRP"):  # Its spec counts one node too many.
+            high = np.minimum(high, self.task._num_customers)
+        actions = [
+            dm_specs.action(specs.BoundedArray(spec.shape[1:], spec.dtype, *ends))
+            for ends in zip(low, high, strict=True)
+        ]
+        inside = "agents_view" if isinstance(fields, dict) and "agents_view" in fields else None
+        own = ("searcher_views", "positions") if self._is("SearchAndRescue") else ("action_mask",)
+
+        def row(leaf: spaces.ArraySpec) -> spaces.ArraySpec:
+            return spaces.ArraySpec(leaf.shape[1:], leaf.dtype, leaf.byte_scale)
+
+        if inside:
+            fields = spaces.map_leaves(row, fields[inside])
+        elif isinstance(fields, dict):
+            fields |= {name: row(fields[name]) for name in own if name in fields}
+        return Layout("stacked", names, (fields,) * len(names), tuple(actions), inside)
+
+    def own_action(self, action: Array) -> Any:
+        return self.layout.unpack_action(action).astype(self.env.action_spec.dtype)
+
+    def shares_reward(self) -> bool:
+        rewarder = getattr(self.task, "_rewarder", None)
+        return any(is_instance(rewarder, f"Shared{kind}RewardFn", "jumanji") for kind in ("Dense", "Sparse"))
+
+    def read(self, timestep: Any) -> TimeStep:
+        layout, observation = self.layout, timestep.observation
+        mask, alive = layout.pack_mask(layout.mask_in(observation), jnp), None
+        if self._is("MMST"):  # An agent that has finished, or is hemmed in, has no legal move.
+            mask, alive = _never_empty(mask), mask.any(-1)
+        elif jnp.ndim(timestep.discount) and not self._is("LevelBasedForaging"):
+            alive = (timestep.discount > 0) | timestep.last()
+        if not layout.inside:
+            observation = spaces.map_leaves(
+                lambda spec, part: jnp.broadcast_to(part, (len(layout.agents), *spec.shape)),
+                layout.observation,
+                observation,
+            )
+        return TimeStep(layout.pack_observation(observation, jnp), timestep.reward, alive=alive, action_mask=mask)
+
+
+def _never_empty(mask: Array) -> Array:
+    return mask | ~mask.any(-1, keepdims=True)
+
+
+def _single_episode(layer: Any) -> Any:
+    if isinstance(layer, VmapWrapper):
+        return wrappers.removed(layer)
+    if isinstance(layer, AutoResetWrapper):  # It stays, since a wrapper above it may read the `next_obs` that it adds.
+        keep = layer._maybe_add_obs_to_extras
+        return wrappers.replaced(layer, _auto_reset=lambda state, timestep: (state, keep(timestep)))
+    return layer

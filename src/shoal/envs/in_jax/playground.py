@@ -1,0 +1,65 @@
+"""MuJoCo Playground. Its training wrappers are Brax's, or have the same faults."""
+
+import copy
+import math
+from pathlib import Path
+from typing import Any
+
+from brax.envs.wrappers.training import EpisodeWrapper
+from mujoco_playground import MjxEnv, dm_control_suite, registry
+from mujoco_playground._src import mjx_env
+
+from shoal.contracts.types import EnvSpec, Tree
+from shoal.envs.animation import save_gif
+from shoal.envs.in_jax import wrappers
+from shoal.envs.in_jax.brax import Physics, single_episode
+from shoal.envs.registry import downloading, refuse_unknown
+from shoal.settings import syntax
+from shoal.support.errors import unknown
+
+
+def make_playground(task: str, options: dict[str, Any]) -> Any:
+    if task not in registry.ALL_ENVS:
+        raise unknown("Playground environment", task, registry.ALL_ENVS)
+    options = syntax.flatten(options)
+    refuse_unknown(options, syntax.flatten(registry.get_default_config(task).to_dict()))
+    if task not in dm_control_suite.ALL_ENVS:
+        with downloading("MuJoCo Menagerie's robots"):
+            mjx_env.ensure_menagerie_exists()
+    # The default implementation runs only on a GPU.
+    return registry.load(task, config_overrides={"impl": "jax"} | options)
+
+
+class Playground(Physics):
+    def animate(self, states: list[Tree], path: Path) -> None:
+        save_gif(self.env.render(states), path, float(self.env.dt))
+
+
+def adapt(native: Any, time_limit: int | None, conventions: int) -> Playground:
+    config = getattr(wrappers.innermost(native, MjxEnv), "_config", {})
+    length, repeat = config.get("episode_length"), config.get("action_repeat", 1)
+    if conventions == 1:  # No wrapper was removed, and no action was repeated.
+        return Playground(native, time_limit or length, conventions)
+    timer = next((layer for layer in wrappers.layers(native) if isinstance(layer, EpisodeWrapper)), None)
+    if timer:
+        length, repeat = timer.episode_length, timer.action_repeat
+    elif repeat != 1:  # A task only states its repeat, and leaves the repeating to this wrapper.
+        native = EpisodeWrapper(native, length or EnvSpec.time_limit * repeat, repeat)
+    own_limit = length and math.ceil(length / repeat)
+    if time_limit and time_limit != own_limit and "episode_length" in config:
+        native = _with_length(native, time_limit * repeat)
+    env, limit = single_episode(native, time_limit)
+    return Playground(env, limit or own_limit, conventions)
+
+
+def _with_length(env: Any, length: int) -> Any:
+    """A few tasks also end themselves at their configured length."""
+
+    def change(layer: Any) -> Any:
+        if not (isinstance(layer, MjxEnv) and wrappers.defines(layer, "_config")):
+            return layer
+        config = copy.deepcopy(layer._config)
+        config.episode_length = length
+        return wrappers.replaced(layer, _config=config)
+
+    return wrappers.rebuilt(env, change)

@@ -1,0 +1,126 @@
+"""One of Gymnasium's environments."""
+
+import dataclasses
+import importlib
+import importlib.util
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from shoal.contracts import spaces
+from shoal.contracts.layout import Layout
+from shoal.contracts.types import TimeStep
+from shoal.envs import gym_spaces
+from shoal.envs.in_python import python_limits, python_wrappers
+from shoal.support.errors import UsageError, unknown
+from shoal.support.libraries import is_instance
+
+_PACKAGES = {"minigrid": ("minigrid", ("MiniGrid-", "BabyAI-")), "ale_py": ("atari", ("ALE/", "NoFrameskip-"))}
+"""Packages that register tasks when they are imported: the extra that installs each, and what marks its ids."""
+_EXTRAS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "box2d"}
+_MINIGRID_CODES = 10
+
+
+def make_gymnasium(task: str, options: dict[str, Any]) -> gymnasium.Env:
+    if task not in gymnasium.registry and ":" not in task:
+        for package, (extra, marks) in _PACKAGES.items():
+            if importlib.util.find_spec(package):
+                importlib.import_module(package)
+            elif any(mark in task for mark in marks):
+                raise _not_installed(task, extra)
+    try:
+        return gymnasium.make(task, disable_env_checker=True, **options)
+    except gymnasium.error.UnregisteredEnv:
+        raise unknown(
+            "Gymnasium environment", task, gymnasium.registry, "A package's own is gymnasium/module:Name-v0."
+        ) from None
+    except (ModuleNotFoundError, gymnasium.error.DependencyNotInstalled) as error:
+        entry_point = str(getattr(gymnasium.registry.get(task), "entry_point", ""))
+        for module, extra in _EXTRAS.items():
+            if entry_point.startswith(module):
+                raise _not_installed(task, extra) from error
+        raise
+
+
+def _not_installed(task: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{task} needs a package that is not installed. In shoal's checkout, run: pip install '.[{extra}]'"
+    )
+
+
+class Gymnasium:
+    global_state = None
+    seedable = True
+
+    def __init__(self, native: gymnasium.Env, time_limit: int | None, conventions: int) -> None:
+        self.env, current, stack = native, conventions > 1, python_wrappers.layers(native, native.unwrapped)
+        observation, action = gym_spaces.observation(native.observation_space), gym_spaces.action(native.action_space)
+        self.time_limit: int | None = None
+        if current:
+            if is_instance(native.unwrapped, "MiniGridEnv", "minigrid"):
+                observation = _minigrid_scales(observation, native.reset(seed=0)[0], stack)
+            self.time_limit = python_limits.settle(stack, _limit, time_limit)
+        else:  # Only the innermost TimeLimit counted.
+            for layer in stack:
+                if isinstance(layer, gymnasium.wrappers.TimeLimit):
+                    self.time_limit = layer._max_episode_steps = time_limit or layer._max_episode_steps
+        self.layout = Layout("single", ("agent",), (observation,), (action,)).under(conventions)
+        self._mask_declared = current and gym_spaces.declares_mask(native.observation_space)
+        self._mask_giver = python_wrappers.mask_giver(stack, _action_space) if current else None
+        self._resets = python_wrappers.ResetWatch(native, current)
+
+    def reset(self, seed: int | None) -> TimeStep:
+        observation, info = self.env.reset(seed=seed)
+        self._resets.called = False
+        mask = self._mask(observation, info, True)
+        if mask is None:
+            python_wrappers.point_out_masks(self.layout.action, observation, info)
+        return TimeStep(observation, action_mask=mask, info=info)
+
+    def step(self, action: Any) -> TimeStep:
+        observation, reward, terminated, truncated, info = self.env.step(gym_spaces.cast(action, self.env.action_space))
+        if self._resets.called:
+            self._resets.report(truncated and not terminated)
+        mask = self._mask(observation, info, not terminated)
+        return TimeStep(observation, reward, terminated, truncated, action_mask=mask, info=info)
+
+    def info(self, timestep: TimeStep) -> Any:
+        return timestep.info
+
+    def _mask(self, observation: Any, info: Any, playable: bool) -> Any:
+        mask = None if isinstance(observation, np.ndarray) else self.layout.mask_in(observation)
+        if mask is None and (type(info) is not dict or "action_mask" in info):
+            mask = self.layout.mask_in(info)
+        if mask is None and playable:
+            if self._mask_giver is not None:
+                return python_wrappers.mask_from(self._mask_giver)
+            if self._mask_declared:
+                raise python_wrappers.missing_mask()
+        return mask
+
+
+def _action_space(layer: Any) -> Any:
+    return getattr(layer, "action_space", None)
+
+
+def _limit(layer: Any) -> python_limits.Limit | None:
+    if isinstance(layer, gymnasium.wrappers.TimeLimit):
+        return python_limits.attribute(layer, "_max_episode_steps")
+    if is_instance(layer, "AtariEnv", "ale_py"):
+        return python_limits.atari(layer)
+    return python_limits.minigrid(layer) if is_instance(layer, "MiniGridEnv", "minigrid") else None
+
+
+def _minigrid_scales(declared: Any, first: Any, stack: list[Any]) -> Any:
+    """MiniGrid and its wrappers declare 255 for pixels, codes and one-hot planes alike."""
+    scale = 1 if any(is_instance(layer, "OneHotPartialObsWrapper", "minigrid") for layer in stack) else _MINIGRID_CODES
+
+    def scaled(spec: Any, seen: Any) -> Any:
+        small = spec == spaces.ArraySpec(np.shape(seen), "uint8") and 0 < np.max(seen) <= scale
+        return dataclasses.replace(spec, byte_scale=scale) if small else spec
+
+    return spaces.map_leaves(scaled, declared, first)
+
+
+adapt = Gymnasium

@@ -1,0 +1,205 @@
+"""PettingZoo's two APIs. An agent that has left stays in the arrays, dead, with zeros for its observation."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pettingzoo import AECEnv, ParallelEnv
+
+from shoal.contracts.layout import Layout, OutsideSpace
+from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.types import TimeStep
+from shoal.envs import gym_spaces, rivals
+from shoal.envs.in_python import python_limits, python_wrappers
+from shoal.support.errors import UsageError
+
+Each = dict[Any, Any]
+"""Something for each agent."""
+_HIDE_ENDINGS = {
+    "MultiEpisodeEnv": "joins several episodes into one",
+    "MultiEpisodeParallelEnv": "joins several episodes into one",
+    "black_death_par": "merges terminations and truncations",
+}
+_EXAMPLE = "Name an environment's module, such as mpe2.simple_spread_v3 or pettingzoo.classic.tictactoe_v3."
+
+
+def make_pettingzoo(task: str, options: dict[str, Any]) -> Any:
+    try:
+        module = importlib.import_module(task)
+    except ImportError as error:
+        raise UsageError(f"Cannot import '{task}' ({error}). {_remedy(task, error.name or task)}") from None
+    build = getattr(module, "parallel_env", None) or getattr(module, "env", None)
+    if not callable(build):
+        raise UsageError(f"'{task}' has no function parallel_env or env. {_EXAMPLE}")
+    return build(**options)
+
+
+def _remedy(task: str, missing: str) -> str:
+    if missing == "mpe2":
+        return "In shoal's checkout, run: pip install '.[pettingzoo]'"
+    if f"{task}.".startswith(f"{missing}."):
+        return _EXAMPLE
+    package, family, *_ = f"{task}.".split(".")
+    return f"Run: pip install 'pettingzoo[{family}]'" if package == "pettingzoo" else "Install what it needs."
+
+
+class PettingZoo:
+    """The parallel API."""
+
+    seedable, turns = True, False
+
+    def __init__(self, native: Any, time_limit: int | None, conventions: int) -> None:
+        self.env, agents = native, native.possible_agents
+        current, stack = conventions > 1, python_wrappers.layers(native)
+        if current:
+            _refuse_hidden_endings(stack)
+            self.time_limit = python_limits.settle(stack, self._limit, time_limit)
+        else:  # Only the unwrapped environment's own attribute counted.
+            if time_limit and hasattr(native.unwrapped, "max_cycles"):
+                native.unwrapped.max_cycles = time_limit
+            self.time_limit = getattr(native.unwrapped, "max_cycles", None)
+        self._new_limit = time_limit if current and time_limit != self.time_limit else None
+        # The convention for masks wraps the observation proper: {"observation": ..., "action_mask": ...}.
+        spaces = [native.observation_space(agent) for agent in agents]
+        self._mask_declared = {
+            agent for agent, space in zip(agents, spaces, strict=True) if current and gym_spaces.declares_mask(space)
+        }
+        wrapped = all(isinstance(space, Mapping) and set(space) == {"observation", "action_mask"} for space in spaces)
+        spaces = [space["observation"] for space in spaces] if wrapped else spaces
+        actions = tuple(gym_spaces.action(native.action_space(agent)) for agent in agents)
+        self.layout = Layout(
+            "named",
+            tuple(agents),
+            tuple(map(gym_spaces.observation, spaces)),
+            actions,
+            "observation" if wrapped else None,
+        ).under(conventions)
+        self.teams = self._teams(type(native.unwrapped).__module__)
+        self._mask_giver = python_wrappers.mask_giver(stack, self._action_spaces) if current else None
+        self._resets = python_wrappers.ResetWatch(native, current)
+        native.reset(seed=0)
+        try:
+            state, high = native.state(), gym_spaces.highest(getattr(native, "state_space", None))
+            self.global_state: ArraySpec | None = ArraySpec.of(state.shape, state.dtype, high)
+        except Exception:  # Environments without a state raise whatever they like.
+            self.global_state = None
+
+    def _limit(self, layer: Any) -> python_limits.Limit | None:
+        return python_limits.attribute(layer, "max_cycles")
+
+    def _teams(self, module: str) -> rivals.Teams:
+        if module.startswith(("mpe2.", "pettingzoo.mpe.")):
+            return rivals.of_particles(self.layout.agents)
+        game = module.startswith("pettingzoo.classic.") or (
+            self.turns and not self.env.metadata.get("is_parallelizable")
+        )
+        return rivals.each_alone(self.layout.agents) if game and "hanabi" not in module else None
+
+    def _reset(self, seed: int | None) -> tuple[Each, Each]:
+        """The observations and infos."""
+        return self.env.reset(seed=seed)
+
+    def _step(self, action: Each) -> tuple[Each, Each, Each, Each, Each]:
+        """The observations, rewards, terminations, truncations and infos."""
+        return self.env.step({agent: self._cast(action, agent) for agent in self.env.agents})
+
+    def _cast(self, action: Each, agent: Any) -> Any:
+        return gym_spaces.cast(action[agent], self.env.action_space(agent))
+
+    def reset(self, seed: int | None) -> TimeStep:
+        observations, infos = self._reset(seed)
+        self._resets.called = False
+        if self._new_limit:  # A reset may build a new game inside, as cooperative_pong's does.
+            python_limits.settle(python_wrappers.layers(self.env), self._limit, self._new_limit)
+        timestep = self._timestep(observations, infos, set(self.env.agents))
+        if all(mask is None for mask in timestep.action_mask.values()):
+            python_wrappers.point_out_masks(self.layout.action, *observations.values(), *infos.values())
+        return timestep
+
+    def step(self, action: dict[Any, Any]) -> TimeStep:
+        observations, rewards, terminations, truncations, infos = self._step(action)
+        cut = {agent for agent, truncated in truncations.items() if truncated and not terminations.get(agent)}
+        staying = {agent for agent in self.env.agents if not (terminations.get(agent) or truncations.get(agent))}
+        if self._resets.called:
+            self._resets.report(bool(cut) and not staying)
+        return self._timestep(observations, infos, staying or cut)._replace(
+            reward=[float(np.reshape(rewards.get(agent, 0.0), ())) for agent in self.layout.agents],
+            terminated=not staying and not cut,
+            truncated=not staying,
+        )
+
+    def info(self, timestep: TimeStep) -> Any:
+        return timestep.info
+
+    def _action_spaces(self, layer: Any) -> Any:
+        return callable(getattr(layer, "action_space", None)) and list(map(layer.action_space, self.layout.agents))
+
+    def _timestep(self, observations: dict[Any, Any], infos: dict[Any, Any], alive: set[Any]) -> TimeStep:
+        for agent in alive - observations.keys():
+            raise OutsideSpace(f"it gave no observation for the living agent {agent!r}")
+        seen, told = self.layout.mask_in(observations), self.layout.mask_in(infos)
+        moving = alive & {self.env.agent_selection} if self.turns else alive
+        masks = {agent: told[agent] if seen[agent] is None else seen[agent] for agent in moving}
+        if moving and self._mask_giver is not None:
+            given = python_wrappers.mask_from(self._mask_giver)
+            if self.turns and not isinstance(given, Mapping):
+                given = dict.fromkeys(moving, given)
+            if not isinstance(given, Mapping):
+                raise OutsideSpace("its action_masks() must give a dictionary with a mask for each agent")
+            masks = {agent: given.get(agent) if mask is None else mask for agent, mask in masks.items()}
+        if any(masks[agent] is None for agent in self._mask_declared & moving):
+            raise python_wrappers.missing_mask()
+        return TimeStep(
+            observations,
+            alive=np.array([agent in alive for agent in self.layout.agents]),
+            action_mask=masks,
+            global_state=self.global_state and np.array(self.env.state(), self.global_state.dtype),
+            info=infos,
+            acting=np.array([agent in moving for agent in self.layout.agents]) if self.turns else None,
+        )
+
+
+class TakingTurns(PettingZoo):
+    """The agent-environment cycle. One step is one agent's move."""
+
+    turns = True
+
+    def _limit(self, layer: Any) -> python_limits.Limit | None:
+        """A cycle has a move for each agent. A new limit lifts the game's own far enough, and shoal counts."""
+        limit = super()._limit(layer)
+        return limit._replace(steps=limit.steps * len(self.env.possible_agents)) if limit and limit.steps else None
+
+    def _reset(self, seed: int | None) -> tuple[Each, Each]:
+        self.env.reset(seed=seed)
+        return self._observations(), dict(self.env.infos)
+
+    def _step(self, action: Each) -> tuple[Each, Each, Each, Each, Each]:
+        env = self.env
+        env.step(self._cast(action, env.agent_selection))
+        observations, rewards, infos = self._observations(), dict(env.rewards), dict(env.infos)
+        terminations, truncations = dict(env.terminations), dict(env.truncations)
+        ended = {agent for agent in env.agents if terminations[agent] or truncations[agent]}
+        # While the game goes on, an agent that is out takes one empty turn to leave it.
+        while env.agent_selection in ended and not ended.issuperset(env.agents):
+            ended.remove(env.agent_selection)
+            env.step(None)
+            rewards |= {agent: rewards.get(agent, 0) + more for agent, more in env.rewards.items()}
+            observations, infos = observations | self._observations(), infos | env.infos
+        return observations, rewards, terminations, truncations, infos
+
+    def _observations(self) -> Each:
+        return {agent: self.env.observe(agent) for agent in self.env.agents}
+
+
+def _refuse_hidden_endings(stack: list[Any]) -> None:
+    for name in (type(layer).__name__ for layer in stack):
+        if name in _HIDE_ENDINGS:
+            raise UsageError(
+                f"The wrapper {name} {_HIDE_ENDINGS[name]}, which hides how an episode ended. "
+                "Remove it: shoal resets environments and pads agents that have left by itself."
+            )
+
+
+def adapt(native: AECEnv | ParallelEnv, time_limit: int | None, conventions: int) -> PettingZoo:
+    return (TakingTurns if isinstance(native, AECEnv) else PettingZoo)(native, time_limit, conventions)

@@ -1,0 +1,278 @@
+"""The collector for JAX environments. All of it but `play` is traced into the training program."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from shoal.contracts.info import InfoRequest, descriptor
+from shoal.contracts.stored import stored_as
+from shoal.contracts.types import Behaviour, Carry, PerEnv, Policy, TimeStep, Transition, Tree, WholeEpisodes
+from shoal.ops import kernels, parallel, population, trees
+from shoal.training import keys
+from shoal.training.playing import collector
+from shoal.training.playing.collector import PlayedEpisodes, Totals
+from shoal.training.programs.compiling import Program
+from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
+
+_LONGEST_STRETCH = 128
+_MOST_STRETCH_BYTES = 2**26
+
+
+@stored_as("state", "timestep", "key", "time")
+class _Episode(NamedTuple):
+    """One in each environment."""
+
+    state: Tree
+    timestep: TimeStep
+    key: Array
+    time: Array
+
+
+@stored_as("episode", "carry", "ended", "spare", "has_spare", "started", "key")
+class _Stream(NamedTuple):
+    """Environments whose episodes follow one another.
+
+    Under `vmap` a conditional reset would be computed for every environment at every step. Instead each holds its
+    next start ready, and all are renewed only when one is needed and missing. Start n of an environment depends on
+    nothing but its index and n, so when it is computed makes no difference.
+    """
+
+    episode: _Episode
+    carry: Carry
+    ended: Array
+    spare: _Episode
+    has_spare: Array
+    started: Array
+    key: Array
+
+
+class _Playing(NamedTuple):
+    episode: _Episode
+    carry: Carry
+
+
+class _Attempt(NamedTuple):
+    stream: _Stream
+    transition: Transition
+    pending: Array
+    dropped: Array
+
+
+class _Stretch(NamedTuple):
+    playing: _Playing
+    running: Array
+    length: Array
+    rows: Transition
+
+
+class _Generation(NamedTuple):
+    playing: _Playing
+    totals: Totals
+    kept: Transition | None
+
+
+def _with_row(rows: Transition, index: Array, row: Transition) -> Transition:
+    return jax.tree.map(lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, index, 0), rows, row)
+
+
+def without_suite_state(environments: PerEnv) -> PerEnv:
+    """What `CompiledCollector.init` gave, less the part whose form is the environment's own."""
+    stream = environments.value
+    return PerEnv(stream._replace(episode=stream.episode._replace(state=None), spare=stream.spare._replace(state=None)))
+
+
+def without_spares(environments: PerEnv) -> PerEnv:
+    """Which starts are held ready depends on the seeds that train beside this one, and changes no episode."""
+    stream = environments.value
+    spare, has_spare = jax.tree.map(np.zeros_like, (stream.spare, stream.has_spare))
+    return PerEnv(stream._replace(spare=spare, has_spare=has_spare))
+
+
+def restarted(environments: PerEnv, shapes: PerEnv) -> PerEnv:
+    """Every episode has ended, and each environment goes on to its next start, with a state like that of `shapes`."""
+    stream = environments.value
+    blank = stream.episode._replace(
+        state=jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes.value.episode.state)
+    )
+    return PerEnv(
+        stream._replace(
+            episode=blank, spare=blank, ended=np.ones_like(stream.ended), has_spare=np.zeros_like(stream.ended)
+        )
+    )
+
+
+class CompiledCollector:
+    compiled = True
+
+    def __init__(self, env: Any, policy: Policy, drops: bool = False, cache: ProgramCache = NO_CACHE) -> None:
+        """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
+        self.spec, self.width = env.spec, 32 if kernels.on_cpu() else 512
+        self._env, self._policy, self._drops = env, policy, drops
+        self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
+        self._no_noise = np.full(self._noise_shape, -1, np.float32)
+        self._begin = Program(self._begin_playing, cache=cache.at("begin"))
+        self._stretch = Program(self._play_stretch, cache=cache.at("stretch"))
+
+    def init(self, key: Array, count: int) -> PerEnv:
+        state, timestep = trees.zeros(self._env.shapes, (count,))
+        zeros, false = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
+        blank = _Episode(state, timestep._replace(info=None), jnp.zeros((count, 2), jnp.uint32), zeros)
+        return PerEnv(
+            _Stream(blank, self._fresh_carry(count), ~false, blank, false, zeros, keys.each(key, jnp.arange(count)))
+        )
+
+    def steps(self, state: PerEnv, behaviour: Behaviour, key: Array, length: int) -> tuple[PerEnv, Transition]:
+        control = jax.tree.map(lambda value: parallel.local(value) if jnp.ndim(value) else value, behaviour.control)
+        behaviour = behaviour._replace(control=control)
+
+        step = self._finite_step if self._drops else self._stream_step
+        stream, transitions = jax.lax.scan(lambda stream, _: step(stream, behaviour), state.value, length=length)
+        return PerEnv(stream), transitions
+
+    def _stream_step(self, stream: _Stream, behaviour: Behaviour) -> tuple[_Stream, Transition]:
+        stream = self._renew(stream)
+        (episode, carry), transition = self._step(_Playing(stream.episode, stream.carry), behaviour)
+        return stream._replace(episode=episode, carry=carry, ended=transition.after.done), transition
+
+    def _finite_step(self, stream: _Stream, behaviour: Behaviour) -> tuple[_Stream, Transition]:
+        step = jax.jit(lambda stream: self._stream_step(stream, behaviour))
+
+        def attempt(last: _Attempt) -> _Attempt:
+            stream, transition = trees.select(last.pending, step(last.stream), (last.stream, last.transition))
+            pending = last.pending & collector.gave_non_finite(transition) & (last.dropped < collector.MOST_DROPS)
+            return _Attempt(stream._replace(ended=stream.ended | pending), transition, pending, last.dropped + pending)
+
+        _, transition = trees.zeros(step.eval_shape(stream))
+        start = _Attempt(stream, transition, jnp.ones_like(stream.ended), jnp.zeros_like(stream.started))
+        end = jax.lax.while_loop(lambda last: parallel.across_seeds(last.pending.any()), attempt, start)
+        return end.stream, end.transition._replace(extras=end.transition.extras | {collector.DROPPED: end.dropped})
+
+    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> PlayedEpisodes:
+        count = rollout.members * rollout.each
+        control = jax.tree.map(lambda value: jnp.broadcast_to(value, count), behaviour.control)
+        by_member = trees.split_axis(
+            (control, keys.each(key, collector.starts(behaviour, rollout))), (rollout.members, rollout.each)
+        )
+        weights, (control, key) = population.map_own(parallel.local, behaviour.weights), parallel.local(by_member)
+        members = len(key)
+        control, key = trees.merge_axes((control, key), 2)
+
+        def describe(info: Tree) -> dict[str, Array]:
+            return {name: descriptor(info, name, self.spec.num_agents) for name in rollout.descriptors}
+
+        def step(playing: _Playing) -> tuple[_Playing, Transition]:
+            playing, transition = self._step(playing, Behaviour(weights, control), members)
+            return playing, transition.without_info()
+
+        def advance(generation: _Generation) -> _Generation:
+            playing, totals, kept = generation
+            time = playing.episode.time[0]
+            playing, transition = step(playing)
+            described = (
+                jax.vmap(describe, axis_size=len(key))(playing.episode.timestep.info) if rollout.descriptors else {}
+            )
+            kept = None if kept is None else _with_row(kept, time, transition)
+            return _Generation(playing, totals.add(transition, described), kept)
+
+        playing = _Playing(self._reset(key, info=bool(rollout.descriptors)), self._fresh_carry(len(key)))
+        kept = trees.zeros(jax.eval_shape(step, playing)[1], (self.spec.time_limit,)) if rollout.transitions else None
+        start = _Generation(playing, Totals.start(self.spec, len(key), rollout), kept)
+        _, totals, kept = jax.lax.while_loop(lambda generation: generation.totals.running.any(), advance, start)
+        totals = trees.take(parallel.gathered(totals), slice(count))
+        kept = trees.take(parallel.gathered(kept, axis=1), (slice(None), slice(count)))
+        return totals.outcome(self.spec, kept)
+
+    def play(
+        self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
+    ) -> Iterator[Transition]:
+        return self._play(behaviour, seeds, wanted, itertools.repeat(self._no_noise))
+
+    def play_at_random(self, behaviour: Behaviour) -> Iterator[Transition]:
+        """`play`, with random legal actions in place of the policy's. It is the same compiled program."""
+        rng = np.random.default_rng(0)
+        noise = (rng.random(self._noise_shape, np.float32) for _ in itertools.count())
+        return self._play(behaviour, np.arange(self.width), np.ones(self.width, bool), noise)
+
+    def _play(
+        self, behaviour: Behaviour, seeds: np.ndarray, running: Any, noise: Iterator[Any]
+    ) -> Iterator[Transition]:
+        playing = self._begin(keys.from_seeds(seeds))
+        for uniform in noise:
+            playing, running, _, rows = self._stretch(playing, running, behaviour, uniform)
+            yield rows
+
+    def restart(self, count: int) -> None:
+        """Everything is in the state."""
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+    def _begin_playing(self, key: Array) -> _Playing:
+        return _Playing(self._reset(key, info=True), self._fresh_carry(self.width))
+
+    def _play_stretch(self, playing: _Playing, running: Array, behaviour: Behaviour, uniform: Array) -> _Stretch:
+        """It stops once no episode is `running`, and leaves the other rows blank."""
+        limit = self.spec.time_limit
+        step_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(playing.episode.timestep))
+        longest = max(1, min(_LONGEST_STRETCH, _MOST_STRETCH_BYTES // step_bytes))
+        length = math.ceil(limit / math.ceil(limit / longest))
+        step = jax.jit(lambda playing, row: self._step(playing, behaviour, uniform=row))
+
+        def advance(stretch: _Stretch) -> _Stretch:
+            playing, transition = step(stretch.playing, uniform[stretch.length])
+            rows = _with_row(stretch.rows, stretch.length, transition)
+            return _Stretch(playing, stretch.running & ~transition.after.done, stretch.length + 1, rows)
+
+        start = _Stretch(
+            playing, running, jnp.int32(0), trees.zeros(step.eval_shape(playing, uniform[0])[1], (length,))
+        )
+        return jax.lax.while_loop(lambda stretch: (stretch.length < length) & stretch.running.any(), advance, start)
+
+    def _fresh_carry(self, count: int) -> Carry:
+        return trees.repeat(self._policy.initial_carry(), count)
+
+    def _reset(self, key: Array, info: bool = False) -> _Episode:
+        state, timestep = jax.vmap(lambda key: self._env.reset(keys.for_reset(key)))(key)
+        return _Episode(state, timestep if info else timestep._replace(info=None), key, jnp.zeros(len(key), jnp.int32))
+
+    def _renew(self, stream: _Stream) -> _Stream:
+        """Starts the next episode wherever one has ended."""
+
+        def next_starts() -> _Episode:
+            return self._reset(jax.vmap(jax.random.fold_in)(stream.key, stream.started))
+
+        if kernels.on_cpu():
+            missing = parallel.across_seeds((stream.ended & ~stream.has_spare).any())
+            spare = jax.lax.cond(missing, next_starts, lambda: stream.spare)
+        else:  # A branch would make it wait for the host at every step.
+            missing, spare = jnp.bool_(True), next_starts()
+        return stream._replace(
+            episode=trees.select(stream.ended, spare, stream.episode),
+            carry=trees.select(stream.ended, self._fresh_carry(len(stream.ended)), stream.carry),
+            spare=spare,
+            has_spare=(stream.has_spare | missing) & ~stream.ended,
+            started=stream.started + stream.ended,
+        )
+
+    def _step(
+        self, playing: _Playing, behaviour: Behaviour, members: int | None = None, uniform: Any = None
+    ) -> tuple[_Playing, Transition]:
+        """Numbers in `uniform`, unless they are negative, pick random actions in place of the policy's."""
+        (state, before, key, time), carry = playing
+        next_carry, action, extras = collector.act(self._policy, behaviour, carry, before, key, time, members)
+        if uniform is not None:
+            action = jnp.where(
+                uniform.min() < 0, action, collector.random_action(self.spec, before.action_mask, uniform)
+            )
+        state, after = jax.vmap(self._env.step)(state, action, jax.vmap(keys.for_step)(key, time))
+        if before.info is None:
+            after = after._replace(info=None)
+        return _Playing(_Episode(state, after, key, time + 1), next_carry), Transition(
+            before, time == 0, carry, action, extras, after
+        )

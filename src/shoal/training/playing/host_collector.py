@@ -1,0 +1,116 @@
+"""The collector for Python environments, which step in a loop on the host."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from shoal.contracts.info import Descriptors, InfoRequest
+from shoal.contracts.types import Behaviour, EnvSpec, Policy, Transition, WholeEpisodes
+from shoal.training import keys
+from shoal.training.playing import collector
+from shoal.training.playing.collector import PlayedEpisodes, Totals
+from shoal.training.playing.host_batch import Batch, Pool, stack
+from shoal.training.playing.host_stream import Stream
+from shoal.training.programs.compiling import Program
+from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
+
+_AHEAD = 0.25
+"""The share of a rollout that `step_ahead` plays."""
+
+
+def _seeds(key: np.ndarray) -> list[int]:
+    return (key[:, 1] & 0x7FFFFFFF).tolist()
+
+
+class HostCollector:
+    """The environments' state cannot be checkpointed, so after a resume their episodes start again."""
+
+    compiled = False
+    width = 16
+
+    def __init__(
+        self,
+        pool: Pool,
+        spec: EnvSpec,
+        policy: Policy,
+        drops: bool = False,
+        cache: ProgramCache = NO_CACHE,
+        vector: Pool | None = None,
+    ) -> None:
+        """If it `drops`, `steps` abandons an episode that meets a non-finite number. It prefers the pool `vector`."""
+        self.spec, self._policy, self._drops, self._cache = spec, policy, drops, cache
+        self._pool, self._steps_pool = pool, vector or pool
+        self._evaluating = Batch(pool, "Evaluation environment", policy, self.width, cache)
+        self._members: Batch | None = None
+        self._stream: Stream | None = None
+        self._add = Program(Totals.add)
+        self.restart(0)
+
+    def init(self, key: Array, count: int) -> None:
+        """Nothing can be checkpointed."""
+
+    def restart(self, count: int) -> None:
+        self._count, self._started = count, False
+        self._ahead: list[Transition] = []
+
+    def steps(self, state: None, behaviour: Behaviour, key: Array, length: int) -> tuple[None, Transition]:
+        if self._stream is None:
+            batch = Batch(self._steps_pool, "Environment", self._policy, self._count, self._cache)
+            self._stream = Stream(batch, self._count, self._steps_pool.concurrent, self._drops)
+        self._each = np.asarray(_each_key(key, np.arange(self._count)))
+        if not self._started:
+            self._stream.start(_seeds(self._each))
+        played, self._ahead, self._started = self._ahead, [], True
+        played += self._stream.play(behaviour, self._each, range(len(played), length), span=2 * length)
+        return None, stack(played)
+
+    def step_ahead(self, behaviour: Behaviour, length: int) -> None:
+        """Plays the start of the next rollout of `steps`, with the behaviour of the last."""
+        assert self._stream
+        times = range(length, length + math.ceil(_AHEAD * length))
+        self._ahead = self._stream.play(behaviour, self._each, times, span=2 * length)
+
+    def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> PlayedEpisodes:
+        count = rollout.members * rollout.each
+        self._members = self._members or Batch(
+            self._pool, "Environment", self._policy, count, self._cache, rollout.members
+        )
+        each = np.asarray(_each_key(key, collector.starts(behaviour, rollout)))
+        totals, kept = Totals.start(self.spec, count, rollout), []
+        request = Descriptors(rollout.descriptors) if rollout.descriptors else None
+        for transition in self._play(self._members, behaviour, each, np.ones(count, bool), request):
+            totals = self._add(totals, transition.without_info(), transition.after.info or {})
+            kept += [transition.without_info()] if rollout.transitions else []
+
+        def padded(rows: np.ndarray) -> np.ndarray:
+            return np.pad(rows, [(0, self.spec.time_limit - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+        return totals.outcome(self.spec, jax.tree.map(padded, stack(kept)) if kept else None)
+
+    def play(
+        self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
+    ) -> Iterator[Transition]:
+        self._evaluating.show_info_to(behaviour.control.intervene)
+        for transition in self._play(self._evaluating, behaviour, keys.from_seeds(seeds), wanted, request):
+            yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], transition)
+
+    def _play(
+        self, batch: Batch, behaviour: Behaviour, key: np.ndarray, running: np.ndarray, request: InfoRequest
+    ) -> Iterator[Transition]:
+        batch.reset(running, _seeds(key), request)
+        for time in range(self.spec.time_limit):
+            transition = batch.step(behaviour, key, time, running, request)
+            yield transition
+            running = running & ~transition.after.done & collector.is_finite(transition, np)
+            if not running.any():
+                return
+
+    def close(self) -> None:
+        self._pool.close()
+        self._steps_pool.close()
+
+
+_each_key = jax.jit(keys.each)

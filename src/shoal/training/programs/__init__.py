@@ -1,0 +1,1 @@
+"""Compiling functions, and keeping what has been compiled."""

@@ -1,0 +1,120 @@
+"""Compiled programs."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+
+from shoal.ops import precision
+from shoal.settings.sections import Config
+from shoal.training.machine import memory
+from shoal.training.programs.cache import compile_with_entry
+from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
+
+_COMPILERS = ThreadPoolExecutor(thread_name_prefix="shoal-compiler")
+_UNFINISHED: set[Future[Any]] = set()
+_DETERMINISTIC = ContextVar("deterministic", default=False)
+
+
+@contextlib.contextmanager
+def numerics(config: Config) -> Iterator[None]:
+    """Whatever is traced and compiled in here follows `matmul_precision` and `deterministic_kernels`."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_DETERMINISTIC.reset, _DETERMINISTIC.set(config.deterministic_kernels))
+        stack.enter_context(precision.of_products(config.matmul_precision))
+        yield
+
+
+def is_busy() -> bool:
+    """Whether any program is being compiled or loaded."""
+    return bool(_UNFINISHED)
+
+
+def _in_background(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    _UNFINISHED.add(future := _COMPILERS.submit(work, *arguments))
+    future.add_done_callback(_UNFINISHED.discard)
+    return future
+
+
+def gpu_options() -> dict[str, Any]:
+    """Autotuning picks kernels by timing them, so two processes could round differently."""
+    return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0} if _DETERMINISTIC.get() else {}
+
+
+def _quick_to_compile() -> dict[str, Any]:
+    older_emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_backend_optimization_level": 1, **older_emitters}
+
+
+def quick_to_run(threads: bool) -> dict[str, Any]:
+    """XLA's CPU options for a program that training spends its time in.
+
+    Without the region analysis, a replay buffer is copied at every iteration. Threads, and the YNN library that
+    uses them, cost more than they give unless the products are large and cores are idle.
+    """
+    plain = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    always = {"xla_cpu_copy_insertion_use_region_analysis": True, "xla_cpu_prefer_vector_width": 512}
+    return always | ({} if threads else plain)
+
+
+class Program:
+    """A function compiled for the shapes of its first call. Other shapes are an error, never a silent recompilation."""
+
+    _seconds_compiling = 0.0
+
+    @staticmethod
+    def working_clock() -> float:
+        """Seconds on a clock that stands still while a call waits for its program to compile."""
+        return time.perf_counter() - Program._seconds_compiling
+
+    def __init__(
+        self, function: Callable[..., Any], hot: dict[str, Any] | None = None, cache: ProgramCache = NO_CACHE
+    ) -> None:
+        """A `hot` program is compiled with those options, and consumes its first argument."""
+        self._options: Any = {"xla_cpu_parallel_codegen_split_count": 4} | (hot or _quick_to_compile())
+        self._cache = cache
+        self._jitted = jax.jit(function, donate_argnums=(0,) if hot else ())
+        self._compiling: Future[Any] | None = None
+        self._compiled: Any = None
+
+    @property
+    def ready(self) -> bool:
+        return self._compiled is not None
+
+    def __call__(self, *arguments: Any) -> Any:
+        self.compile(*arguments)
+        return self._compiled(*arguments)
+
+    def compile(self, *arguments: Any) -> None:
+        """`prepare`, and waits for it."""
+        if not self.ready:
+            started = time.perf_counter()
+            compiled, _ = self.prepare(*arguments).result()
+            memory.check_program(compiled)
+            self._compiled = compiled
+            Program._seconds_compiling += time.perf_counter() - started
+
+    def prepare(self, *arguments: Any) -> Future[Any]:
+        """Traces it now, and compiles it in the background. The arguments may be only shapes, with their sharding."""
+        self._compiling = self._compiling or self._start_loading(arguments) or self._start_compiling(arguments)
+        return self._compiling
+
+    def _start_loading(self, arguments: tuple[Any, ...]) -> Future[Any] | None:
+        if not (kept := self._cache.find(arguments)):
+            return None
+        loading = _in_background(lambda: (kept.load(), None))
+        return loading if kept.environment == self._cache.environment() else None
+
+    def _start_compiling(self, arguments: tuple[Any, ...]) -> Future[Any]:
+        options = {"cpu": self._options, "gpu": gpu_options()}.get(jax.default_backend())
+        compiling = _in_background(compile_with_entry, self._jitted.lower(*arguments), options)
+        keep = self._cache.keeper(arguments)
+        compiling.add_done_callback(lambda done: done.exception() or keep(*done.result()))
+        return compiling
+
+    def shapes(self, *arguments: Any) -> Any:
+        return self._jitted.eval_shape(*arguments)

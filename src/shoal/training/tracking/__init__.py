@@ -1,0 +1,1 @@
+"""What the loop counts, checks, shows and saves between chunks."""

@@ -1,0 +1,84 @@
+"""Signs in a run's log that it is going nowhere."""
+
+import math
+from collections.abc import Iterator
+
+from shoal.settings.sections import Config
+from shoal.storage.log import Line
+from shoal.training.tracking.progress import Evaluation
+
+_FEWEST_STEPS = 50_000
+_LONG = 0.3
+"""Of the budget."""
+_FAR = 0.3
+"""Of the best score, and of the range of scores."""
+_STANDARD_ERRORS = 4
+_EXPLORING = ("entropy", "epsilon_min", "sigma", "exploration_noise", "warmup_steps")
+
+
+def _same(one: float, other: float) -> bool:
+    """Training sums its rewards in single precision, and evaluation in double."""
+    return math.isclose(one, other, rel_tol=1e-4)
+
+
+def _unsuited_archive(line: Line) -> Iterator[tuple[str, str]]:
+    if (share := line.get("train/undescribed", 0)) > 0.5:
+        yield "undescribed", f"{share:.0%} of the children have a NaN descriptor, and so cannot enter the archive."
+    if (share := line.get("train/out_of_range", 0)) > 0.5:
+        yield "range", f"{share:.0%} of the children are beyond algo.ranges, and crowd the outermost cells. Widen them."
+    if line.get("train/coverage") and line.get("train/qd_score") == 0 and line["eval/return"] < 0:
+        yield "qd", "qd_score is 0, because no elite is above algo.lowest_fitness. Set that below every return."
+
+
+class Health:
+    def __init__(self, config: Config) -> None:
+        self._config, self._noticed = config, set[str]()
+        self._returns: list[float] = []
+        """The lowest and highest mean return, of training and evaluation alike."""
+        self._highest_return, self._lowest_score, self._highest_entropy = -math.inf, math.inf, 0.0
+
+    def see(self, line: Line) -> dict[str, str]:
+        """The warnings that this line is the first to call for, by kind."""
+        evaluated, trained = line.get("eval/return"), line.get("train/return")
+        score = line.get(f"eval/{self._config.eval.metric}")
+        if evaluated is None or score is None:
+            return {}
+        returns = [*self._returns, evaluated, evaluated if trained is None else trained]
+        self._returns = [min(returns), max(returns)]
+        self._highest_return, self._lowest_score = max(self._highest_return, evaluated), min(self._lowest_score, score)
+        self._highest_entropy = max(self._highest_entropy, line.get("train/entropy", 0))
+        signs = (*self._unrewarded(line), *_unsuited_archive(line))
+        new = {kind: message for kind, message in signs if kind not in self._noticed}
+        self._noticed |= new.keys()
+        return new
+
+    def _unrewarded(self, line: Line) -> Iterator[tuple[str, str]]:
+        step, evaluated, entropy = line["step"], line["eval/return"], line.get("train/entropy", math.inf)
+        trained = line.get("train/return")
+        # Nothing is paid, or as in a maze, every episode pays the same cost until its time runs out.
+        nothing = evaluated == self._highest_return == 0 or (evaluated < 0 and _same(*self._returns))
+        if not nothing or step < _FEWEST_STEPS or len(self._config.teams) > 1:  # In a game, 0 may be a draw.
+            return
+        name = next((name for name in _EXPLORING if hasattr(self._config.algo, name)), None)
+        remedy = f"a higher algo.{name} (it is {getattr(self._config.algo, name)})" if name else "more exploration"
+        if self._highest_entropy > 0 and entropy < self._highest_entropy / 2:
+            fall = f"the policy's entropy has fallen from {self._highest_entropy:.2g} to {entropy:.2g}"
+            yield "entropy", f"{fall} before it has earned any reward. Try {remedy}, or a lower algo.lr."
+        elif trained is not None and _same(trained, evaluated) and step >= _LONG * self._config.steps:
+            stuck = f"episodes still meet no reward after {step:,} steps: each returns {evaluated:g}"
+            yield "reward", f"{stuck}. Try {remedy}, or begin with an easier task through schedule.env.*."
+
+    def at_the_end(self, last: Evaluation, best: Evaluation) -> dict[str, str]:
+        if last["score"] is None or best["score"] is None:
+            return {}
+        chance = _STANDARD_ERRORS * math.hypot(last.get("error", 0), best.get("error", 0))
+        far = _FAR * max(abs(best["score"]), best["score"] - self._lowest_score)
+        if best["score"] - last["score"] <= max(chance, far):
+            return {}
+        algo = self._config.algo
+        remedy = next((f"a lower algo.{name}" for name in ("sigma", "lr") if hasattr(algo, name)), "smaller updates")
+        remedy = remedy if getattr(algo, "lr_decay", True) else "algo.lr_decay=true"
+        fall = (
+            f"the last score, {last['score']:.4g}, is far below the best, {best['score']:.4g} at step {best['step']:,}"
+        )
+        return {"collapse": f"{fall}. `--checkpoint best` opens that policy. In another run, try {remedy}."}
