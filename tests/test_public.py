@@ -67,7 +67,7 @@ def offered():
         yield from signature(name, value)
         for method in methods(value) if inspect.isclass(value) else ():
             yield from signature(f"{value.__name__}.{method}", getattr(value, method))
-    for command, parser in cli._parsers()[1].items():
+    for command, parser in cli.parsers()[1].items():
         yield from (f"shoal {command} {flag}" for action in parser._actions for flag in action.option_strings)
     for name in catalogue.presets():
         kind = requests.algorithm_class(name)

@@ -1,120 +1,15 @@
-"""`evaluate`, and the pairing of a stored policy with an environment that recording and rendering share."""
+"""`evaluate`: the scores of a checkpoint."""
 
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
-from shoal.api import requests, suitability
-from shoal.api.environments import check_fit, collector_for, name_of, start_audit
-from shoal.api.policies.loading import with_players
-from shoal.api.policies.trained import Trained
-from shoal.api.studies.intervening import During, Experiment, Levels, Numbers, Plan, Shapes, Target
-from shoal.api.trust import require_trust
-from shoal.contracts.info import FullInfo
-from shoal.envs import registry
+from shoal.api.policies.trial import Trial
+from shoal.api.studies.intervening import During, Experiment, Levels, Numbers, Target
 from shoal.envs.registry import Source
-from shoal.settings import completing, rosters, syntax
-from shoal.storage import ragged
-from shoal.storage.run import RunFolder
-from shoal.support import imports
-from shoal.support.console import say
-from shoal.support.errors import UsageError
-from shoal.teams import building
-from shoal.training import keys
-from shoal.training.playing.collector import Collector
-from shoal.training.playing.evaluation import Evaluator, as_json, team_score
+from shoal.training.playing.evaluation import as_json, team_score
 from shoal.training.playing.interventions import Intervene
-from shoal.training.programs import cache, compiling
-
-_MAY_CHANGE = ("eval.greedy", "eval.episodes", "eval.info", "non_finite", "workers")
-
-
-class Trial:
-    """A stored policy, ready to play chosen episodes. Close it afterwards."""
-
-    def __init__(
-        self,
-        run: str | Path,
-        settings: Mapping[str, Any] | None = None,
-        *,
-        checkpoint: str | int = "last",
-        policy: str | None = None,
-        env: Source | None = None,
-        episodes: int | None = None,
-        seed: int | None = None,
-        trust: bool = False,
-    ) -> None:
-        cache.enable_cache()
-        imports.forget_edited()
-        trained, changes = Trained.read(RunFolder(run), checkpoint, policy, trust), syntax.flatten(settings or {})
-        players = {key: requests.storable(key, value) for key, value in changes.items() if rosters.names_player(key)}
-        for key in syntax.without(changes, "env", *_MAY_CHANGE, *players):
-            may = ", ".join(["env.*", *_MAY_CHANGE, "teams.NAME.policy", "eval.opponent"])
-            raise UsageError(f"{key} cannot change once a policy is trained. Only {may} can.")
-        self.trained, self.loaded = trained, with_players(RunFolder(run), trained, players, trust)
-        self.algorithm, saved, changes = self.loaded._algorithm, dict(trained.settings), changes | players
-        if env is None:
-            require_trust({"environment": saved["environment"]}, Path(run), trust)
-            if "env.time_limit" not in RunFolder(run).description["given"]:
-                saved.pop("env.time_limit", None)  # It was the environment's own, which other `env.*` may change.
-        else:
-            _point_out_dropped(saved, RunFolder(run).description["given"], changes)
-            saved = syntax.without(saved, "env", "workers") | {"environment": name_of(env)}
-        changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}
-        self.request = requests.request(saved | changes, tune=False)
-        self.config = self.request.config
-        suitability.check_greedy(self.request)
-        self.seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
-        self.source = env if callable(env) else self.config.environment
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(compiling.numerics(self.config))
-            self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
-            stack.callback(self.env.close)
-            check_fit(self.loaded.spec, self.env.spec, self.config.environment)
-            completing.refuse_unused(changes, suitability.unused_by(self.env))
-            suitability.check_info(self.config, self.env)
-            self._audit = start_audit(self.env, self.source, self.config, self.loaded.spec.teams).audit
-            self.collector = collector_for(self.env, self.source, self.config, self.loaded._policy)
-            stack.callback(self.collector.close)
-            self._open = stack.pop_all()
-
-    def evaluator(self, **options: Any) -> Evaluator:
-        """All of a trial's evaluators share one program, so their controls may differ only in numbers."""
-        return self._evaluator(self.collector, **options)
-
-    def _evaluator(self, collector: Collector, **options: Any) -> Evaluator:
-        options["scoring"] = building.scoring(self.algorithm)
-        return Evaluator.of(collector, self.config, self.algorithm.rollout, self._audit, **options)
-
-    def plan(self, experiment: Experiment) -> Plan:
-        return experiment.planned(self.loaded, self.env.spec.time_limit, self._info_shapes)
-
-    def _info_shapes(self) -> Shapes:
-        """A Python environment declares none, so its first episode is played to find them."""
-        if self.collector.compiled:
-            return self.env.shapes[1].info
-        with contextlib.closing(collector_for(self.env, self.source, self.config, self.loaded._policy)) as scout:
-            steps = next(self._evaluator(scout).play(self.loaded.params, self.seeds[:1], FullInfo())).steps
-        assert steps is not None
-        columns = ragged.stack([detail.info for detail in (*steps.before.info, steps.after.info[-1])], "info")
-        return {
-            name.removeprefix("info."): jax.ShapeDtypeStruct(values.shape[1:], np.float32)
-            for name, values in columns.items()
-            if values.dtype != object
-        }
-
-    def close(self) -> None:
-        self._open.close()
-
-
-def _point_out_dropped(saved: dict[str, Any], given: list[str], changes: dict[str, Any]) -> None:
-    """Such a setting may have shaped what the policy saw."""
-    if dropped := [key for key in saved if key.startswith("env.") and key in given and key not in changes]:
-        say(f"Note: another environment does not get the run's {', '.join(dropped)}. Give again any that should hold.")
 
 
 def evaluate(

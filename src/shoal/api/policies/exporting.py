@@ -12,9 +12,9 @@ from jax.interpreters import partial_eval
 
 import shoal
 from shoal.api import outputs
-from shoal.api.policies.evaluating import Trial
 from shoal.api.policies.loading import LoadedPolicy, of_one_team
 from shoal.api.policies.signature import Arrays, Signature, carry_by_name
+from shoal.api.policies.trial import Trial
 from shoal.contracts.spaces import Box
 from shoal.contracts.types import TimeStep
 from shoal.envs.registry import Source

@@ -11,7 +11,7 @@ import matplotlib
 import numpy as np
 
 from shoal.api import outputs
-from shoal.api.policies.evaluating import Trial
+from shoal.api.policies.trial import Trial
 from shoal.api.studies.intervening import Experiment
 from shoal.contracts.info import FullInfo
 from shoal.envs import registry

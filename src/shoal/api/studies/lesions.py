@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from shoal.api.policies.evaluating import Trial
+from shoal.api.policies.trial import Trial
 from shoal.api.studies.intervening import During, Experiment, Numbers, Plan, hidden_widths
 from shoal.envs.registry import Source
 from shoal.support.console import say

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from shoal.api import outputs
-from shoal.api.policies.evaluating import Trial
 from shoal.api.policies.loading import LoadedPolicy, load
+from shoal.api.policies.trial import Trial
 from shoal.api.studies import stimuli
 from shoal.api.studies.axis_names import AxisNames
 from shoal.api.studies.intervening import During, Experiment, Levels, Numbers, Plan, Target
