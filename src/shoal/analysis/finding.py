@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shoal.contracts.types import EnvSpec
+from shoal.storage.log import Line
 from shoal.storage.run import OPPONENTS, SWEEP_FILE, RunFolder
 from shoal.storage.sweeps import RETRAINED
 from shoal.support.errors import UsageError
@@ -98,7 +99,7 @@ def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[Run]:
             notes.append(f"{folder.path} has no evaluation yet, and is left out.")
             return []
         given = frozenset(folder.description.get("given", settings))
-        run = Run(folder.path, settings, folder.spec(), *_columns(lines, folder.path), folder.summary(), given)
+        run = Run(folder.path, settings, folder.spec(), *_columns(lines), folder.summary(), given)
     except (UsageError, OSError) as error:
         if strict:
             raise
@@ -109,10 +110,8 @@ def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[Run]:
     return [run]
 
 
-def _columns(lines: list[dict[str, Any]], path: Path) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+def _columns(lines: list[Line]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """As arrays, a log takes a tenth of the memory that its lines do."""
-    if not all(isinstance(line, dict) and isinstance(line.get("step"), int) for line in lines):
-        raise UsageError(f"{path / 'metrics.jsonl'} is damaged: one of its lines has no step.")
     columns: dict[str, np.ndarray] = {}
     for index, line in enumerate(lines):
         for key, value in line.items():
