@@ -38,10 +38,10 @@ def spread(sweep: Sweep, count: int, seed: int) -> list[Values]:
     from scipy.stats import qmc  # Slow to import.
 
     shares = qmc.Sobol(len(sweep.vary), seed=np.random.default_rng(seed)).random_base2((count - 1).bit_length())
-    return [at(sweep, row) for row in shares[:count]]
+    return [point_at(sweep, row) for row in shares[:count]]
 
 
-def at(sweep: Sweep, shares: np.ndarray) -> Values:
+def point_at(sweep: Sweep, shares: np.ndarray) -> Values:
     return {key: axis.at(float(share)) for (key, axis), share in zip(sweep.vary.items(), shares, strict=True)}
 
 
