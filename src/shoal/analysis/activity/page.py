@@ -11,15 +11,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from shoal.analysis import pages
-from shoal.analysis.activity import decoding, dynamics, encoding, findings, geometry, nulls
+from shoal.analysis.activity import decoding, encoding, findings, geometry, nulls
+from shoal.analysis.activity.dynamics import FixedPoints
 from shoal.analysis.activity.findings import LEVEL
 from shoal.analysis.activity.variables import Activity, Values, VariableLike, read_activity, read_values
 from shoal.analysis.pages import Section
 from shoal.storage.recording import Recording
+from shoal.support.errors import UsageError
 
 _HEAT_MAPS = 4
 _TRAJECTORIES = 60
 _CURVES = 6
+_LISTED_POINTS = 12
 
 
 def render(
@@ -30,7 +33,7 @@ def render(
     screened: Sequence[VariableLike],
     agent: int,
     export: Path | None,
-    points: dynamics.FixedPoints | None,
+    points: FixedPoints | None,
 ) -> list[tuple[Path, bytes]]:
     """The page and its exports, as files to write."""
     activity, values = read_activity(path, agent), read_values(path, variable, agent)
@@ -55,7 +58,7 @@ def render(
             _with_cautions(_decoding, activity, values),
             _with_cautions(_events, activity, events),
             _components(components, values, bool(export)),
-            *([] if points is None else [dynamics.section(points, activity, components, values)]),
+            *([] if points is None else [_fixed_points(points, activity, components, values)]),
             _heat_maps(activity),
         ]
         title = f"{settings.get('label') or settings['algorithm']} on {settings['environment']}"
@@ -148,6 +151,58 @@ def _components(components: geometry.Components, values: Values, export: bool) -
     caption = f"Fitted to all steps of all episodes. {len(shown)} episodes are drawn, coloured by {values.label}."
     numbers = _by_episode(components.trajectories, "component_") if export else []
     return Section("components", "Principal components", caption, figure, numbers)
+
+
+def _fixed_points(points: FixedPoints, activity: Activity, components: geometry.Components, values: Values) -> Section:
+    if points.hidden.shape[1] != activity.hidden.shape[-1]:
+        raise UsageError("These fixed points are of a network of another width than the recording's.")
+    if not len(points.speed):
+        return Section("dynamics", "Fixed points", "No fixed or slow point was found near the recorded activity.")
+    kinds = np.where(points.stable, "stable", np.where(points.fixed, "unstable", "slow"))
+    centre, plane = activity.hidden[activity.present].mean(0, float), [0, min(1, len(components.loadings) - 1)]
+    placed = (points.hidden - centre) @ components.loadings[plane].T
+    played = np.flatnonzero(activity.present.any(1))[:_TRAJECTORIES]
+    x, y = np.moveaxis(components.trajectories[played][..., plane], -1, 0)
+
+    figure = Figure((10, 4.2))
+    space, spectrum = figure.subplots(1, 2, width_ratios=[3, 2])
+    space.plot(x.T, y.T, color="0.85", linewidth=0.5, zorder=1)
+    dots = space.scatter(x, y, 8, values.table[played], cmap=values.colour_map, zorder=2)
+    figure.colorbar(dots, ax=space, label=values.label)
+    angles = np.linspace(0, 2 * np.pi, 200)
+    spectrum.plot(np.cos(angles), np.sin(angles), color="0.6", linewidth=1)
+    for kind, marker, colour in (("stable", "o", "black"), ("unstable", "X", "C3"), ("slow", "D", "C1")):
+        if (chosen := kinds == kind).any():
+            space.scatter(*placed[chosen].T, 70, colour, marker=marker, edgecolors="white", label=kind, zorder=3)
+            eigenvalues = points.eigenvalues[chosen][:_LISTED_POINTS]
+            spectrum.scatter(eigenvalues.real, eigenvalues.imag, 9, colour, marker=marker, alpha=0.6, linewidths=0)
+    for number, place in enumerate(placed[:_LISTED_POINTS]):
+        space.annotate(str(number), place, (6, 5), textcoords="offset points")
+    space.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
+    space.set(xlabel="component 1", ylabel="component 2")
+    spectrum.set(xlabel="real part of eigenvalue", ylabel="imaginary part", aspect="equal")
+
+    largest, growing = np.abs(points.eigenvalues[:, 0]), (np.abs(points.eigenvalues) > 1).sum(1)
+    numbers = [
+        {"point": at, "kind": kinds[at], "speed": points.speed[at], "largest_eigenvalue": largest[at]}
+        | {f"unit_{unit}": value for unit, value in enumerate(points.hidden[at])}
+        for at in range(len(kinds))
+    ]
+    table = [
+        {
+            "Point": str(at),
+            "Kind": str(kinds[at]),
+            "Speed": f"{points.speed[at]:.1e}",
+            "Largest |eigenvalue|": f"{largest[at]:.3f}",
+            "Growing directions": str(growing[at]),
+        }
+        for at in range(min(len(kinds), _LISTED_POINTS))
+    ]
+    caption = (
+        f"{points.fixed.sum()} fixed and {(~points.fixed).sum()} slow point(s) under a constant input, without noise. "
+        "A small push along an eigenvalue outside the circle grows. Points may lie far off this plane."
+    )
+    return Section("dynamics", "Fixed points", caption, figure, numbers, table)
 
 
 def _against_null(axes: Any, share: np.ndarray, result: nulls.Tested) -> None:
