@@ -52,6 +52,11 @@ def style() -> Iterator[None]:
         yield
 
 
+def shortened(text: str, most: int) -> str:
+    """To `most` characters. The end stays, since that is where paths and references differ."""
+    return text if len(text) <= most else f"...{text[3 - most :]}"
+
+
 def _saved(figure: Figure, **options: Any) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, **options)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter
 
-from shoal.analysis.pages import Section
+from shoal.analysis.pages import Section, shortened
 from shoal.analysis.tables import as_csv
 from shoal.settings import syntax
 from shoal.settings.axes import Axis, Range
@@ -35,8 +35,7 @@ def _cell(value: Any) -> Any:
 
 
 def _short(value: Any) -> str:
-    text = str(_cell(value))
-    return text if len(text) <= 40 else f"...{text[-37:]}"
+    return shortened(str(_cell(value)), 40)
 
 
 def _trial_rows(sweep: Sweep) -> list[dict[str, Any]]:

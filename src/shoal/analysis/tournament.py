@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from shoal.analysis import ratings
-from shoal.analysis.pages import Section
+from shoal.analysis.pages import Section, shortened
 from shoal.analysis.statistics import Estimate
 
 _MOST_NUMBERED = 12
@@ -158,7 +158,7 @@ class Tournament:
 
 
 def _short(name: str) -> str:
-    return name if len(name) <= 28 else f"...{name[-25:]}"
+    return shortened(name, 28)
 
 
 def _with_error(estimate: Estimate, at: tuple[int, int]) -> str:
