@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from shoal.analysis import statistics
-from shoal.analysis.finding import Run
 from shoal.analysis.grouping import Tasks
 from shoal.analysis.pages import Section
+from shoal.analysis.runs import Run
 from shoal.analysis.statistics import Estimate, bootstrap, interquartile_mean
 from shoal.analysis.tables import Best
 

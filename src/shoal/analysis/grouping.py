@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shoal.analysis.finding import Run
+from shoal.analysis.runs import Run
 from shoal.settings import syntax
 from shoal.settings.sections import CONVENTIONS
 from shoal.support.errors import unknown

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.analysis.finding import Run
 from shoal.analysis.grouping import Tasks, unused
+from shoal.analysis.runs import Run
 from shoal.support.errors import UsageError
 
 _SLACK = 0.25

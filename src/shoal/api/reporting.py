@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.analysis import comparison, finding, grouping, marl_eval_format, pages, sweep_page
+from shoal.analysis import comparison, grouping, marl_eval_format, pages, sweep_page
+from shoal.analysis.runs import find_runs
 from shoal.api.outputs import check_new, export_folder, write_all
 from shoal.storage.sweeps import SweepFolder
 from shoal.support.errors import unknown
@@ -48,7 +49,7 @@ def report(
     page, figures = check_new(out), export_folder(export)
     document = check_new(marl_eval, flag="--marl-eval") if marl_eval else None
     roots = [runs] if isinstance(runs, str | Path) else list(runs)
-    found, notes = finding.find_runs(roots)
+    found, notes = find_runs(roots)
     logged = sorted({key for run in found for key in run.columns})
     metric = f"eval/{metric}" if f"eval/{metric}" in logged else metric
     if metric not in logged:
