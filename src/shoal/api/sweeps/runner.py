@@ -11,8 +11,8 @@ from shoal.analysis import sweep_page
 from shoal.api.jobs.job import Job
 from shoal.api.jobs.runs import Run
 from shoal.api.requests import Request
+from shoal.api.sweeps.display import SweepDisplay
 from shoal.api.sweeps.points import Points
-from shoal.api.sweeps.progress import SweepDisplay
 from shoal.storage.log import Line
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder
