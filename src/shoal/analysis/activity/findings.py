@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from shoal.analysis.activity import encoding, linear, nulls
-from shoal.analysis.activity.variables import Activity, Values, VariableLike, components, read_values
+from shoal.analysis.activity.variables import Activity, Values, VariableLike, component_shape, read_values
 from shoal.analysis.pages import Section
 from shoal.storage.recording import Recording
 
@@ -84,7 +84,7 @@ def _candidates(path: Path) -> Iterator[str]:
     """The action, the reward, and then each component of the small infos and observations."""
     with Recording(path) as recording:
         shapes = {
-            name: components(recording, name)
+            name: component_shape(recording, name)
             for family in ("action", "reward", "episode", "info", "observation")
             for name in recording.names
             if name.partition(".")[0] == family

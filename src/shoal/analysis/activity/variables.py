@@ -117,7 +117,7 @@ def read_values(path: str | Path, variable: VariableLike, agent: int = 0) -> Val
     return Values(label, table, variable.kind or ("category" if few or names is not None else "number"), names)
 
 
-def components(recording: Recording, name: str) -> list[int]:
+def component_shape(recording: Recording, name: str) -> list[int]:
     """The shape of a variable for one agent at one step."""
     return [
         size for axis, size in zip(recording.axes(name), recording.shape(name), strict=True) if axis not in SHARED_AXES
@@ -137,7 +137,7 @@ def _parse(source: Any, names: list[str]) -> Variable:
 def _stored(recording: Recording, source: str, agent: int) -> tuple[str, np.ndarray]:
     match = None if source in recording.names else _COMPONENT.fullmatch(source)
     name, parts = (match[1], [part.strip() for part in match[2].split(",")]) if match else (source, [])
-    sizes, labels = components(recording, name), recording.labels()
+    sizes, labels = component_shape(recording, name), recording.labels()
     own = [labels.get(axis, []) for axis in recording.axes(name) if axis not in SHARED_AXES]
     words = [[label for label in each if isinstance(label, str)] for each in own]
     picked = [_place(part, each) for part, each in zip(parts, words, strict=False)] + [0] * (len(sizes) - len(parts))

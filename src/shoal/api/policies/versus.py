@@ -46,7 +46,7 @@ class Standings(NamedTuple):
         payoff: `payoff[i][j]` is the mean return of i against j, over its seats.
         low: The lower end of its 95% interval.
         high: The upper end.
-        ratings: Each entrant's Elo rating, or `None` for a cooperative game.
+        ratings: Each entrant's Elo rating, or `None` for a cooperative game, or if some two could not be compared.
 
     Example:
         >>> shoal.Standings("page.html", ["a"], [[0.0]], [[-0.1]], [[0.1]], None).payoff[0][0]

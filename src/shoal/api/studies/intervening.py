@@ -77,7 +77,7 @@ class Experiment:
             return Plan(None)
         agents = _agents(self.agents, loaded)
         widths, own = hidden_widths(loaded), hidden_widths(loaded, agents)
-        edits = tuple(Edit(kind, read_target(target, widths), np.float32(level)) for kind, target, level in wanted)
+        edits = tuple(Edit(kind, _read_target(target, widths), np.float32(level)) for kind, target, level in wanted)
         if any(edit.target[max(own) :].any() for edit in edits):
             raise UsageError(f"A unit is out of range. The agents {self.agents} have units 0-{max(own) - 1}.")
         _require_compatible(edits)
@@ -179,7 +179,7 @@ def _levels(kind: Kind, levels: Levels) -> Iterator[tuple[Kind, Target, float]]:
         yield kind, target, number
 
 
-def read_target(target: Target, widths: set[int]) -> np.ndarray:
+def _read_target(target: Target, widths: set[int]) -> np.ndarray:
     """For each unit, whether it is chosen, or else its part of a direction of length 1."""
     is_file = isinstance(target, Path) or (isinstance(target, str) and target.endswith(".npy"))
     if not is_file and not isinstance(target, Direction):

@@ -88,7 +88,7 @@ def anywhere(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def changes(stored: Sweep, asked: Sweep, folder: SweepFolder) -> dict[str, Any]:
-    """Those that a repeated command may make. Any other is refused."""
+    """The settings that a repeated command may change. Any other change is refused, but a `stored` search may grow."""
 
     def identity(sweep: Sweep) -> dict[str, str]:
         fixed = syntax.without(sweep.given, *results.MAY_CHANGE)
@@ -106,7 +106,7 @@ def changes(stored: Sweep, asked: Sweep, folder: SweepFolder) -> dict[str, Any]:
     if changed:
         raise UsageError(f"{folder.path} was started otherwise: {'; '.join(changed)}. Choose another --out.")
     if asked.count > stored.count:
-        search.starting_points(asked, Points(asked, None))
+        search.starting_points(asked, Points(asked, None))  # Only for its checks.
         stored.count, stored.winner = asked.count, None
     fixed = syntax.without(asked.given, *results.MAY_CHANGE)
     return {key: value for key, value in asked.given.items() if key not in fixed}

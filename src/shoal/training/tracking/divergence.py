@@ -1,4 +1,4 @@
-"""Finds where training met a number that it cannot go on from."""
+"""Finds what training cannot go on from: NaN or inf, a mask with no legal action, or a script's illegal move."""
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ def check_scripts(reports: Report) -> None:
 
 
 def check_reports(reports: Report, step: int, drops: bool) -> None:
-    """Raises for the earliest thing that went wrong after `step`. In one iteration, the environment comes first."""
+    """Raises for the earliest NaN or inf after `step`. In one iteration, the environment comes first."""
     faults = {"": reports.faulty >= 0}
     for name, metric in sorted(reports.metrics.items(), key=lambda item: "loss" not in item[0]):
         values = metric.value if isinstance(metric, Latest) else metric.total
