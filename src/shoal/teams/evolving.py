@@ -112,11 +112,7 @@ class EvolvingMatch(Match):
         own = trees.take(episodes._replace(moments=None, transitions=None), block)
         if episodes.transitions is None:
             return own
-        steps = trees.take(episodes.transitions, (slice(None), block))
-        views = [
-            side.view(steps, seat)._replace(carry=steps.carry[team.name], extras=steps.extras[team.name])
-            for seat, team in enumerate(side.teams)
-        ]
+        views = side.views(trees.take(episodes.transitions, (slice(None), block)))
         steps = views[0]
         for seat, view in enumerate(views[1:], 1):
             steps = trees.select((seats == seat)[None], view, steps)

@@ -40,6 +40,13 @@ class Side:
         before, after = (each and self.told(team.view(each), seat) for each in (steps.before, steps.after))
         return steps._replace(before=before, action=team.own_action(steps.action), after=after)
 
+    def views(self, steps: Transition) -> list[Transition]:
+        """For each seat, the `view` of steps that were played in training, with that player's own carry and extras."""
+        return [
+            self.view(steps, seat)._replace(carry=steps.carry[team.name], extras=steps.extras[team.name])
+            for seat, team in enumerate(self.teams)
+        ]
+
     def told(self, timestep: TimeStep, seat: int) -> TimeStep:
         """Seats may look alike and yet call for different play, as they do in poker."""
         if not _tells_seats(self.algorithm.config, len(self.teams)):

@@ -71,10 +71,7 @@ class SteppingMatch(Match):
         assert state.returns
         sides, (returns, metrics) = {}, self._returns(state.returns, steps)
         for index, side, algorithm in self.each_side():
-            views = [
-                side.view(steps, seat)._replace(carry=steps.carry[team.name], extras=steps.extras[team.name])
-                for seat, team in enumerate(side.teams)
-            ]
+            views = side.views(steps)
             controls = [behaviour.control.context.controls[team.name] for team in side.teams]
             asked = Behaviour(behaviour.weights[side.name], self._gathered(side, controls, axis=0))
             sides[side.name], own = algorithm.tell(
