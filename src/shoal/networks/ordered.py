@@ -11,13 +11,14 @@ from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.spaces import ArraySpec, Box
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Transition, Tree, Weights
+from shoal.networks import observations
 from shoal.networks.actions import Extras, distribution_of, drawn, explored, stochastic_heads
 from shoal.networks.architecture import Architecture
 from shoal.networks.critics import StateValue
 from shoal.networks.network import Head, Network
 from shoal.networks.policies import intervened
 from shoal.networks.transformer import Decoder, Encoder, Place, Shape, Tokens
-from shoal.ops import normalisation, trees
+from shoal.ops import trees
 from shoal.ops.distributions import Categorical, TanhNormal
 
 Encoded = Float[Array, "time sequence agent unit"]
@@ -79,8 +80,7 @@ class OrderedPolicy:
             "decoder": self._decoder.init(keys[2], token, action, memory, _ONE_STEP)["params"],
             "heads": self._heads.init(keys[3]),
         }
-        kept = self.architecture.normalise_observations
-        return {"actor": actor} | ({"statistics": normalisation.empty_moments(self.spec.observation)} if kept else {})
+        return {"actor": actor} | observations.init_statistics(self.architecture, self.spec)
 
     def initial_carry(self) -> Carry:
         """With retention, the whole team's H for each head of each layer."""
@@ -150,8 +150,7 @@ class OrderedPolicy:
         return {name: array[0, 0] for name, (array,) in sown.items()}
 
     def _embedded(self, weights: Weights, timestep: TimeStep) -> Tokens:
-        statistics, any_unit = weights.get("statistics"), self.architecture.any_unit
-        observation = normalisation.standardise(timestep.observation, self.spec.observation, statistics, any_unit)
+        observation = observations.standardised(self.architecture, self.spec, weights, timestep)
         return self.network.apply(weights["actor"]["embedding"], observation).hidden
 
     def _distribution(self, weights: Weights, decoded: Array, mask: Array) -> Categorical | TanhNormal:

@@ -11,10 +11,11 @@ from jaxtyping import Array
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.spaces import Box, Discrete
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Transition, Tree, Weights
+from shoal.networks import observations
 from shoal.networks.actions import Extras, action_head, distribution_of, drawn, explored, stochastic_heads
 from shoal.networks.architecture import Architecture
 from shoal.networks.network import Head, Network, Output
-from shoal.ops import normalisation, trees
+from shoal.ops import trees
 from shoal.ops.distributions import Categorical, TanhNormal
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
@@ -49,10 +50,7 @@ class NetworkPolicy(ABC):
 
     def init(self, key: Array) -> Weights:
         """New weights."""
-        weights = {"actor": self.network.init(key)}
-        if self.architecture.normalise_observations:
-            weights["statistics"] = normalisation.empty_moments(self.spec.observation)
-        return weights
+        return {"actor": self.network.init(key)} | observations.init_statistics(self.architecture, self.spec)
 
     def initial_carry(self) -> Carry:
         """What the team remembers when an episode starts."""
@@ -78,8 +76,7 @@ class NetworkPolicy(ABC):
         return timestep.acting if self.spec.turns else None
 
     def _input(self, weights: Weights, timestep: TimeStep) -> Tree:
-        statistics, any_unit = weights.get("statistics"), self.architecture.any_unit
-        return normalisation.standardise(timestep.observation, self.spec.observation, statistics, any_unit)
+        return observations.standardised(self.architecture, self.spec, weights, timestep)
 
     def perceive(
         self,
