@@ -4,6 +4,9 @@ from .augmentation import augmented as augmented
 from .delayed import delayed_updates as delayed_updates
 from .distributions import Categorical as Categorical
 from .distributions import TanhNormal as TanhNormal
+from .evosax_strategies import ARS as ARS
+from .evosax_strategies import CMAES as CMAES
+from .evosax_strategies import OpenES as OpenES
 from .genetic import GeneticAlgorithm as GeneticAlgorithm
 from .kernels import grad as grad
 from .kernels import value_and_grad as value_and_grad
@@ -36,11 +39,8 @@ from .returns import signed_parabolic as signed_parabolic
 from .returns import td_target as td_target
 from .sequences import SequenceBuffer as SequenceBuffer
 from .sequences import Sequences as Sequences
-from .strategies import ARS as ARS
 from .strategies import CEM as CEM
-from .strategies import CMAES as CMAES
 from .strategies import CanonicalES as CanonicalES
-from .strategies import OpenES as OpenES
 from .strategies import Strategy as Strategy
 from .transitions import Batch as Batch
 from .transitions import ReplayBuffer as ReplayBuffer
