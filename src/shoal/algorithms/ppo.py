@@ -262,20 +262,20 @@ class PPO(Algorithm):
         optimisers = self._optimisers(settings.rate_share(clock.step))
 
         def update(state: PPOState, minibatch: tuple[Array, Moments]) -> tuple[PPOState, Metrics]:
-            chosen, advantages = minibatch
+            chosen, moments = minibatch
             sequences = batch.sequences(chosen)
             if settings.transform:
                 key = jax.random.fold_in(jax.random.fold_in(clock.key, 2**31), state.actor.steps)
                 sequences = ops.augmented(sequences, load_code(settings.transform), key)
-            gradients, metrics = self._gradients(state, sequences, trees.take(carries, chosen), advantages)
+            gradients, metrics = self._gradients(state, sequences, trees.take(carries, chosen), moments)
             stepped: Any = {name: optimisers[name].step(getattr(state, name), gradients[name]) for name in gradients}
             return state._replace(**stepped), metrics
 
         order = ops.shuffled_minibatches(clock.key, batch.first.shape[1], settings.epochs, settings.minibatches)
         # Measured for all minibatches at once, so that devices wait for each other only once in a gradient step.
         minibatches = jax.vmap(batch.sequences)(order)
-        advantages = jax.vmap(moments_of)(minibatches.advantage, minibatches.before.choosing)
-        state, metrics = jax.lax.scan(update, state, (order, advantages))
+        advantage_moments = jax.vmap(moments_of)(minibatches.advantage, minibatches.before.choosing)
+        state, metrics = jax.lax.scan(update, state, (order, advantage_moments))
         # Statistics change last, so that the update sees observations exactly as the actor did.
         state = state._replace(statistics=ops.update_statistics(state.statistics, rollout.before))
         metrics = jax.tree.map(jnp.mean, metrics) | {"explained_variance": _explained_variance(batch)}
@@ -326,16 +326,16 @@ class PPO(Algorithm):
         return state, ops.cut_sequences(batch, length), trees.merge_axes(starts, 2)
 
     def _gradients(
-        self, state: PPOState, batch: PPOBatch, carries: dict[str, Carry], advantages: Moments
+        self, state: PPOState, batch: PPOBatch, carries: dict[str, Carry], moments: Moments
     ) -> tuple[dict[str, Tree], Metrics]:
-        """On one minibatch, which may be split over devices. `advantages` are the moments of all of it."""
+        """On one minibatch, which may be split over devices. `moments` are of all its advantages, on every device."""
         if self.settings.normalise_advantages:
             floor = self.settings.advantage_floor if self.settings.scale_returns else 0
-            deviation = jnp.maximum(jnp.sqrt(advantages.variance), floor)
-            batch = batch._replace(advantage=(batch.advantage - advantages.mean) / (deviation + 1e-8))
+            deviation = jnp.maximum(jnp.sqrt(moments.variance), floor)
+            batch = batch._replace(advantage=(batch.advantage - moments.mean) / (deviation + 1e-8))
         params = {"actor": state.actor.params, "critic": state.critic.params}
         params |= {"auxiliary": state.auxiliary.params} if state.auxiliary else {}
-        weight = batch.before.choosing / jnp.maximum(advantages.count, 1)
+        weight = batch.before.choosing / jnp.maximum(moments.count, 1)
         gradient = ops.grad(self._loss, has_aux=True)
         return ops.sum_over_devices(gradient(params, state.statistics, batch, carries, weight))
 
@@ -369,12 +369,12 @@ class PPO(Algorithm):
         )
         return loss + metrics.get("auxiliary_loss", 0) + metrics.get("activity_loss", 0), metrics
 
-    def _optimisers(self, decay: Array | float = 1) -> dict[str, ops.Optimiser]:
+    def _optimisers(self, rate_share: Array | float = 1) -> dict[str, ops.Optimiser]:
         settings = self.settings
 
         def optimiser(rate: float, separate: bool) -> ops.Optimiser:
             return ops.Optimiser(
-                rate * decay,
+                rate * rate_share,
                 settings.optimiser,
                 settings.max_grad_norm,
                 settings.adam_epsilon,
