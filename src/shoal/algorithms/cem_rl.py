@@ -115,10 +115,8 @@ class CEMRL(Hybrid):
         self, state: CEMRLState, behaviour: Behaviour, episodes: Episodes, clock: Clock
     ) -> tuple[CEMRLState, Metrics]:
         strategy, learners = self.strategy(), self.settings.learners
-        generation, (draw_key, learning_key) = (
-            self.absorb(state, behaviour, episodes, clock),
-            jax.random.split(clock.key),
-        )
+        generation = self.absorb(state, behaviour, episodes, clock)
+        draw_key, learning_key = jax.random.split(clock.key)
         weights = ops.elite_weights(generation.fitness, strategy.elites)
         members, search = strategy.ask(draw_key, strategy.move(state.search, generation.players, weights))
         agent, improved, learning = self._improve(state.agent, members[:learners], generation, clock, learning_key)

@@ -72,8 +72,9 @@ class Archive:
 
     def add(self, weights: Weights, fitness: Array, descriptors: Array) -> tuple[Self, Bool[Array, " member"]]:
         """The archive, and which members have entered it. A member must beat its cell's elite, and be finite."""
-        sound = jnp.isfinite(fitness) & jnp.isfinite(descriptors).all(-1)
-        cell, fitness, member = self.cell_of(descriptors), jnp.where(sound, fitness, -math.inf), jnp.arange(len(sound))
+        finite = jnp.isfinite(fitness) & jnp.isfinite(descriptors).all(-1)
+        cell, fitness = self.cell_of(descriptors), jnp.where(finite, fitness, -math.inf)
+        member = jnp.arange(len(fitness))
         best = (fitness > self.fitness[cell]) & (fitness == self.fitness.at[cell].max(fitness)[cell])
         # Of members that tie for a cell only the first enters, or the order of writes would decide.
         first = jnp.full(len(self.fitness), len(member)).at[cell].min(jnp.where(best, member, len(member)))

@@ -40,10 +40,8 @@ def retain(
     A token reads once its whole team has written, or if `causal`, as soon as it has itself. Unless it `decays`, a
     step only continues the one before with more agents.
     """
-    steps, (batch, time, agents) = (
-        _Steps(query, key, value, first, jnp.broadcast_to(decays, first.shape)),
-        key.shape[:3],
-    )
+    batch, time, agents = key.shape[:3]
+    steps = _Steps(query, key, value, first, jnp.broadcast_to(decays, first.shape))
     if causal and agents > _CHUNK:
         steps = _in_groups(steps)
     length, team = steps.key.shape[1:3]
