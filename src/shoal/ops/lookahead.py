@@ -29,7 +29,10 @@ class Recent(NamedTuple):
     real: Bool[Array, "time env"]
 
     def add(self, steps: Transition, real: Array) -> tuple["Recent", Transition, Following, Array]:
-        """What waits now; and the steps that are complete, with the `after` of their last followers, and if real."""
+        """The steps that now wait, those that are complete, what followed these, and which of these are real.
+
+        A complete step has the `after` of its last follower.
+        """
         length, n = len(real), len(self.real) + 1
         steps, real = jax.tree.map(lambda old, new: jnp.concatenate([old, new]), (self.steps, self.real), (steps, real))
         ahead = jnp.arange(length)[:, None] + jnp.arange(n)

@@ -1,4 +1,4 @@
-"""Prioritised replay of overlapping sequences, cut from each environment's continuous stream."""
+"""The state of a `SequenceBuffer`, which keeps a priority for each sequence, and sampling by those priorities."""
 
 from typing import NamedTuple
 

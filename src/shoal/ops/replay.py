@@ -1,4 +1,4 @@
-"""A replay buffer on the device."""
+"""The ring of rows on the device, of which every replay buffer is made."""
 
 from typing import NamedTuple
 

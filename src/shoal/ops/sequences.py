@@ -1,4 +1,4 @@
-"""Prioritised replay of a recurrent policy's sequences."""
+"""Replay of sequences, uniformly or by priority. They may be one step long, and the policy need have no core."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
