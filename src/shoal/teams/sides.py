@@ -75,7 +75,7 @@ def teams_of(spec: EnvSpec) -> list[Team]:
     return [Team(name, agents, spec) for name, agents in (spec.teams or {}).items()]
 
 
-def period(config: Config) -> int:
+def group_size(config: Config) -> int:
     """With a pool, environments take turns at this many seatings: half with a single learner, and half with all."""
     return 2 * len(rosters.learning(config)) if config.selfplay.pool else 1
 
@@ -106,7 +106,7 @@ def _side(kind: type[Algorithm], config: Config, name: str, teams: tuple[Team, .
             spec, observation={"observation": spec.observation, "seat": ArraySpec((len(teams),))}
         )
     # Each seat that it plays is one of its environments. With a pool, a past version often sits there.
-    seatings = period(config)
+    seatings = group_size(config)
     envs = len(teams) * max(1, config.num_envs // seatings) * (seatings // 2 + 1)
     try:
         config = schema.updated(config, rosters.with_critic(config, own) | {"num_envs": envs})

@@ -12,7 +12,7 @@ from shoal.ops import parallel, trees
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 from shoal.teams.match import Entrants, Match, MatchState, for_side, other
-from shoal.teams.sides import Side, period
+from shoal.teams.sides import Side, group_size
 from shoal.training.playing.collector import Seats, last_before_a_drop
 from shoal.training.reports import running_totals
 
@@ -25,7 +25,7 @@ class SteppingMatch(Match):
         vars(self).update(data_parallel=sides[0].algorithm.data_parallel)
         self.rollout = sides[0].algorithm.rollout
         self.policy = self._lineup(self._earlier_self if config.selfplay.pool else None, joined=False)
-        self._pattern = np.minimum(np.arange(period(config)), len(self.policy.scored) - 1)
+        self._pattern = np.minimum(np.arange(group_size(config)), len(self.policy.scored) - 1)
         """The seating of each environment in a group."""
         self._plays = {
             team.name: np.isin(self._pattern, [list(self.seats).index(team.name), self._pattern[-1]])
@@ -59,7 +59,7 @@ class SteppingMatch(Match):
         for index, side, algorithm in self.each_side():
             sides[side.name], asked = algorithm.ask(state.sides[side.name], for_side(clock, index))
             weights[side.name] = asked.weights
-            controls |= {team.name: self._spread(side, seat, asked.control) for seat, team in enumerate(side.teams)}
+            controls |= {team.name: self._scattered(side, seat, asked.control) for seat, team in enumerate(side.teams)}
         state = state._replace(sides=sides)
         if state.pool:
             state, past = self._past(state, clock)
@@ -95,17 +95,17 @@ class SteppingMatch(Match):
 
         return jax.tree.map(gather, *by_seat)
 
-    def _spread(self, side: Side, seat: int, control: Any) -> Any:
+    def _scattered(self, side: Side, seat: int, control: Any) -> Any:
         """The inverse of `_gathered`, for one seat."""
         places = self._places(side.teams[seat].name)
 
-        def spread(values: Array) -> Array:
+        def scatter(values: Array) -> Array:
             if jnp.size(values) == 1:
                 return jnp.reshape(values, ())
             own = values.reshape(-1, len(side.teams), len(places))[:, seat]
             return jnp.zeros((len(own), len(self._pattern)), own.dtype).at[:, places].set(own).ravel()
 
-        return jax.tree.map(spread, control)
+        return jax.tree.map(scatter, control)
 
     def _places(self, team: str) -> np.ndarray:
         return np.flatnonzero(self._plays[team])
