@@ -43,7 +43,7 @@ CASES = {
         f"{TINY} algo.share_parameters=false net.activation=gelu env.time_limit=20",
         ["observation", "mask", "hidden"],
     ),
-    "unequal agents": ("ff_ippo", "jaxmarl/MPE_simple_speaker_listener_v4", TINY, ["observation"]),
+    "unequal agents": ("ff_ippo", "jaxmarl/MPE_simple_speaker_listener_v4", f"{TINY} algo.lr=1e-6", ["observation"]),
     "turns": ("rec_ppo", "pgx/tic_tac_toe", TINY, None),
     "mat": ("mat", *FAMILIES["mat"][1:], None),
     **{name: (*FAMILIES[name], None) for name in ("ppo", "sac", "r2d2", "low_rank_es")},
@@ -151,7 +151,7 @@ def test_a_policy_that_cannot_be_translated_or_that_would_differ_leaves_no_file(
 
 @slow
 def test_one_team_is_exported_where_chance_plays_the_other(tmp_path):
-    teams = "teams.a.agents=[0] teams.b.agents=[1] teams.b.policy=random"
+    teams = "teams.a.agents=[0] teams.b.agents=[1,2] teams.b.policy=random"
     run = train("ppo", toy("Match"), f"{TINY} steps=1 {teams}", tmp_path / "run").path
     with pytest.raises(shoal.UsageError, match="--team a"):
         shoal.export(run, tmp_path / "a.onnx")
