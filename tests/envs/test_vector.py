@@ -1,18 +1,21 @@
 """Gymnasium's vector environments, in each of their ways of resetting, and EnvPool's."""
 
 import contextlib
+import os
+import signal
 
 import gymnasium
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from support import lines, train
+from support import QUIET, TESTS, lines, start, train, wait_until
 
 import shoal
 from shoal.api import requests
 from shoal.api.environments import collector_for
 from shoal.contracts.layout import notice
+from shoal.storage.run import checkpoint_steps
 
 
 class Ladder(gymnasium.Env):
@@ -138,3 +141,18 @@ def test_a_run_repeats_and_its_evaluation_agrees_with_its_log(algorithm, setting
     first, second = (train(algorithm, env, settings, tmp_path / name).path for name in "ab")
     assert lines(first) == lines(second)
     assert shoal.evaluate(first)["return"] == lines(first)[-1]["eval/return"]
+
+
+def poles_in_processes(num_envs):
+    return gymnasium.make_vec("CartPole-v1", num_envs, vectorization_mode="async")
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_a_run_whose_vector_environment_has_processes(tmp_path):
+    settings = f"{QUIET} num_envs=2 net.hidden=[4] steps=1e9 eval.every=1e9 eval.episodes=1".split()
+    options = {"start_new_session": True, "env": os.environ | {"PYTHONPATH": str(TESTS)}}
+    process = start("train", "ppo", f"{__file__}:poles_in_processes", *settings, "--out", tmp_path / "run", **options)
+    wait_until((tmp_path / "run/checkpoints/0").exists, process)
+    os.killpg(process.pid, signal.SIGINT)
+    _, messages = process.communicate(timeout=120)
+    assert process.returncode == 130 and checkpoint_steps(tmp_path / "run"), messages

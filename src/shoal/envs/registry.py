@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import re
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -72,12 +73,18 @@ Source = str | Callable[..., Any]
 class Rebuild(NamedTuple):
     """Makes another of what a factory made, with the arguments that the user has left open."""
 
-    build: Callable[..., Any]
+    build: functools.partial[Any]
     seeded: bool
     """Whether it takes a `seed`."""
 
     def __call__(self, **arguments: Any) -> Any:
-        return self.build(**arguments)
+        """A vector environment's processes must outlive Ctrl-C until the run is saved. They inherit what is blocked."""
+        is_vector = "num_envs" in self.build.keywords | arguments
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP] if is_vector else [])
+        try:
+            return self.build(**arguments)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def is_suite_id(environment: str) -> bool:

@@ -1,6 +1,7 @@
 """Ctrl-C, SIGTERM, a closed terminal or a closed pipe, as a request to stop at the next safe moment."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ class StopRequest:
     """While entered, the first signal is only noted. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
-        self.signal, self._at_once = 0, False
+        self.signal, self._at_once, self._process = 0, False, os.getpid()
         self._entered = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -32,6 +33,10 @@ class StopRequest:
         self._entered.close()
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # An environment has forked, and its child has inherited this handler.
+            if number == signal.SIGTERM:  # That is how its owner ends it.
+                os._exit(128 + number)
+            return
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # At no safe moment, so nothing is saved.
         self.signal = number
