@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import flax.linen as nn
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -166,3 +167,23 @@ def test_the_example_earns_what_evaluation_does_and_imports_no_jax(tmp_path):
     code = f"import sys, play_onnx; print(play_onnx.play('{path}', 'CartPole-v1', {seed}), 'jax' in sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=TESTS.parent / "examples", text=True)
     assert printed.split() == [str(shoal.evaluate(run, episodes=1)["return"]), "False"]
+
+
+class Dials(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(-9, 9, (3,))
+    action_space = gymnasium.spaces.MultiDiscrete([2, 6], start=[10, 0])
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(3, np.float32), {"action_mask": np.ones(8, bool)}
+
+    def step(self, action):
+        return np.zeros(3, np.float32), 0.0, True, False, {"action_mask": np.ones(8, bool)}
+
+
+@slow
+def test_no_mask_can_make_an_action_outside_its_space_legal(tmp_path):
+    run = train("ppo", Dials, f"{TINY} steps=1", tmp_path / "run").path
+    session = onnxruntime.InferenceSession(shoal.export(run, tmp_path / "policy.onnx", env=Dials))
+    observations = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
+    (actions,) = session.run(None, {"observation": observations, "mask": np.ones((200, 2, 6), bool)})
+    assert set(actions[:, 0]) == {10, 11} and actions[:, 1].max() > 1

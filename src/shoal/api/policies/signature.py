@@ -10,6 +10,7 @@ from shoal.api.policies.loading import LoadedPolicy
 from shoal.contracts import spaces
 from shoal.contracts.spaces import Discrete
 from shoal.contracts.types import Carry, TimeStep, Tree
+from shoal.support.errors import UsageError
 
 Arrays = dict[str, Any]
 
@@ -53,6 +54,8 @@ class Signature:
         seen |= {"mask": timestep.action_mask} if self._masked else {}
         acting = np.ones_like(timestep.alive) if timestep.acting is None else timestep.acting
         told = self._own({"reward": timestep.reward, "acting": acting})
+        for name in carry_by_name(carry).keys() & (seen.keys() | told.keys()):
+            raise UsageError(f"This policy cannot be exported, because its carry's '{name}' is an input's name too.")
         named = {name: self._own(rows) for name, rows in seen.items()} | carry_by_name(carry) | told
         return {name: np.asarray(value) for name, value in named.items()}
 
@@ -72,7 +75,8 @@ class Signature:
 
         paths = [path for path, _ in spaces.leaves(self._spaces, "observation")]
         names = jax.tree.unflatten(jax.tree.structure(self._spaces), paths if len(paths) > 1 else ["observation"])
-        observation, mask = spaces.map_leaves(packed, self._spaces, names), team("mask") if self._masked else None
+        observation = spaces.map_leaves(packed, self._spaces, names)
+        mask = team("mask") & self._policy.spec.full_mask if self._masked else None  # Padding is never legal.
         action, carry, _ = self._policy.apply(
             self._policy.params, observation, self._carry(inputs), None, mask, team("reward"), team("acting")
         )
