@@ -57,7 +57,7 @@ def test_a_schedulers_limit_counts(own, limits, tmp_path, monkeypatch):
 
 
 def test_the_cache_loses_what_was_used_longest_ago(tmp_path):
-    for age, name in enumerate(["c-cache", "a-cache", "b-cache", "notes"]):
+    for age, name in enumerate(["c-cache", "a-cache", "b-whole", "notes"]):
         (tmp_path / name).write_bytes(bytes(100))
         os.utime(tmp_path / name, (0, 1000 - age))
     cache.prune(tmp_path, 250)

@@ -71,7 +71,7 @@ def test_a_second_run_traces_nothing_and_gives_the_same_numbers_with_any_seed_bu
     assert_same_run(first, again)
     assert not trained(home)[1]
     assert trained(home, "steps=16 algo.normalise_advantages=false")[1]
-    for entry in home.rglob("whole-*"):
+    for entry in home.rglob("*-whole"):
         entry.write_bytes(entry.read_bytes()[:-9])
     mended, traced = trained(home, other)
     assert_same_run(first, mended)

@@ -11,6 +11,8 @@ import jax
 from jax._src import compilation_cache
 
 MOST_BYTES = 2**30
+WHOLE = "-whole"
+"""Ends the name of a program that shoal keeps. JAX takes every name that ends in `-cache` for one of its own."""
 _read_entry = compilation_cache.get_executable_and_time
 _asked = threading.local()
 
@@ -30,7 +32,8 @@ def enable_cache() -> None:
 def prune(folder: Path, most_bytes: int) -> None:
     """Removes the entries that were used longest ago. JAX's own limit takes a lock and scans at every write."""
     with contextlib.suppress(OSError):  # Another process is pruning too, or the folder is read-only.
-        entries = sorted(((path.stat(), path) for path in folder.glob("*-cache")), key=lambda entry: -entry[0].st_mtime)
+        paths = [*folder.glob("*-cache"), *folder.glob(f"*{WHOLE}")]
+        entries = sorted(((path.stat(), path) for path in paths), key=lambda entry: -entry[0].st_mtime)
         for status, path in entries:
             most_bytes -= status.st_size
             if most_bytes < 0:

@@ -125,7 +125,7 @@ class ProgramCache:
     def _entry(self, arguments: Any) -> Path:
         assert self.folder
         forms = [(np.shape(leaf), str(jax.typeof(leaf).dtype)) for leaf in jax.tree.leaves(arguments)]
-        return self.folder / f"whole-{_digest(self.name, forms)}-cache"
+        return self.folder / f"{_digest(self.name, forms)}{cache.WHOLE}"
 
     def find(self, arguments: Any) -> Kept | None:
         """The program, unless its sources have changed. The caller must still compare its `environment`."""
