@@ -97,3 +97,12 @@ def test_neither_halves_nor_evaluations_change_a_number(tmp_path, monkeypatch):
     assert halved
     often = train("rec_ppo", env, f"{settings} eval.every=40", tmp_path / "often").path
     jax.tree.map(np.testing.assert_array_equal, shoal.load(alone).params, shoal.load(often).params)
+
+
+def test_a_subclass_that_changes_what_is_played_or_learnt_must_vouch_for_the_lag_itself():
+    class Skills(shoal.PPO):
+        def ask(self, state, clock):
+            return super().ask(state, clock)
+
+    built_in = (getattr(shoal.algorithms, name) for name in ("PPO", "MAT", "SAC", "HASAC", "TD3", "DQN", "R2D2"))
+    assert all(kind.tolerates_lag for kind in built_in) and not Skills.tolerates_lag

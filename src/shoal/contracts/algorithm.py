@@ -60,8 +60,9 @@ class Algorithm(ABC):
         deterministic: Its policy has no distribution to sample from, so evaluation is always greedy.
         replays: Its state holds a replay buffer, so `checkpoint.replay` applies.
         takes_turns: It can learn where agents take turns, since it heeds `TimeStep.acting`.
-        tolerates_lag: The first quarter of a rollout of `Steps` may have been played with the previous behaviour, so
-            that Python environments can step while `tell` works.
+        tolerates_lag: The first quarter of a rollout of `Steps`, rounded up, may have been played with the previous
+            behaviour, so that Python environments can step while `tell` works. A subclass that overrides `ask` or
+            `tell` must declare it anew.
         data_parallel: `tell` sees only its device's environments, and keeps the devices alike with
             `ops.sum_over_devices`. A subclass that changes how the state is updated must declare it anew.
 
@@ -107,6 +108,9 @@ class Algorithm(ABC):
         for name, inherited in inspect.getmembers(vouching, inspect.isfunction):
             if getattr(cls, name) is not inherited and name not in _NO_NEW_STATE and not name.startswith("__"):
                 cls.data_parallel = False
+        tolerating: Any = next(base for base in cls.__mro__ if "tolerates_lag" in vars(base))
+        if (cls.ask, cls.tell) != (tolerating.ask, tolerating.tell):
+            cls.tolerates_lag = False
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         """Sets `policy` and `rollout`. Loading a policy also calls this, so it must allocate nothing large."""
