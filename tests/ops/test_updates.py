@@ -39,6 +39,12 @@ def test_an_optimiser_follows_its_equations_on_the_clipped_gradient(method):
     assert_close(state.params, plain_steps(method, gradients), 1e-4)
 
 
+@pytest.mark.parametrize(("limit", "gradient"), [(np.inf, 3.0), (1.0, 0.0)])
+def test_a_clip_that_is_not_reached_changes_nothing(limit, gradient):
+    optimiser = ops.Optimiser(1.0, "sgd", limit)
+    assert optimiser.step(optimiser.init(jnp.zeros(1)), jnp.array([gradient])).params == -gradient
+
+
 def normalised(rate):
     return optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(rate))
 

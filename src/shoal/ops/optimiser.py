@@ -76,7 +76,8 @@ class Optimiser:
 
     def _clipped(self, gradient: Tree) -> Tree:
         assert self.max_grad_norm is not None
-        factor = self.max_grad_norm / jnp.maximum(kernels.norm(gradient), self.max_grad_norm)
+        norm = kernels.norm(gradient)
+        factor = jnp.where(norm <= self.max_grad_norm, 1, self.max_grad_norm / norm)
         return jax.tree.map(lambda leaf: leaf * factor.astype(leaf.dtype), gradient)
 
     def transformation(self) -> optax.GradientTransformation:
