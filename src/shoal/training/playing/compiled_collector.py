@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,8 @@ from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
 
 _LONGEST_STRETCH = 128
 _MOST_STRETCH_BYTES = 2**26
+_FEW_OPTIONS = 128
+"""In a team's mask. Random play needs a number for each, in each row of a stretch."""
 
 
 @stored_as("state", "timestep", "key", "time")
@@ -112,10 +115,10 @@ class CompiledCollector:
 
     def __init__(self, env: Any, policy: Policy, drops: bool = False, cache: ProgramCache = NO_CACHE) -> None:
         """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
-        self.spec, self.width = env.spec, 32 if kernels.on_cpu() else 512
+        wide = not kernels.on_cpu() and env.spec.full_mask.size <= _FEW_OPTIONS
+        self.spec, self.width = env.spec, 512 if wide else 32
         self._env, self._policy, self._drops = env, policy, drops
         self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
-        self._no_noise = np.full(self._noise_shape, -1, np.float32)
         self._begin = Program(self._begin_playing, cache=cache.at("begin"))
         self._stretch = Program(self._play_stretch, cache=cache.at("stretch"))
 
@@ -192,6 +195,10 @@ class CompiledCollector:
         self, behaviour: Behaviour, seeds: np.ndarray, wanted: np.ndarray, request: InfoRequest
     ) -> Iterator[Transition]:
         return self._play(behaviour, seeds, wanted, itertools.repeat(self._no_noise))
+
+    @cached_property
+    def _no_noise(self) -> Array:
+        return jax.device_put(np.full(self._noise_shape, -1, np.float32))
 
     def play_at_random(self, behaviour: Behaviour) -> Iterator[Transition]:
         """`play`, with random legal actions in place of the policy's. It is the same compiled program."""
