@@ -138,7 +138,8 @@ def _game(run: Trained) -> str:
 def _names(given: Iterable[Any]) -> list[str]:
     names: list[str] = []
     for name in (str(requests.storable("entrant", each)) for each in given):
-        seeds = RunFolder(name).seeds() if _is_run(name) and RunFolder(name).exists() else []
+        folder = RunFolder(Path(name).expanduser())
+        seeds = folder.seeds() if _is_run(name) and folder.exists() else []
         names += [os.fspath(Path(name, each.path.name)) for each in seeds] if len(seeds) > 1 else [name]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"{repeated[0]} is named twice. Each entrant meets itself anyway.")

@@ -80,7 +80,7 @@ def anywhere(settings: dict[str, Any]) -> dict[str, Any]:
     """With paths that hold in any working folder."""
     paths = {key: imports.absolute(reference) for key, reference in named_code(settings).items()}
     runs = {
-        key: str(Path(str(value)).absolute())
+        key: str(Path(str(value)).expanduser().absolute())
         for key, value in syntax.without(settings, *paths).items()
         if value and (key == "init.run" or (rosters.names_player(key) and value not in (rosters.LEARN, rosters.RANDOM)))
     }
