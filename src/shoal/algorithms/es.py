@@ -87,7 +87,7 @@ def _check_population(settings: PopulationSettings, smallest: int, paired: bool,
         raise UsageError(f"algo.population={settings.population} is too small to select from. Raise it.")
     if paired and settings.population % 2:
         raise UsageError(
-            f"algo.population={settings.population} is odd, but members are sampled in mirrored pairs. Make it even."
+            f"algo.population={settings.population} is odd, but this strategy takes its members in pairs. Make it even."
         )
     if (settings.elites or 0) > most_elites:
         raise UsageError(
@@ -123,7 +123,7 @@ class ESSettings(PopulationSettings, GradientSettings):
         return self.normalise_observations and self.freeze_statistics
 
     def derived_values(self, config: Config) -> dict[str, Any]:
-        return {"algo.elites": self.elites or max(1, self.population // 8)}
+        return super().derived_values(config) | {"algo.elites": self.elites or max(1, self.population // 8)}
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         _check_population(

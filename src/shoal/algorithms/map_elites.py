@@ -57,6 +57,7 @@ class MAPElitesSettings(AlgoSettings):
     """The QD score is the sum of the elites' fitness above this. An elite below it adds nothing."""
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
+        super().check_run(config, spec)
         if not self.descriptors or len(self.descriptors) != len(self.ranges):
             raise UsageError(
                 f"{config.algorithm} needs keys of the environment's info, and a range for each, such as "
@@ -74,7 +75,7 @@ class MAPElitesSettings(AlgoSettings):
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         playing = "a generation uses one environment for each episode of each child (see algo.population)"
-        return {"critic": "evolution has no critic", "num_envs": playing}
+        return super().unused_keys(config) | {"critic": "evolution has no critic", "num_envs": playing}
 
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
         return max(1, min(available, self.population * self.episodes // 32))
