@@ -13,6 +13,8 @@ import jax
 from shoal.support import console
 from shoal.support.errors import Interrupted
 
+_GRACE_SECONDS = 60
+
 
 class StopRequest:
     """While entered, the first signal is only noted. A second Ctrl-C stops at once."""
@@ -34,8 +36,8 @@ class StopRequest:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # An environment has forked, and its child has inherited this handler.
-            if number == signal.SIGTERM:  # That is how its owner ends it.
-                os._exit(128 + number)
+            if number == signal.SIGTERM:  # It must last until the run is saved, but this is also how its owner ends it.
+                signal.alarm(_GRACE_SECONDS)
             return
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # At no safe moment, so nothing is saved.
