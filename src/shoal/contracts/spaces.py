@@ -131,6 +131,10 @@ class Box:
 ActionSpace = Discrete | MultiDiscrete | Box
 
 
+def action_dtype(space: ActionSpace) -> str:
+    return "float32" if isinstance(space, Box) else "int32"
+
+
 @dataclass(frozen=True)
 class Reshaped:
     """Choices that an environment takes as an array with several axes."""

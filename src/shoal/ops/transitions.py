@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from shoal.contracts.spaces import ArraySpec, Box
+from shoal.contracts.spaces import ArraySpec, Box, action_dtype
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import EnvSpec, TimeStep, Transition
 from shoal.ops import frames, returns, trees
@@ -95,7 +95,7 @@ class ReplayBuffer:
             action_mask=ArraySpec(spec.full_mask.shape, "bool"),
             global_state=spec.global_state if self.global_state else None,
         )
-        action = ArraySpec((agents, *spec.action.action_shape), "float32" if isinstance(spec.action, Box) else "int32")
+        action = ArraySpec((agents, *spec.action.action_shape), action_dtype(spec.action))
         images = None
         if self.frames_once and frames.has_images((spec.observation, seen.global_state)):
             at_once = 2 * self.num_envs * (self.length + 2 * (self.n_step - 1))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal.contracts.spaces import Box
+from shoal.contracts.spaces import action_dtype
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Weights
 from shoal.teams.players import Player
 from shoal.teams.team import Team
@@ -85,7 +85,7 @@ class Lineup:
                 jax.random.fold_in(key, index),
                 player.control or self._control(name, weights, seats.controls.get(name, control)),
             )
-            actions[name] = jnp.asarray(action, jnp.float32 if isinstance(self.spec.action, Box) else jnp.int32)
+            actions[name] = jnp.asarray(action, action_dtype(self.spec.action))
         illegal = {name: own.pop(ILLEGAL) for name, own in extras.items() if ILLEGAL in own}
         told = self.join(extras, seats.seating) | {SEATING: jnp.int32(seats.seating)} if self._joined else extras
         told |= {SCORED: jnp.asarray(self.scored)[seats.seating]}

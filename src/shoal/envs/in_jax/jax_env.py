@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
-from shoal.contracts.spaces import ArraySpec, Box
+from shoal.contracts.spaces import ArraySpec
 from shoal.contracts.types import Env, EnvSpec, TimeStep, Tree
 from shoal.envs.in_jax.jax_adapter import Adapter
 from shoal.ops import trees
@@ -44,8 +44,9 @@ class JaxEnv:
         self._step = jax.jit(step)
 
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
-        action_type = jnp.float32 if isinstance(env.spec.action, Box) else jnp.int32
-        action = jax.ShapeDtypeStruct((env.spec.num_agents, *env.spec.action.action_shape), action_type)
+        action = jax.ShapeDtypeStruct(
+            (env.spec.num_agents, *env.spec.action.action_shape), spaces.action_dtype(env.spec.action)
+        )
         start = _firm(jax.eval_shape(self._reset, key))
         self._arguments = start[0], action, key
         state, timestep = _firm(jax.eval_shape(self._step, start[0], action, key))

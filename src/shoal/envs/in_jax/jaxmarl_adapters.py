@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxmarl.environments.multi_agent_env import MultiAgentEnv
 from jaxtyping import Array
 
@@ -77,7 +76,9 @@ class JaxMarl(Adapter):
         shared = []
 
         def step(key: Array, state: Tree) -> None:
-            action = jnp.zeros((self.spec.num_agents, *self.spec.action.action_shape), _action_type(self.spec))
+            action = jnp.zeros(
+                (self.spec.num_agents, *self.spec.action.action_shape), spaces.action_dtype(self.spec.action)
+            )
             with jax.disable_jit():
                 rewards = self.task.step_env(key, state, self.own_actions(self.layout.unpack_action(action)))[2]
             shared.append(isinstance(rewards, dict) and len({id(rewards[a]) for a in self.players().values()}) == 1)
@@ -329,7 +330,3 @@ class GridStorm(Storm):
 
 def _start(layer: Any) -> Tree:
     return layer.reset(any_key())[1]
-
-
-def _action_type(spec: EnvSpec) -> Any:
-    return np.float32 if isinstance(spec.action, spaces.Box) else np.int32
