@@ -18,7 +18,7 @@ from shoal.contracts.types import Tree
 from shoal.storage import arrays as stored_arrays
 from shoal.storage import migrations
 from shoal.storage.run import checkpoint_steps
-from shoal.support.errors import NotSaved, UsageError, describe
+from shoal.support.errors import NotSaved, UsageError, describe, from_a_later_release
 
 FORMAT = 2
 """Of a checkpoint. A resumed run writes the present one, whatever its folder's format."""
@@ -124,10 +124,7 @@ class Checkpoint:
             self._index = json.loads((self._path / "index" / "metadata").read_text())
             self._version = int(self._index.get("format_version", 1))
         if self._version > FORMAT:
-            raise UsageError(
-                f"The checkpoint {self._path} has format version {self._version}, "
-                f"but this shoal reads only up to version {FORMAT}. Upgrade shoal."
-            )
+            raise from_a_later_release(f"The checkpoint {self._path}", self._version, FORMAT)
         with self._reading():
             self._verify("index", _json_checksum(self._index["notes"], self._index["packings"]))
 

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from shoal.storage.transactions import TransactionalFile
-from shoal.support.errors import UsageError, describe, unknown
+from shoal.support.errors import UsageError, describe, from_a_later_release, unknown
 
 FORMAT = 1
 _CHUNK_BYTES = 2**18
@@ -170,9 +170,7 @@ class Recording:
         if version is None or "length" not in self._file:
             raise UsageError(f"{path} is not a shoal recording, or holds no episode.")
         if version != FORMAT:
-            raise UsageError(
-                f"{path} has format version {version}, but this shoal reads only up to version {FORMAT}. Upgrade shoal."
-            )
+            raise from_a_later_release(path, version, FORMAT)
         self.settings = json.loads(self.attributes["settings"])
         self.names = [name for name, dataset in self._file.items() if not dataset.is_scale]
         self.lengths: np.ndarray = self._file["length"][:]

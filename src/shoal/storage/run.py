@@ -15,7 +15,7 @@ from shoal.contracts import types
 from shoal.settings import syntax
 from shoal.storage import code, files, log, migrations, specs
 from shoal.support.console import say
-from shoal.support.errors import UsageError
+from shoal.support.errors import UsageError, from_a_later_release
 
 FORMAT = 2
 SWEEP_FILE = "sweep.json"
@@ -164,10 +164,7 @@ class RunFolder:
             raise UsageError(f"{self.path} is not a run folder: it has no run.json and config.yaml.")
         description = self._read_json("run.json")
         if description.get("format_version") not in range(1, FORMAT + 1):
-            raise UsageError(
-                f"{self.path} has format version {description.get('format_version')}, "
-                f"but this shoal reads only up to version {FORMAT}. Upgrade shoal."
-            )
+            raise from_a_later_release(self.path, description.get("format_version"), FORMAT)
         return description
 
     def spec(self) -> types.EnvSpec:

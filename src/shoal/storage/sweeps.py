@@ -11,7 +11,7 @@ from typing import Any, Literal
 from shoal.settings import axes, syntax
 from shoal.storage import code, files, migrations, run
 from shoal.storage.run import SWEEP_FILE, RunFolder
-from shoal.support.errors import UsageError
+from shoal.support.errors import UsageError, from_a_later_release
 
 FORMAT = 1
 RETRAINED = "retrained-"
@@ -146,9 +146,7 @@ class SweepFolder:
                 return self._from(document)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(f"{self.path / SWEEP_FILE} is damaged: {error!r:.200}") from None
-        raise UsageError(
-            f"{self.path} has format version {version}, but this shoal reads only up to {FORMAT}. Upgrade shoal."
-        )
+        raise from_a_later_release(self.path, version, FORMAT)
 
     def _from(self, document: dict[str, Any]) -> Sweep:
         named, run_format = document.pop("code"), document.pop("run_format")

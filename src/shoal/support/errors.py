@@ -59,6 +59,12 @@ def unknown(kind: str, name: object, choices: Iterable[str], remedy: str = "") -
     return UsageError(f"Unknown {kind} '{name}'.{hint} {remedy}")
 
 
+def from_a_later_release(what: object, version: object, newest: int) -> UsageError:
+    return UsageError(
+        f"{what} has format version {version}, but this shoal reads only up to version {newest}. Upgrade shoal."
+    )
+
+
 def describe(error: BaseException) -> str:
     """Someone else's exception, short enough to quote in a message."""
     kind = next(base for base in type(error).__mro__ if not base.__module__.startswith("shoal."))
