@@ -11,6 +11,7 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy]
   palette: {primary: teal}
 
+extra_css: [wide.css]
 markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences, {toc: {permalink: true, toc_depth: 2}}]
 
 plugins:
