@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
+import pettingzoo
 import pytest
 from families import FAMILIES
 from support import TESTS, toy, train, words
@@ -112,6 +113,12 @@ FUNCTIONS = {
     "joins": lambda x: [jnp.concatenate([x.T, jnp.ones((1, 4))]), jnp.stack([x, -x], 1), *jnp.split(x, 2, 1)],
     "flags": lambda x: [(x > 0).any(1), (x > -1).all(0), jnp.where(x > 0, x < 1, x < -1), x != 0, jnp.isfinite(x)],
     "sums": lambda x: [x.prod(0), x.min(), x.argmin(1), x.cumsum(1), x**3, x % 0.3, x @ x.T, TABLE.T @ x],
+    "angles": lambda x: [
+        jnp.round(2 * x),
+        jax.lax.round(jnp.round(2 * x) / 2),
+        jnp.arctan2(x, x[::-1]),
+        jnp.arctan2(x * 0, x > 0),
+    ],
     "pooling": lambda x: [pool(x[None, ..., None], (2, 3), (2, 2), "SAME") for pool in (nn.max_pool, nn.avg_pool)],
     "embedding": lambda x: [jnp.take(TABLE, (x > 0).sum(0) % 4, axis=0)],
     "branches": lambda x: [jax.lax.cond(x[0, 0] > 0, jnp.sin, lambda x: x * 0, x)],
@@ -187,3 +194,36 @@ def test_no_mask_can_make_an_action_outside_its_space_legal(tmp_path):
     observations = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
     (actions,) = session.run(None, {"observation": observations, "mask": np.ones((200, 2, 6), bool)})
     assert set(actions[:, 0]) == {10, 11} and actions[:, 1].max() > 1
+
+
+class Unequal(pettingzoo.ParallelEnv):
+    metadata, possible_agents = {}, ["eye", "ear"]
+    seen = {
+        "eye": gymnasium.spaces.Dict(
+            a=gymnasium.spaces.Discrete(3, start=1), b=gymnasium.spaces.Box(0, 99, (2,), "uint8")
+        ),
+        "ear": gymnasium.spaces.Box(-1, 1, (2,)),
+    }
+
+    def observation_space(self, agent):
+        return self.seen[agent]
+
+    def action_space(self, agent):
+        return gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["eye", "ear"]
+        return {"eye": {"a": 2, "b": np.uint8([90, 7])}, "ear": np.float32([0.5, -1])}, {"eye": {}, "ear": {}}
+
+    def step(self, actions):
+        (observations, infos), self.agents = self.reset(), []
+        return observations, *(dict.fromkeys(actions, value) for value in (0.0, True, False)), infos
+
+
+@slow
+def test_unequal_agents_bytes_are_scaled_inside_the_file(tmp_path):
+    run = train("ff_ippo", Unequal, f"{TINY} steps=1", tmp_path / "run").path
+    session = onnxruntime.InferenceSession(shoal.export(run, tmp_path / "policy.onnx", env=Unequal))
+    (actions,) = session.run(None, {"observation": np.float32([[[0, 1, 0, 90, 7], [0.5, -1, 0, 0, 0]]])})
+    expected, _, _ = shoal.load(run).act(Unequal().reset()[0], {})
+    np.testing.assert_allclose(actions[0], [expected["eye"], expected["ear"]], atol=1e-6)

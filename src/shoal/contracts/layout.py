@@ -203,6 +203,16 @@ class Layout:
         return ArraySpec((max(sum(math.prod(leaf.shape) for _, leaf in leaves(spec)) for spec in encoded),))
 
     @cached_property
+    def byte_scales(self) -> np.ndarray:
+        """For unequal agents: what each number of each one's flat observation has been divided by."""
+        scales = np.ones((len(self.agents), *self.observation.shape), np.float32)
+        for row, space in zip(scales, self.observations if self.conventions > 1 else (), strict=False):
+            parts = [part for _, part in leaves(map_leaves(_encoded_spec, space))]
+            own = [np.full(math.prod(part.shape), part.byte_scale if part.dtype == "uint8" else 1) for part in parts]
+            row[: sum(map(len, own))] = np.concatenate(own)
+        return scales
+
+    @cached_property
     def action(self) -> ActionSpace:
         """The one space that covers every agent's."""
         spaces = self._flat_actions

@@ -33,6 +33,7 @@ class Signature:
         layout = self._layout
         self._single = bool(layout and layout.kind == "single")
         raw = layout and layout.alike and layout.kind != "stacked"
+        self._scales = layout.byte_scales if layout and not layout.alike else None
         self._spaces = layout.observations[0] if layout and raw else policy.spec.observation
 
     @property
@@ -48,7 +49,9 @@ class Signature:
         """From a time step as shoal holds it."""
 
         def raw(space: Any, rows: np.ndarray) -> np.ndarray:
-            return rows.argmax(-1) + space.start if isinstance(space, Discrete) else rows
+            if isinstance(space, Discrete):
+                return np.asarray(rows).argmax(-1) + space.start
+            return rows if self._scales is None else rows * self._scales
 
         seen = _named(spaces.map_leaves(raw, self._spaces, timestep.observation), "observation")
         seen |= {"mask": timestep.action_mask} if self._masked else {}
@@ -71,7 +74,9 @@ class Signature:
             return inputs[name][None] if self._single else inputs[name]
 
         def packed(space: Any, name: str) -> Any:
-            return jax.nn.one_hot(team(name) - space.start, space.n) if isinstance(space, Discrete) else team(name)
+            if isinstance(space, Discrete):
+                return jax.nn.one_hot(team(name) - space.start, space.n)
+            return team(name) if self._scales is None else team(name) / self._scales
 
         paths = [path for path, _ in spaces.leaves(self._spaces, "observation")]
         names = jax.tree.unflatten(jax.tree.structure(self._spaces), paths if len(paths) > 1 else ["observation"])
