@@ -17,6 +17,8 @@ def check_new(path: str | Path, suffix: str | None = None, flag: str = "--out") 
 
     Returns it as an absolute path, which stays right if an environment changes the working folder.
     """
+    if not os.fspath(path):
+        raise UsageError(f"{flag} is empty. Give a file's name.")
     target = Path(os.path.realpath(Path(path).parent), Path(path).name)
     _check_writable(target.parent, flag)
     try:

@@ -5,6 +5,7 @@ import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from shoal.onnx.graph import Graph, Operand, Untranslatable, Value
@@ -73,6 +74,22 @@ def _composed(graph: Graph, equation: Any, x: Value) -> Value:
         "is_finite": lambda: apply("Less", apply("Abs", x), np.array(np.inf, x.dtype), dtype=bool),
     }
     return forms[equation.primitive.name]()
+
+
+@_rule("round")
+def _round(graph: Graph, equation: Any, x: Value) -> Value:
+    apply = graph.elementwise
+    if equation.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+        return apply("Round", x)
+    return apply("Mul", apply("Sign", x), apply("Floor", apply("Add", apply("Abs", x), np.float32(0.5))))
+
+
+@_rule("atan2")
+def _angle(graph: Graph, equation: Any, y: Operand, x: Operand) -> Operand:
+    apply, zero, (y, x) = graph.elementwise, np.float32(0), map(graph.batched, (y, x))
+    slope = select(graph, apply("Equal", y, zero, dtype=bool), [apply("Div", y, x), zero])
+    half_turn = select(graph, apply("Less", y, zero, dtype=bool), [np.float32(np.pi), np.float32(-np.pi)])
+    return apply("Add", apply("Atan", slope), select(graph, apply("Less", x, zero, dtype=bool), [zero, half_turn]))
 
 
 @_rule("clamp")
