@@ -156,3 +156,31 @@ def test_ctrl_c_saves_a_run_whose_vector_environment_has_processes(tmp_path):
     os.killpg(process.pid, signal.SIGINT)
     _, messages = process.communicate(timeout=120)
     assert process.returncode == 130 and checkpoint_steps(tmp_path / "run"), messages
+
+
+class Counters(gymnasium.vector.VectorEnv):
+    """Its episodes last one step, and it resets in that step."""
+
+    single_observation_space, single_action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+
+    def __init__(self, num_envs, fault=None):
+        self.num_envs, self.fault = num_envs, fault
+        self.metadata = {} if fault == "silent" else {"autoreset_mode": AutoresetMode.SAME_STEP}
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros((self.num_envs, 1), np.float32), {}
+
+    def step(self, actions):
+        start, ended = self.reset()[0], np.ones(self.num_envs, bool)
+        info = {"forgetful": {}, "aliased": {"final_obs": start}}.get(self.fault, {"final_obs": start + 1})
+        return start, 1.0 if self.fault == "scalar" else 1.0 * ended, ~ended, ended, info
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("silent", "autoreset_mode"), ("forgetful", "gives no info"), ("aliased", "overwritten"), ("scalar", "the shape")],
+)
+def test_one_that_would_lose_a_last_observation_or_a_reward_is_refused(fault, message):
+    assert (collected(Counters, 2, 3).after.observation == 1).all()
+    with pytest.raises((shoal.UsageError, shoal.TrainingError), match=message):
+        collected(Counters, 2, 3, fault=fault)

@@ -190,11 +190,10 @@ def _call(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Re
     if _suite_of(native) != "vector" or "num_envs" in needed:
         return native, rebuild
     native.close()
-    if "num_envs" in options or not ("num_envs" in parameters or takes_any):
-        raise UsageError(
-            f"The factory returned a {type(native).__name__}. For a vector environment, it must take `num_envs`, "
-            "which shoal gives it. Choose that with num_envs, not env.num_envs."
-        )
+    if "num_envs" in options:
+        raise UsageError("shoal gives a vector environment its `num_envs`. Set num_envs, not env.num_envs.")
+    if not ("num_envs" in parameters or takes_any):
+        raise UsageError(f"The factory returned a {type(native).__name__}, so it must take `num_envs`. Add that.")
     return rebuild(num_envs=1), rebuild
 
 

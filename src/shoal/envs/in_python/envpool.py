@@ -1,5 +1,6 @@
 """EnvPool's tasks by name. They are vector environments."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,9 @@ def factory(task: str, options: dict[str, Any], time_limit: int | None) -> Calla
     limit = {"max_episode_steps": time_limit} if time_limit else {}
 
     def make(num_envs: int, seed: int = 0) -> Any:
-        return envpool.make_gymnasium(task, num_envs=num_envs, seed=seed, **limit, **options)
+        made = envpool.make_gymnasium(task, num_envs=num_envs, seed=seed, **limit, **options)
+        with warnings.catch_warnings(action="ignore"):  # It makes its spaces on first use, from bounds of another type.
+            _ = made.observation_space, made.action_space
+        return made
 
     return make

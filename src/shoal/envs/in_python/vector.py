@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, utils
 
+from shoal.contracts import spaces
 from shoal.envs import gym_spaces
 from shoal.envs.in_python.gymnasium import Gymnasium
 from shoal.envs.in_python.pool import Call, InProcess, Pending
@@ -29,6 +30,10 @@ def _row_of(values: Any, index: int) -> Any:
     if isinstance(values, Mapping):
         return {key: _row_of(part, index) for key, part in values.items()}
     return tuple(_row_of(part, index) for part in values) if isinstance(values, tuple) else values[index]
+
+
+def _arrays(observation: Any) -> list[Any]:
+    return [leaf for _, leaf in spaces.leaves(spaces.plain(observation))]
 
 
 def _info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
@@ -54,7 +59,12 @@ class _Vector:
             raise UsageError(f"The factory was given num_envs={count}, but made {native.num_envs} environments.")
         if self._is_envpool and (inner.config["batch_size"] not in (0, count) or inner.config["max_num_players"] > 1):
             raise UsageError("Of EnvPool's tasks, shoal takes those of one player, with no batch_size.")
-        declared = getattr(inner, "autoreset_mode", None) or native.metadata.get("autoreset_mode", "NextStep")
+        declared = getattr(inner, "autoreset_mode", None) or native.metadata.get("autoreset_mode")
+        if declared is None:  # A reset in the same step would pass for the last observation.
+            raise UsageError(
+                "The vector environment does not say when it resets. Set its metadata['autoreset_mode'] to "
+                "AutoresetMode.SAME_STEP, NEXT_STEP or DISABLED, from gymnasium.vector."
+            )
         self._mode = AutoresetMode(declared)
         self._has_masks = hasattr(inner, "action_masks")
         self._envs_have_masks = self._holds_envs and all(inner.call("has_wrapper_attr", "action_masks"))
@@ -116,6 +126,8 @@ class _Vector:
         space = self.native.single_action_space
         joined = utils.concatenate(space, actions, utils.create_empty_array(space, self.count))
         self._observations, rewards, terminated, truncated, info = self.native.step(joined)
+        if any(np.shape(each)[:1] != (self.count,) for each in (rewards, terminated, truncated)):
+            raise UsageError("The vector environment's reward and its two flags must each have the shape (num_envs,).")
         info = self._with_masks(info)
         for row in range(self.count):
             observation, own = _row_of(self._observations, row), _info_of(info, row)
@@ -124,6 +136,8 @@ class _Vector:
                 if not final:
                     raise UsageError("The vector environment resets in the same step, but gives no info['final_obs'].")
                 last, last_info = own.pop(final), own.pop("final_info", {})
+                if any(map(np.shares_memory, *(_arrays(each) for each in (last, observation)))):
+                    raise UsageError(f"The vector environment's reset has overwritten its info['{final}']. Copy that.")
                 self._starts[row], observation, own = (observation, own), last, last_info
             self._steps[row] = observation, rewards[row], terminated[row], truncated[row], own
 
