@@ -19,8 +19,9 @@ def factory(task: str, options: dict[str, Any], time_limit: int | None) -> Calla
     limit = {"max_episode_steps": time_limit} if time_limit else {}
 
     def make(num_envs: int, seed: int = 0) -> Any:
-        made = envpool.make_gymnasium(task, num_envs=num_envs, seed=seed, **limit, **options)
-        with warnings.catch_warnings(action="ignore"):  # It makes its spaces on first use, from bounds of another type.
+        with warnings.catch_warnings():  # It makes its spaces from bounds of another type.
+            warnings.filterwarnings("ignore", ".*precision lowered")
+            made = envpool.make_gymnasium(task, num_envs=num_envs, seed=seed, **limit, **options)
             _ = made.observation_space, made.action_space
         return made
 
