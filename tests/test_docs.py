@@ -43,7 +43,7 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
 @pytest.mark.slow
 def test_the_notebook_runs(tmp_path):
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=None, resources={"metadata": {"path": tmp_path}}).execute(transport="ipc")
+    NotebookClient(notebook, timeout=None, resources={"metadata": {"path": tmp_path}}).execute()
     pictures = [out for cell in notebook.cells for out in cell.get("outputs", ()) if "image/png" in out.get("data", ())]
     assert len(pictures) == 3
 
