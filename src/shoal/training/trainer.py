@@ -15,6 +15,7 @@ from shoal.training import keys
 from shoal.training.coefficients import coefficients_of
 from shoal.training.contract import Checked
 from shoal.training.cycle import Cycle, State, wide
+from shoal.training.machine import memory
 from shoal.training.machine.placement import Placement
 from shoal.training.playing import compiled_collector
 from shoal.training.playing.collector import Collector
@@ -24,6 +25,8 @@ from shoal.training.reports import Report
 
 _LARGE_LAYER = 2**15
 """Weights in a layer whose products gain from threads."""
+_LARGE_STATE = 2**28
+"""Bytes in a state whose copies wait for the compiler, so that they can take the memory that it used."""
 
 
 class _Stage:
@@ -79,9 +82,13 @@ class Trainer:
     def load(self, placement: Placement, states: Sequence[State], step: int) -> None:
         """Takes up other seeds, which stand at `step`. If any were placed so before, nothing is compiled again."""
         self._state = None  # It may be large.
-        self._placement, self._state, self._untried = placement, placement.put(states), True
+        self._placement, self._untried = placement, True
         self._enter(self._stage_at(step))
         self.prepare(placement, step)
+        if placement.devices > 1 and trees.size_in_bytes(states) > _LARGE_STATE:
+            self.wait_for_compiler(step)
+            memory.release_freed()
+        self._state = placement.put(states)
 
     def prepare(self, placement: Placement, step: int) -> None:
         """Starts to compile what training from `step` needs. That takes longest, so do it before anything else."""

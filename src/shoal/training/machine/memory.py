@@ -1,5 +1,6 @@
 """Refuses what cannot fit in memory, before it is allocated."""
 
+import ctypes
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,12 @@ def _cgroup_caps() -> Iterator[int]:
             for file in (_CGROUPS / controllers / folder / name for folder in (own, *own.parents)):
                 if file.exists() and (text := file.read_text().strip()).isdecimal():
                     yield int(text)
+
+
+def release_freed() -> None:
+    """glibc keeps what the compiler has freed, often half a gigabyte, and large arrays cannot use it."""
+    if hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def _free_on_devices(devices: int) -> int:
