@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import xarray
@@ -65,6 +66,17 @@ def test_finished_episodes_survive_a_full_disk(run, recording, tmp_path):
     )
     with Recording(tmp_path / "a.h5") as opened:
         assert opened.lengths.tolist() == [10] * count
+
+
+@pytest.mark.parametrize(("version", "message"), [(None, "not a shoal recording"), (99, "Upgrade shoal")])
+def test_a_refused_recording_can_be_replaced_while_its_error_is_kept(version, message, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["length"] = [1]
+        file.attrs.update({"format_version": version} if version else {})
+    with pytest.raises(shoal.UsageError) as kept:
+        Recording(tmp_path / "a.h5")
+    h5py.File(tmp_path / "a.h5", "w").close()
+    assert message in str(kept.value)
 
 
 def test_wherever_the_disk_fills_the_recording_holds_whole_episodes(tmp_path):

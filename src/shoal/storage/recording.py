@@ -166,10 +166,11 @@ class Recording:
         except OSError as error:
             raise UsageError(f"Cannot open the recording {path}: {describe(error)[:160]}") from None
         self.attributes = dict(self._file.attrs)
-        version = self.attributes.get("format_version")
-        if version is None or "length" not in self._file:
-            raise UsageError(f"{path} is not a shoal recording, or holds no episode.")
+        version = self.attributes.get("format_version") if "length" in self._file else None
         if version != FORMAT:
+            self._file.close()  # A notebook keeps the traceback, and with it an open file that nothing can replace.
+            if version is None:
+                raise UsageError(f"{path} is not a shoal recording, or holds no episode.")
             raise from_a_later_release(path, version, FORMAT)
         self.settings = json.loads(self.attributes["settings"])
         self.names = [name for name, dataset in self._file.items() if not dataset.is_scale]
