@@ -128,36 +128,44 @@ def _adapted(environment: Source, settings: dict[str, Any], conventions: int) ->
     options = dict(settings)
     time_limit, team_reward = options.pop("time_limit", None), options.pop("team_reward", None)
     with _blamed(environment if isinstance(environment, str) else imports.reference_to(environment)):
-        rebuild = None
-        if isinstance(environment, str) and environment.startswith("envpool/") and is_suite_id(environment):
-            factory = _adapter("envpool").factory(environment.removeprefix("envpool/"), options, time_limit)
-            native, rebuild = _call(factory, {})
-        elif isinstance(environment, str) and is_suite_id(environment):
+        if isinstance(environment, str) and is_suite_id(environment):
             suite, _, task = environment.partition("/")
-            if suite == "zebrafish" and time_limit:  # Its predator and its stimuli must fit in the episode.
-                options["time_limit"] = time_limit
-            native = getattr(_adapter(SUITES[suite].adapter), f"make_{suite}")(task, options)
+            native, rebuild = _from_suite(suite, task, options, time_limit)
             team_reward = suite == "lbf" if team_reward is None else team_reward
         else:
             native, rebuild = _call(_factory(environment), options)
         kind = _kind_of(native)
-        if kind not in _PYTHON:
-            return _jax_env(kind, native, time_limit, bool(team_reward), conventions)
-        if conventions > 1 and kind == "gymnasium" and type(native.unwrapped).__module__ == "gymnax.wrappers.gym":
-            native = _adapter("gymnax").single_episode(native, conventions)  # It would show the reset's observation.
-        try:
-            if kind == "dm_env":
-                adapted = _adapter(kind).DmEnv(
-                    native, rebuild if rebuild and rebuild.seeded else None, conventions, time_limit
-                )
-            elif kind == "vector":
-                adapted = _adapter(kind).adapt(native, rebuild, conventions)
-            else:
-                adapted = _adapter(kind).adapt(native, time_limit, conventions)
-            return PythonEnv(adapted, time_limit, bool(team_reward))
-        except BaseException:
-            native.close()
-            raise
+        if kind in _PYTHON:
+            return _python_env(kind, native, rebuild, time_limit, bool(team_reward), conventions)
+        return _jax_env(kind, native, time_limit, bool(team_reward), conventions)
+
+
+def _from_suite(suite: str, task: str, options: dict[str, Any], time_limit: int | None) -> tuple[Any, Rebuild | None]:
+    adapter = _adapter(SUITES[suite].adapter)
+    if suite == "envpool":  # A vector environment is made again for each number of rows.
+        return _call(adapter.factory(task, options, time_limit), {})
+    if suite == "zebrafish" and time_limit:  # Its predator and its stimuli must fit in the episode.
+        options = options | {"time_limit": time_limit}
+    return getattr(adapter, f"make_{suite}")(task, options), None
+
+
+def _python_env(
+    kind: str, native: Any, rebuild: Rebuild | None, time_limit: int | None, team_reward: bool, conventions: int
+) -> PythonEnv:
+    if conventions > 1 and kind == "gymnasium" and type(native.unwrapped).__module__ == "gymnax.wrappers.gym":
+        native = _adapter("gymnax").single_episode(native, conventions)  # It would show the reset's observation.
+    try:
+        if kind == "dm_env":
+            seeded = rebuild if rebuild and rebuild.seeded else None
+            adapted = _adapter(kind).DmEnv(native, seeded, conventions, time_limit)
+        elif kind == "vector":
+            adapted = _adapter(kind).adapt(native, rebuild, conventions)
+        else:
+            adapted = _adapter(kind).adapt(native, time_limit, conventions)
+        return PythonEnv(adapted, time_limit, team_reward)
+    except BaseException:
+        native.close()
+        raise
 
 
 def _jax_env(kind: str | None, native: Any, time_limit: int | None, team_reward: bool, conventions: int) -> Any:
