@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import QUIET, start, toy, train
+from support import QUIET, assert_same_run, start, toy, train
 
 import shoal
 from shoal.api import requests
+from shoal.training import trainer
 from shoal.training.machine import memory
 from shoal.training.programs import cache, compiling
 
@@ -98,3 +99,15 @@ def test_a_state_with_an_empty_array_trains_and_resumes_on_two_devices(settings,
     result = train("ppo", toy("Hollow"), f"{small} steps=64 devices=2 {settings}", tmp_path / "run")
     shoal.resume(result.path, {"steps": 96})
     assert shoal.load(result.seeds[0].path if settings else result.path).step == 96
+
+
+@pytest.mark.slow
+def test_a_large_state_is_copied_only_after_compiling_and_trains_the_same(tmp_path, monkeypatch):
+    settings = "num_envs=4 net.hidden=[4] algo.rollout_length=4 eval.episodes=2 eval.every=32 steps=64 devices=2"
+    small, events = train("ppo", toy("Counter"), settings, tmp_path / "small"), []
+    monkeypatch.setattr(trainer, "_LARGE_STATE", 0)
+    for owner, name in ((memory, "check_program"), (memory, "release_freed"), (trainer.Placement, "put")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, name=name, real=real: events.append(name) or real(*given))
+    assert_same_run(small.path, train("ppo", toy("Counter"), settings, tmp_path / "large").path)
+    assert events[: events.index("put")] == ["check_program"] * 2 + ["release_freed"]  # `init`, and then the chunk.
