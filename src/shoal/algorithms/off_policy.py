@@ -250,9 +250,7 @@ class OffPolicy(Algorithm):
         divides = settings.updates % settings.actor_delay == 0 and self.config.num_envs % 2 == 0
         if not (available > 1 and settings.side_by_side and divides and jax.default_backend() == "cpu"):
             return 1
-        replay_bytes = sum(
-            leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(self.buffer.init))
-        )
+        replay_bytes = ops.trees.size_in_bytes(jax.eval_shape(self.buffer.init))
         return 2 if self.critic.network.size >= _LARGE_CRITIC and replay_bytes <= _MOST_COPIED_BYTES else 1
 
     def init_weights(self, key: Array) -> Weights:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from shoal.contracts.types import Tree
 
-__all__ = ["flatten", "merge_axes", "repeat", "select", "stack", "take", "unflatten", "zeros"]
+__all__ = ["flatten", "merge_axes", "repeat", "select", "size_in_bytes", "stack", "take", "unflatten", "zeros"]
 
 
 def take(tree: Tree, index: Any) -> Tree:
@@ -182,4 +182,16 @@ def fingerprint(tree: Tree) -> str:
 
 
 def size_in_bytes(shapes: Tree) -> int:
+    """The memory that a tree's arrays take.
+
+    Args:
+        shapes: Any pytree of arrays, or its shapes.
+
+    Returns:
+        The number of bytes.
+
+    Example:
+        >>> ops.trees.size_in_bytes({"a": jnp.ones((2, 3)), "b": jnp.ones(5, bool)})
+        29
+    """
     return sum(math.prod(leaf.shape) * jnp.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(shapes))
