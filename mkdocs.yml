@@ -21,7 +21,7 @@ plugins:
         python:
           paths: [src]
           options:
-            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            docstring_options: {returns_multiple_items: false, warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
             extensions: [docs/hooks.py:Examples]
             filters: ["!^_"]
