@@ -18,6 +18,8 @@ PACKAGES = {
     "shoal.settings": "What the settings of your own algorithm or environment are declared with.",
     "shoal.zebrafish": "The fish's retina, and its mirror image.",
 }
+FIRST = ("api.jobs.training.train", "api.jobs", "api.policies", "api", "analysis", "contracts", "")
+"""How the names begin that lead a page of the API reference, in order."""
 OUTSIDE = re.compile(r"\]\(\.\./([^)#]+)\)")
 
 
@@ -29,11 +31,16 @@ class Examples(griffe.Extension):
             obj.docstring.value = obj.docstring.value.replace("\nExample:\n", "\nExamples:\n")
 
 
+def rank(node):
+    return next(place for place, start in enumerate(FIRST) if f"{node.module}.{node.names[0].name}".startswith(start))
+
+
 def api_page(package):
-    """In the stub's order, which keeps one module's names together. Each has its public name as its heading."""
+    """One module's names stay together. Each has its public name as its heading."""
     yield f"# {package}\n\n{PACKAGES[package]} [The examples](../api.md) take a few names as given.\n"
-    for node in ast.parse((ROOT / "src" / package.replace(".", "/") / "__init__.pyi").read_text()).body:
-        for alias in node.names if isinstance(node, ast.ImportFrom) else ():
+    stub = ast.parse((ROOT / "src" / package.replace(".", "/") / "__init__.pyi").read_text())
+    for node in sorted((node for node in stub.body if isinstance(node, ast.ImportFrom)), key=rank):
+        for alias in node.names:
             home = f"{package}.{str(node.module).partition('.')[0]}"
             if home in PACKAGES:
                 yield f"## {package}.{alias.asname}\n\nThe same as [`{home}.{alias.asname}`]({home}.md).\n"

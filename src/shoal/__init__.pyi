@@ -17,6 +17,7 @@ from .api.jobs.results import Result as Result
 from .api.jobs.training import resume as resume
 from .api.jobs.training import train as train
 from .api.policies.evaluating import evaluate as evaluate
+from .api.policies.exporting import export as export
 from .api.policies.loading import LoadedPolicy as LoadedPolicy
 from .api.policies.loading import load as load
 from .api.policies.versus import Standings as Standings
@@ -59,4 +60,3 @@ from .support.errors import TrainingError as TrainingError
 from .support.errors import UsageError as UsageError
 
 __version__: str
-from .api.policies.exporting import export as export
