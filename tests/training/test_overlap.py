@@ -67,8 +67,19 @@ class Strict(Versions):
     tolerates_lag = False
 
 
+class Replaying(Versions):
+    replays = True
+
+
 @pytest.mark.parametrize(
-    ("algorithm", "settings", "stale"), [(Versions, "", 2), (Versions, "overlap=false", 0), (Strict, "", 0)]
+    ("algorithm", "settings", "stale"),
+    [
+        (Versions, "", 2),
+        (Versions, "overlap=false", 0),
+        (Strict, "", 0),
+        (Replaying, "", 0),
+        (Replaying, "overlap=true", 2),
+    ],
 )
 def test_only_the_first_quarter_of_a_rollout_is_played_by_the_last_behaviour(algorithm, settings, stale, tmp_path):
     run = train(algorithm, Echo, f"num_envs=3 steps=96 eval.every=24 eval.episodes=1 {settings}", tmp_path).path

@@ -62,12 +62,13 @@ def unused_by(env: Any) -> dict[str, str]:
 
 
 def overlaps(algorithm: Algorithm, env: Any) -> bool:
-    """Whether the environment is to step while the learner works."""
+    """Whether the environment is to step while the learner works. With replay that saves little, and can cost score."""
     config, allowed = algorithm.config, algorithm.tolerates_lag and isinstance(algorithm.rollout, Steps)
     if config.overlap and not allowed:
         cause = "teams oppose each other" if algorithm.spec.teams else f"{config.algorithm}'s `tolerates_lag` is false"
         raise UsageError(f"overlap=true cannot be had, because {cause}. Remove it.")
-    return isinstance(env, PythonEnv) and allowed and config.overlap is not False
+    wanted = not algorithm.replays if config.overlap is None else config.overlap
+    return isinstance(env, PythonEnv) and allowed and wanted
 
 
 def check_changeable(algorithm: Algorithm, keys: Collection[str]) -> None:

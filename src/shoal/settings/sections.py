@@ -149,7 +149,8 @@ class Config(Section):
     workers: Annotated[Whole, Field(le=1024)] = 0
     """Processes that step Python environments. With 0 they step in the training process."""
     overlap: bool | None = None
-    """Python environments start each rollout early, while the learner works. Default: on if the algorithm allows."""
+    """Python environments start each rollout early, while the learner works.
+    Default: on if the algorithm allows it, and has no replay."""
     non_finite: Literal["stop", "drop"] = "stop"
     """When an environment returns NaN or inf: end the run, or drop that episode and count it."""
     matmul_precision: Literal["default", "bfloat16", "tensorfloat32", "float32"] = "default"
