@@ -36,7 +36,7 @@ def rank(node):
 
 
 def api_page(package):
-    """One module's names stay together. Each has its public name as its heading."""
+    """In the order of `FIRST`, and then the stub's. Each has its public name as its heading."""
     yield f"# {package}\n\n{PACKAGES[package]} [The examples](../api.md) take a few names as given.\n"
     stub = ast.parse((ROOT / "src" / package.replace(".", "/") / "__init__.pyi").read_text())
     for node in sorted((node for node in stub.body if isinstance(node, ast.ImportFrom)), key=rank):

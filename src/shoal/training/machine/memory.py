@@ -1,4 +1,4 @@
-"""Refuses what cannot fit in memory, before it is allocated."""
+"""Refuses what cannot fit in memory, before it is allocated, and gives back what is no longer used."""
 
 import ctypes
 import resource
