@@ -112,6 +112,20 @@ def peer(name, *words, script=None):
     return command(python_of(name), HERE / "peers" / f"run_{script or name}.py", *words, WANDB_MODE="disabled")
 
 
+def in_turn(first, second, turns=3):
+    """Lists of what each function returns, from calls in the order 1 2 2 1 1 2 ..., so that a drift slows both."""
+    results = {first: [], second: []}
+    for turn in range(turns):
+        for function in (second, first) if turn % 2 else (first, second):
+            results[function].append(function())
+    return results[first], results[second]
+
+
+def medians(sides, of):
+    """The median of one attribute over each side's runs."""
+    return [statistics.median(getattr(run, of) for run in runs) for runs in sides]
+
+
 def matmul_rate():
     """FLOP/s of the best of several 2048 x 2048 float32 products, on one device that uses all cores."""
     return float(command(sys.executable, "-c", MATMUL).output.split()[-1])

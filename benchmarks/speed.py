@@ -14,8 +14,22 @@ import shutil
 import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from measure import HERE, command, first_evaluation, matmul_rate, peer, python_of, scratch, shoal, source_at, train
+from measure import (
+    HERE,
+    command,
+    first_evaluation,
+    in_turn,
+    matmul_rate,
+    medians,
+    peer,
+    python_of,
+    scratch,
+    shoal,
+    source_at,
+    train,
+)
 
 QUICK = "eval.absolute_episodes=0"
 FIRST_RELEASE = "33fdb63"
@@ -44,9 +58,9 @@ def b():
 
 def c():
     train("steps=1", "c")
-    ours, theirs = train(workload="c"), peer("evorl", "c")
-    yield "C: steps/s, against EvoRL", ours.speed, theirs.speed, ">= 1.25"
-    yield "C: seconds for the whole run with a warm cache, against EvoRL", ours.seconds, theirs.seconds, "<= 0.333"
+    runs = in_turn(partial(train, workload="c"), partial(peer, "evorl", "c"))
+    yield "C: steps/s, against EvoRL", *medians(runs, "speed"), ">= 1.25"
+    yield "C: seconds for the whole run with a warm cache, against EvoRL", *medians(runs, "seconds"), "<= 0.333"
 
 
 def d():
@@ -72,7 +86,8 @@ def e():
 
 def f():
     for name in ("erl_ga", "cem_rl"):
-        yield f"F: {name} steps/s, against EvoRL", train(workload=f"f_{name}").speed, peer("evorl", name).speed, ">= 1"
+        runs = in_turn(partial(train, workload=f"f_{name}"), partial(peer, "evorl", name))
+        yield f"F: {name} steps/s, against EvoRL", *medians(runs, "speed"), ">= 1"
 
 
 def g():
@@ -117,22 +132,16 @@ def python():
 
 
 def overlap():
-    def alone():
-        return command(sys.executable, HERE / "alone.py", "Hopper-v5").speed
-
-    def hopper(algorithm, settings, **source):
-        return train(f"{algorithm} gymnasium/Hopper-v5 eval.episodes=1 {QUICK} {settings}", **source).speed
-
-    one_worker = "workers=1 steps=40960 eval.every=8192"
-    turns = [(hopper("ppo", one_worker), alone()) for _ in range(5)]
+    task = f"gymnasium/Hopper-v5 eval.episodes=1 {QUICK}"
+    ppo = partial(train, f"ppo {task} workers=1 steps=40960 eval.every=8192")
+    runs = in_turn(ppo, partial(command, sys.executable, HERE / "alone.py", "Hopper-v5"), turns=5)
     what = "ppo on Gymnasium's Hopper with one worker: steps/s, against the environment alone"
-    yield what, *map(statistics.median, zip(*turns, strict=True)), ">= 0.85"
-    then = {"PYTHONPATH": str(source_at(FIRST_RELEASE))}
-    turns = [[hopper("ppo", one_worker, **source) for source in ({}, then)] for _ in range(3)]
-    yield f"The same, against commit {FIRST_RELEASE}", *map(statistics.median, zip(*turns, strict=True)), None
-    flags = ("true", "false")
-    turns = [[hopper("sac", f"steps=12000 eval.every=1000 overlap={flag}") for flag in flags] for _ in range(3)]
-    yield "sac on it: steps/s, against overlap=false", *map(statistics.median, zip(*turns, strict=True)), ">= 1"
+    yield what, *medians(runs, "speed"), ">= 0.85"
+    runs = in_turn(ppo, partial(ppo, PYTHONPATH=str(source_at(FIRST_RELEASE))))
+    yield f"The same, against commit {FIRST_RELEASE}", *medians(runs, "speed"), None
+    sac = f"sac {task} steps=12000 eval.every=1000"
+    runs = in_turn(partial(train, f"{sac} overlap=true"), partial(train, f"{sac} overlap=false"))
+    yield "sac on it with overlap=true: steps/s, against without", *medians(runs, "speed"), ">= 1"
 
 
 def score():
@@ -168,11 +177,9 @@ def fish():
 
 
 def replay():
-    runs = (
-        train(f"sac gymnax/Pendulum-v1 steps=12000 eval.every=2000 algo.buffer_size={size} {QUICK}")
-        for size in ("1e6", "1e5")
-    )
-    yield "sac with a buffer of 1e6: steps/s, against 1e5", *(run.speed for run in runs), ">= 0.9"
+    sac = f"sac gymnax/Pendulum-v1 steps=12000 eval.every=2000 {QUICK}"
+    runs = in_turn(partial(train, f"{sac} algo.buffer_size=1e6"), partial(train, f"{sac} algo.buffer_size=1e5"))
+    yield "sac with a buffer of 1e6: steps/s, against 1e5", *medians(runs, "speed"), ">= 0.9"
 
 
 def evolution():
@@ -182,14 +189,10 @@ def evolution():
             f"algo.population={population} env.time_limit={limit} steps=1536e4 eval.every=512e4 eval.episodes=1", "c"
         )
 
-    usual = es(128, 200)
-    yield "ES with 100 times longer episodes: peak GB, against C", es(128, 20_000).gigabytes, usual.gigabytes, "<= 1.05"
-    yield (
-        "ES with 10 times the population: ms a generation, against C",
-        2.56e8 / es(1280, 200).speed,
-        2.56e7 / usual.speed,
-        "<= 10",
-    )
+    peaks = (es(128, limit).gigabytes for limit in (20_000, 200))
+    yield "ES with 100 times longer episodes: peak GB, against C", *peaks, "<= 1.05"
+    large, small = medians(in_turn(partial(es, 1280, 200), partial(es, 128, 200)), "speed")
+    yield "ES with 10 times the population: ms a generation, against C", 2.56e8 / large, 2.56e7 / small, "<= 10"
 
 
 def recording():
@@ -297,16 +300,17 @@ def startup():
 
 
 def wait():
-    sources = {"now": HERE.parent / "src", "then": source_at(FIRST_RELEASE)}
+    def cold_then_twice_warm(settings, source):
+        place = {"PYTHONPATH": str(source), "XDG_CACHE_HOME": str(scratch())}
+        return [first_evaluation(settings, **place) for _ in range(3)]
+
+    sources = (HERE.parent / "src", source_at(FIRST_RELEASE))
     for task, settings in (("the default task", ""), ("ppo on CartPole", "ppo gymnax/CartPole-v1")):
-        cold, warm = ({name: [] for name in sources} for _ in range(2))
-        for name in ("now", "then", "then", "now", "now", "then"):  # Interleaved, so that a drift slows both.
-            place = {"PYTHONPATH": str(sources[name]), "XDG_CACHE_HOME": str(scratch())}
-            cold[name].append(first_evaluation(settings, **place))
-            warm[name] += [first_evaluation(settings, **place) for _ in range(2)]
-        for cache, seconds in (("cold", cold), ("warm", warm)):
+        sides = in_turn(*(partial(cold_then_twice_warm, settings, source) for source in sources))
+        for cache, which in (("cold", slice(1)), ("warm", slice(1, None))):
             what = f"Seconds to the first evaluation of {task} with a {cache} cache, against commit {FIRST_RELEASE}"
-            yield what, *map(statistics.median, seconds.values()), "<= 0.5"
+            waits = ([seconds for turn in side for seconds in turn[which]] for side in sides)
+            yield what, *map(statistics.median, waits), "<= 0.5"
 
 
 def gpu():
@@ -324,16 +328,10 @@ def gpu():
 
 
 def release(commit=FIRST_RELEASE):
-    sources = {"now": HERE.parent / "src", "then": source_at(commit)}
+    sources = (HERE.parent / "src", source_at(commit))
     for workload in ("a", "b", "c", "d", "e_ppo", "e_sac", "e_td3"):
-        speeds = {name: [] for name in sources}
-        for name in ("now", "then", "then", "now", "now", "then"):  # Interleaved, so that a drift slows both.
-            speeds[name].append(train(workload=workload, PYTHONPATH=str(sources[name])).speed)
-        yield (
-            f"Workload {workload}: steps/s, against commit {commit}",
-            *map(statistics.median, speeds.values()),
-            ">= 0.95",
-        )
+        runs = in_turn(*(partial(train, workload=workload, PYTHONPATH=str(source)) for source in sources))
+        yield f"Workload {workload}: steps/s, against commit {commit}", *medians(runs, "speed"), ">= 0.95"
 
 
 USUAL = (
