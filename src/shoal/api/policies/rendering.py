@@ -57,7 +57,8 @@ def _draw_jax(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:
     for time, action in enumerate(actions):
         states.append(step(states[-1], action, keys.for_step(key, time))[0])
     matplotlib.use("agg")
-    trial.env.inner.animate([inner for inner, _ in states], path)
+    with matplotlib.rc_context({"animation.writer": "pillow"}):  # The default, ffmpeg, warns where it is missing.
+        trial.env.inner.animate([inner for inner, _ in states], path)
 
 
 def _draw_python(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:
