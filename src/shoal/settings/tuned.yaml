@@ -54,14 +54,14 @@
     critic: {hidden: [128, 128]}
     algo: {population: 4, actor_episodes: 2, updates: 1024, n_step: 3, lr_decay: true}
 # MPE's episodes only time out, and soon. With a longer horizon, values feed on their own guesses of the last state.
-- algorithms: ["*ppo", mat, sable, dqn, r2d2, iql, vdn, qmix, pqn, pqn_vdn]
+- algorithms: ["*ppo", mat, sable, dqn, r2d2, iql, vdn, qmix, pqn, pqn_vdn, masac, hasac, isac, sac, td3]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
   settings:
     algo: {gamma: 0.9}
 - algorithms: [masac, hasac, isac, sac, td3]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
   settings:
-    algo: {gamma: 0.9, tau: 0.02}
+    algo: {tau: 0.02}
 - algorithms: [sac, td3]
   environments: ["brax/*", "playground/*"]
   settings:
