@@ -25,7 +25,6 @@ from shoal.training.playing.collector import Collector
 from shoal.training.playing.compiled_collector import CompiledCollector
 from shoal.training.playing.host_batch import Pool
 from shoal.training.playing.host_collector import HostCollector
-from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
 
 
 def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
@@ -70,18 +69,16 @@ def check_fit(trained: EnvSpec, offered: EnvSpec, name: str, own_units: bool = F
         )
 
 
-def collector_for(
-    env: Any, source: Source, config: Config, policy: Policy, cache: ProgramCache = NO_CACHE
-) -> Collector:
+def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> Collector:
     """A collector of environments like `env`."""
     drops = config.non_finite == "drop"
     if not isinstance(env, PythonEnv):
-        return CompiledCollector(env, policy, drops, cache)
+        return CompiledCollector(env, policy, drops)
     if not env.inner.seedable:
         say("This factory has no free `seed` argument, so its episodes cannot be repeated or paired.")
     build = recipe(source, config.env.model_dump(), config.conventions)
     pool = Workers(build, config.workers) if config.workers and not env.is_vector else InProcess(build)
-    return HostCollector(pool, env.spec, policy, drops, cache, _as_one_batch(env, build, drops))
+    return HostCollector(pool, env.spec, policy, drops, _as_one_batch(env, build, drops))
 
 
 def _as_one_batch(env: PythonEnv, build: Callable[[], PythonEnv], drops: bool) -> Pool | None:

@@ -19,14 +19,10 @@ def named_code(settings: dict[str, Any]) -> dict[str, str]:
     return merging.references(settings) | ({"environment": environment} if registry.names_code(environment) else {})
 
 
-def users_code(settings: dict[str, Any]) -> dict[str, str]:
-    return {key: name for key, name in named_code(settings).items() if name not in _SHIPPED}
-
-
 def require_trust(settings: dict[str, Any], origin: Path, trust: bool, vouched: Sequence[dict[str, Any]] = ()) -> None:
     """Refuses stored settings that would import code, unless the user trusts them all or has `vouched` for those."""
     own = [pair for each in vouched for pair in named_code(each).items()]
-    code = {key: name for key, name in users_code(settings).items() if (key, name) not in own}
+    code = {key: name for key, name in named_code(settings).items() if name not in _SHIPPED and (key, name) not in own}
     if code and not trust and os.environ.get("SHOAL_TRUST") != "1":
         listed = ", ".join(f"{key}={reference}" for key, reference in code.items())
         raise UsageError(

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from shoal.cli.arguments import parsers
-from shoal.support import console, process
+from shoal.support import console
 from shoal.support.console import say
 from shoal.support.errors import Interrupted, TrainingError, UsageError, describe
 
 
 def command_line() -> int:
     """`main`, for a process that is shoal's alone."""
-    process.take_over()
+    gc.set_threshold(100_000)  # Importing and tracing make millions of objects that live on.
     status = main()
     console.end_results()
     gc.freeze()  # Collecting at exit would only take time.

@@ -19,7 +19,6 @@ from shoal.training.keys import Purpose
 from shoal.training.playing.collector import Collector, PlayedEpisodes, cut_where_dropped
 from shoal.training.playing.host_collector import HostCollector
 from shoal.training.programs.compiling import Program, quick_to_run
-from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
 from shoal.training.reports import Report, report_episodes, report_steps
 
 MOST_ITERATIONS = 2048
@@ -66,13 +65,11 @@ def _plus(step: WideStep, count: Array) -> WideStep:
 
 
 class Cycle:
-    def __init__(
-        self, algorithm: Algorithm, collector: Collector, threads: bool = False, cache: ProgramCache = NO_CACHE
-    ) -> None:
+    def __init__(self, algorithm: Algorithm, collector: Collector, threads: bool = False) -> None:
         self._algorithm, self._collector = algorithm, collector
 
         def staged(part: Callable[..., Any]) -> Callable[..., Any]:
-            return part if collector.compiled else Program(part, quick_to_run(threads), cache.at(part.__name__))
+            return part if collector.compiled else Program(part, quick_to_run(threads))
 
         self._ask, self._tell = staged(self.ask), staged(self.tell)
         self._iterate = jax.jit(self.__call__)  # So that it is traced once, for any number of seeds.

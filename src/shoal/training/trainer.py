@@ -20,7 +20,6 @@ from shoal.training.machine.placement import Placement
 from shoal.training.playing import compiled_collector
 from shoal.training.playing.collector import Collector
 from shoal.training.programs.compiling import Program, quick_to_run
-from shoal.training.programs.program_cache import ProgramCache
 from shoal.training.reports import Report
 
 _LARGE_LAYER = 2**15
@@ -32,21 +31,21 @@ _LARGE_STATE = 2**28
 class _Stage:
     """The programs for one environment. Each is compiled once, when it is first needed."""
 
-    def __init__(self, algorithm: Algorithm, collector: Collector, large: bool, cache: ProgramCache) -> None:
-        self.collector, self.cycle, self._large = collector, Cycle(algorithm, collector, large, cache), large
-        self.init, self._cache = Program(self.cycle.init, cache=cache.at("init")), cache
+    def __init__(self, algorithm: Algorithm, collector: Collector, large: bool) -> None:
+        self.collector, self.cycle, self._large = collector, Cycle(algorithm, collector, large), large
+        self.init = Program(self.cycle.init)
         self._chunks: dict[Placement, Program] = {}
 
     def chunk(self, placement: Placement) -> Program:
         if placement not in self._chunks:
             threads = self._large and placement.devices == 1
             chunk = placement.everywhere(self.cycle.chunk)
-            self._chunks[placement] = Program(chunk, quick_to_run(threads), self._cache.at("chunk", placement))
+            self._chunks[placement] = Program(chunk, quick_to_run(threads))
         return self._chunks[placement]
 
 
 class Trainer:
-    def __init__(self, algorithm: Algorithm, collectors: Mapping[int, Collector], cache: ProgramCache) -> None:
+    def __init__(self, algorithm: Algorithm, collectors: Mapping[int, Collector]) -> None:
         """Each of the `collectors` takes over at its step, and the first at 0."""
         self._algorithm, self.compiled = algorithm, collectors[0].compiled
         self.borrowed: Weights = {}
@@ -54,8 +53,8 @@ class Trainer:
         self.weights: Weights = jax.eval_shape(Checked(algorithm).init_weights, keys.base_keys(0)[0])
         """The shapes of one policy."""
         large = any(leaf.size >= _LARGE_LAYER for leaf in jax.tree.leaves(self.weights))
-        self._starts, self._cache = list(collectors), cache
-        self._stages = [_Stage(algorithm, each, large, cache.at("stage", step)) for step, each in collectors.items()]
+        self._starts = list(collectors)
+        self._stages = [_Stage(algorithm, each, large) for each in collectors.values()]
         self._stage = self._stages[0]
         self._policies: dict[Placement, Program] = {}
         self._state: State | None = None
@@ -95,7 +94,7 @@ class Trainer:
         shapes = placement.shapes(self.shapes(step))
         if self.compiled:
             self._stage_at(step).chunk(placement).prepare(shapes, wide(0), np.int32(0))
-        policies = Program(placement.each_seed(self._policies_of), cache=self._cache.at("policies", placement))
+        policies = Program(placement.each_seed(self._policies_of))
         self._policies.setdefault(placement, policies).prepare(shapes._replace(environments=None))
 
     def wait_for_compiler(self, step: int) -> None:

@@ -11,7 +11,7 @@ import jax
 from shoal.analysis import curves
 from shoal.api import suitability
 from shoal.api.environments import check_fit, collector_for, start_audit
-from shoal.api.jobs import borrowing, planning, reuse
+from shoal.api.jobs import borrowing, planning
 from shoal.api.jobs.runs import Run
 from shoal.api.jobs.staging import Staged
 from shoal.api.opponents import Opponents
@@ -69,9 +69,8 @@ class Job:
             self._algorithm, self.config = self.plan.algorithm, self.plan.algorithm.config
             suitability.check_changeable(self._algorithm, schedules.of_section(self.config.schedule, "algo"))
             check_descriptors(self._env, self._algorithm.rollout)
-            self._cache = reuse.program_cache(self.plan, self._staged.environments)
             shown = building.shown(self._algorithm)
-            self._collector = collector_for(self._env, self._source, self.config, shown, self._cache.at("shown"))
+            self._collector = collector_for(self._env, self._source, self.config, shown)
             self._stages = self._stage_collectors() or {0: self._training_collector()}
         except BaseException:
             self._env.close()
@@ -86,12 +85,12 @@ class Job:
     def _training_collector(self) -> Collector:
         if self._algorithm.policy is building.shown(self._algorithm):
             return self._collector
-        return collector_for(self._env, self._source, self.config, self._algorithm.policy, self._cache.at("training"))
+        return collector_for(self._env, self._source, self.config, self._algorithm.policy)
 
     def _stage_collectors(self) -> dict[int, Collector]:
         collectors = {}
         for step, (config, env) in self._staged.stages.items():
-            collectors[step] = collector_for(env, self._source, config, self._algorithm.policy, self._cache.at(step))
+            collectors[step] = collector_for(env, self._source, config, self._algorithm.policy)
             collectors[step].spec = self._algorithm.spec  # Whole episodes are padded to one length in every stage.
         return collectors
 
@@ -122,7 +121,7 @@ class Job:
 
     @cached_property
     def _trainer(self) -> Trainer:
-        return Trainer(self._algorithm, self._stages, self._cache)
+        return Trainer(self._algorithm, self._stages)
 
     @cached_property
     def _random_play(self) -> RandomPlay:

@@ -88,12 +88,6 @@ class JaxEnv:
 
         return any(partial_eval.dce_jaxpr(jax.make_jaxpr(masks)(*self._arguments).jaxpr, [True, True])[1])
 
-    def traced_text(self) -> str:
-        """Everything that `reset` and `step` compute, with their constants."""
-        state, action, key = self._arguments
-        texts = (self._reset.lower(key).as_text(), self._step.lower(state, action, key).as_text())
-        return "".join([*texts, str(jax.tree.structure(self.shapes))])
-
     def close(self) -> None:
         """A JAX environment holds nothing."""
 

@@ -19,7 +19,6 @@ from shoal.training import keys
 from shoal.training.playing import collector
 from shoal.training.playing.collector import PlayedEpisodes, Totals
 from shoal.training.programs.compiling import Program
-from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
 
 _LONGEST_STRETCH = 128
 _MOST_STRETCH_BYTES = 2**26
@@ -113,14 +112,14 @@ def restarted(environments: PerEnv, shapes: PerEnv) -> PerEnv:
 class CompiledCollector:
     compiled = True
 
-    def __init__(self, env: Any, policy: Policy, drops: bool = False, cache: ProgramCache = NO_CACHE) -> None:
+    def __init__(self, env: Any, policy: Policy, drops: bool = False) -> None:
         """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
         wide = not kernels.on_cpu() and env.spec.full_mask.size <= _FEW_OPTIONS
         self.spec, self.width = env.spec, 512 if wide else 32
         self._env, self._policy, self._drops = env, policy, drops
         self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
-        self._begin = Program(self._begin_playing, cache=cache.at("begin"))
-        self._stretch = Program(self._play_stretch, cache=cache.at("stretch"))
+        self._begin = Program(self._begin_playing)
+        self._stretch = Program(self._play_stretch)
 
     def init(self, key: Array, count: int) -> PerEnv:
         state, timestep = trees.zeros(self._env.shapes, (count,))

@@ -15,7 +15,6 @@ from shoal.ops import trees
 from shoal.training.playing import collector
 from shoal.training.playing.interventions import Intervention
 from shoal.training.programs.compiling import Program
-from shoal.training.programs.program_cache import ProgramCache
 
 
 class Pool(Protocol):
@@ -45,12 +44,10 @@ def mixed(flags: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:
 class Batch:
     """A fixed number of environments. One that is not stepped repeats its last time step, and keeps its carry."""
 
-    def __init__(
-        self, pool: Pool, group: str, policy: Policy, count: int, cache: ProgramCache, members: int | None = None
-    ) -> None:
+    def __init__(self, pool: Pool, group: str, policy: Policy, count: int, members: int | None = None) -> None:
         self._pool, self._group = pool, group
         self._fresh = jax.tree.map(np.asarray, trees.repeat(policy.initial_carry(), count))
-        self._act = Program(partial(self._act_afresh, policy, members), cache=cache.at(group, members))
+        self._act = Program(partial(self._act_afresh, policy, members))
         self._carry = self._fresh
         self._rows: list[Any] = [None] * count
         self._batch: TimeStep | None = None

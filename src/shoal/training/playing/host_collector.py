@@ -15,7 +15,6 @@ from shoal.training.playing.collector import PlayedEpisodes, Totals
 from shoal.training.playing.host_batch import Batch, Pool, stack
 from shoal.training.playing.host_stream import Stream
 from shoal.training.programs.compiling import Program
-from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
 
 _AHEAD = 0.25
 """The share of a rollout that `step_ahead` plays."""
@@ -37,13 +36,12 @@ class HostCollector:
         spec: EnvSpec,
         policy: Policy,
         drops: bool = False,
-        cache: ProgramCache = NO_CACHE,
         vector: Pool | None = None,
     ) -> None:
         """If it `drops`, `steps` abandons an episode that meets a non-finite number. It prefers the pool `vector`."""
-        self.spec, self._policy, self._drops, self._cache = spec, policy, drops, cache
+        self.spec, self._policy, self._drops = spec, policy, drops
         self._pool, self._steps_pool = pool, vector or pool
-        self._evaluating = Batch(pool, "Evaluation environment", policy, self.width, cache)
+        self._evaluating = Batch(pool, "Evaluation environment", policy, self.width)
         self._members: Batch | None = None
         self._stream: Stream | None = None
         self._add = Program(Totals.add)
@@ -58,7 +56,7 @@ class HostCollector:
 
     def steps(self, state: None, behaviour: Behaviour, key: Array, length: int) -> tuple[None, Transition]:
         if self._stream is None:
-            batch = Batch(self._steps_pool, "Environment", self._policy, self._count, self._cache)
+            batch = Batch(self._steps_pool, "Environment", self._policy, self._count)
             self._stream = Stream(batch, self._count, self._steps_pool.concurrent, self._drops)
         self._each = np.asarray(_each_key(key, np.arange(self._count)))
         if not self._started:
@@ -75,9 +73,7 @@ class HostCollector:
 
     def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> PlayedEpisodes:
         count = rollout.members * rollout.each
-        self._members = self._members or Batch(
-            self._pool, "Environment", self._policy, count, self._cache, rollout.members
-        )
+        self._members = self._members or Batch(self._pool, "Environment", self._policy, count, rollout.members)
         each = np.asarray(_each_key(key, collector.starts(behaviour, rollout)))
         totals, kept = Totals.start(self.spec, count, rollout), []
         request = Descriptors(rollout.descriptors) if rollout.descriptors else None

@@ -12,8 +12,6 @@ import jax
 from shoal.ops import precision
 from shoal.settings.sections import Config
 from shoal.training.machine import memory
-from shoal.training.programs.cache import compile_with_entry
-from shoal.training.programs.program_cache import NO_CACHE, ProgramCache
 
 _COMPILERS = ThreadPoolExecutor(thread_name_prefix="shoal-compiler")
 _UNFINISHED: set[Future[Any]] = set()
@@ -30,7 +28,7 @@ def numerics(config: Config) -> Iterator[None]:
 
 
 def is_busy() -> bool:
-    """Whether any program is being compiled or loaded."""
+    """Whether any program is being compiled."""
     return bool(_UNFINISHED)
 
 
@@ -71,12 +69,9 @@ class Program:
         """Seconds on a clock that stands still while a call waits for its program to compile."""
         return time.perf_counter() - Program._seconds_compiling
 
-    def __init__(
-        self, function: Callable[..., Any], hot: dict[str, Any] | None = None, cache: ProgramCache = NO_CACHE
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], hot: dict[str, Any] | None = None) -> None:
         """A `hot` program is compiled with those options, and consumes its first argument."""
         self._options: Any = {"xla_cpu_parallel_codegen_split_count": 4} | (hot or _quick_to_compile())
-        self._cache = cache
         self._jitted = jax.jit(function, donate_argnums=(0,) if hot else ())
         self._compiling: Future[Any] | None = None
         self._compiled: Any = None
@@ -93,28 +88,17 @@ class Program:
         """`prepare`, and waits for it."""
         if not self.ready:
             started = time.perf_counter()
-            compiled, _ = self.prepare(*arguments).result()
+            compiled = self.prepare(*arguments).result()
             memory.check_program(compiled)
             self._compiled = compiled
             Program._seconds_compiling += time.perf_counter() - started
 
     def prepare(self, *arguments: Any) -> Future[Any]:
         """Traces it now, and compiles it in the background. The arguments may be only shapes, with their sharding."""
-        self._compiling = self._compiling or self._start_loading(arguments) or self._start_compiling(arguments)
+        if self._compiling is None:
+            options = {"cpu": self._options, "gpu": gpu_options()}.get(jax.default_backend())
+            self._compiling = _in_background(self._jitted.lower(*arguments).compile, options)
         return self._compiling
-
-    def _start_loading(self, arguments: tuple[Any, ...]) -> Future[Any] | None:
-        if not (kept := self._cache.find(arguments)):
-            return None
-        loading = _in_background(lambda: (kept.load(), None))
-        return loading if kept.environment == self._cache.environment() else None
-
-    def _start_compiling(self, arguments: tuple[Any, ...]) -> Future[Any]:
-        options = {"cpu": self._options, "gpu": gpu_options()}.get(jax.default_backend())
-        compiling = _in_background(compile_with_entry, self._jitted.lower(*arguments), options)
-        keep = self._cache.keeper(arguments)
-        compiling.add_done_callback(lambda done: done.exception() or keep(*done.result()))
-        return compiling
 
     def shapes(self, *arguments: Any) -> Any:
         return self._jitted.eval_shape(*arguments)
