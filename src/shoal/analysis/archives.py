@@ -6,6 +6,7 @@ import numpy as np
 
 from shoal.analysis import tables
 from shoal.ops.archive import Archive
+from shoal.support.sharing import without_paths
 
 
 def save_table(archives: list[Archive], path: Path) -> None:
@@ -30,7 +31,7 @@ def save_picture(archives: list[Archive], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5.6 * len(archives), 4.6), layout="constrained")
-    figure.suptitle(title[-60:], parse_math=False, fontsize=11)
+    figure.suptitle(without_paths(title)[-60:], parse_math=False, fontsize=11)
     for number, archive in enumerate(archives):
         axes, grid = figure.add_subplot(1, len(archives), number + 1), archive.fitness.reshape(archive.shape)
         best = np.ma.masked_invalid(grid.max(tuple(range(2, grid.ndim))))

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shoal.support.sharing import without_paths
+
 
 def prepare() -> None:
     """Matplotlib is slow to import, the more so when it first lists the fonts. Call this in a spare moment."""
@@ -22,7 +24,7 @@ def save_learning_curve(metrics: list[dict[str, Any]], title: str, path: Path) -
     for key, label, style in (("train/return", "training", ":"), ("eval/return", "evaluation", "o-")):
         axes.plot(steps, np.array([line.get(key) for line in metrics], float), style, label=label, markersize=3)
     axes.set(xlabel="environment steps", ylabel="return", xlim=(0, None))
-    axes.set_title(title[-70:], parse_math=False, fontsize=11)
+    axes.set_title(without_paths(title)[-70:], parse_math=False, fontsize=11)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

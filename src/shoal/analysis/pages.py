@@ -1,4 +1,4 @@
-"""Self-contained HTML pages of figures and tables. Everything that users named is escaped."""
+"""Self-contained HTML pages of figures and tables. Everything that users named is escaped, and holds no path."""
 
 import base64
 import gc
@@ -13,8 +13,10 @@ from typing import Any
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from shoal.analysis.tables import as_csv, as_latex
+from shoal.support.sharing import without_paths
 
 _STYLE = {
     "text.parse_math": False,
@@ -53,7 +55,8 @@ def style() -> Iterator[None]:
 
 
 def shortened(text: str, most: int) -> str:
-    """To `most` characters. The end stays, since that is where paths and references differ."""
+    """To `most` characters. The end stays, since that is where names differ."""
+    text = without_paths(text)
     return text if len(text) <= most else f"...{text[3 - most :]}"
 
 
@@ -63,12 +66,20 @@ def _saved(figure: Figure, **options: Any) -> bytes:
     return image.getvalue()
 
 
+def _shareable(section: Section) -> Section:
+    """The section with no absolute path in its words, its rows or its figure's labels."""
+    for label in section.figure.findobj(Text) if section.figure else ():
+        label.set_text(without_paths(label.get_text()))
+    parts = ("title", "caption", "numbers", "table")
+    return replace(section, **{part: without_paths(getattr(section, part)) for part in parts})
+
+
 def render(
     out: Path, title: str, facts: Sequence[str], sections: Iterable[Section], export: Path | None
 ) -> tuple[list[tuple[Path, bytes]], dict[str, list[dict[str, str]]]]:
     """The files to write, and the page's tables by title. Sections are drawn one at a time, and then let go."""
     outputs, shown, tables = [], [], {}
-    for section in sections:
+    for section in map(_shareable, sections):
         png = None
         if export and section.numbers:
             outputs.append((export / f"{section.name}.csv", as_csv(section.numbers)))
@@ -88,5 +99,6 @@ def render(
         if len(shown) % _FIGURES_BETWEEN_COLLECTIONS == 0:
             gc.collect()  # A figure is a cycle of references, which holds megabytes of pixels.
     template = files("shoal.analysis").joinpath("page.html").read_text("utf-8")
+    title, facts = without_paths([title, facts])
     page = jinja2.Template(template, autoescape=True).render(title=title, facts=facts, sections=shown)
     return [*outputs, (out, page.encode(errors="replace"))], tables
