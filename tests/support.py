@@ -1,5 +1,7 @@
 """Ways to drive shoal that many tests share."""
 
+import contextlib
+import io
 import json
 import os
 import re
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import jax
@@ -18,6 +21,7 @@ import shoal
 from shoal.api import requests
 from shoal.api.jobs import planning
 from shoal.api.jobs.staging import Staged
+from shoal.cli import main
 from shoal.contracts.types import Clock
 from shoal.settings import syntax
 from shoal.storage.checkpoints import Checkpoint
@@ -44,12 +48,42 @@ def sim(name):
     return f"{TESTS / 'sims.py'}:{name}"
 
 
+TRIVIAL = f"{TESTS / 'trivial.py'}:Trivial"
+PLUMBING = (TRIVIAL, toy("Cue"), "steps=32 eval.every=16")
+"""The cheapest run: four iterations of 8 steps, with lines and checkpoints at 16 and 32. It learns to return 5.
+
+Budgets, intervals, seeds and `algo.lr` are data, so runs that change only those share its compiled programs.
+"""
+
+
 def words(text):
     return syntax.read_words(text.split())
 
 
 def train(algorithm, env, settings, out, **options):
     return shoal.train(algorithm, env, words(f"{QUIET} {settings}"), out=out, **options)
+
+
+class Ending(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def cli(*arguments):
+    """Runs the `shoal` command in this process, with one argument for each word of its command line."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as ending:  # argparse's own.
+            status = ending.code
+    return Ending(status, out.getvalue(), err.getvalue())
+
+
+def contents(folder):
+    """Every file below a folder, with its bytes. A refusal must leave them all as they were."""
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 class Rig:

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import QUIET, assert_same_run, lines, start, stored, toy, train, wait_until, words
+from support import PLUMBING, QUIET, assert_same_run, lines, start, stored, toy, train, wait_until, words
 
 import shoal
 from shoal.cli import main
@@ -65,7 +65,11 @@ def test_the_folder_holds_what_is_promised(seven):
     assert seven.summary["best"]["return"] == max(line["eval/return"] for line in seven.metrics)
     assert seven.summary["absolute"]["step"] == seven.summary["best"]["step"]
     assert json.loads((seven.path / "run.json").read_text())["format_version"] == 2
-    assert (seven.path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.pictures
+def test_a_finished_run_draws_its_learning_curve(tmp_path):
+    assert (train(*PLUMBING, tmp_path).path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_eval_reproduces_the_logged_scores(seven, capsys):
