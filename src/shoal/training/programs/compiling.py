@@ -1,6 +1,7 @@
 """Compiled programs."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -59,6 +60,12 @@ def quick_to_run(threads: bool) -> dict[str, Any]:
     return always | ({} if threads else plain)
 
 
+def _unless_flagged(options: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the options that the user has chosen in `XLA_FLAGS`, which these would otherwise override."""
+    flagged = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}
+    return {name: value for name, value in options.items() if name not in flagged}
+
+
 class Program:
     """A function compiled for the shapes of its first call. Other shapes are an error, never a silent recompilation."""
 
@@ -71,7 +78,7 @@ class Program:
 
     def __init__(self, function: Callable[..., Any], hot: dict[str, Any] | None = None) -> None:
         """A `hot` program is compiled with those options, and consumes its first argument."""
-        self._options: Any = {"xla_cpu_parallel_codegen_split_count": 4} | (hot or _quick_to_compile())
+        self._options: Any = _unless_flagged({"xla_cpu_parallel_codegen_split_count": 4} | (hot or _quick_to_compile()))
         self._jitted = jax.jit(function, donate_argnums=(0,) if hot else ())
         self._compiling: Future[Any] | None = None
         self._compiled: Any = None
