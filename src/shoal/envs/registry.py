@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import os
 import re
 import signal
 import subprocess
@@ -18,7 +19,7 @@ from shoal.envs import mujoco_log
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.settings.sections import CONVENTIONS
 from shoal.support import imports, libraries
-from shoal.support.errors import UsageError, describe, unknown
+from shoal.support.errors import UsageError, describe, located, unknown
 
 
 class Suite(NamedTuple):
@@ -105,6 +106,17 @@ def continuous_settings(environment: str) -> dict[str, Any]:
     return {"env.continuous_actions": True} if environment.startswith("pettingzoo/mpe2.") else {}
 
 
+def check_source(environment: Any, name: str = "The environment") -> None:
+    """Refuses anything but an id or a factory. Training and evaluation each need instances of their own."""
+    is_instance = not isinstance(environment, type) and hasattr(_head(environment), "step")
+    if is_instance or not (isinstance(environment, str | os.PathLike) or callable(environment)):
+        raise UsageError(
+            f"{name} is an object of type {type(_head(environment)).__name__}, but shoal needs a way to make as many "
+            "as it uses. Give an id such as 'gymnasium/CartPole-v1', the environment's class, or a function that "
+            "returns a new one."
+        )
+
+
 def accepts(environment: Source, option: str) -> bool:
     if isinstance(environment, str) and is_suite_id(environment):
         return True
@@ -125,7 +137,7 @@ def make(environment: Source, settings: dict[str, Any], conventions: int = CONVE
 
 
 def _adapted(environment: Source, settings: dict[str, Any], conventions: int) -> Any:
-    options = dict(settings)
+    options = {key: settings[key] for key in settings if key not in ("one_hot_codes", "hide_privileged", "waive")}
     time_limit, team_reward = options.pop("time_limit", None), options.pop("team_reward", None)
     with _blamed(environment if isinstance(environment, str) else imports.reference_to(environment)):
         if isinstance(environment, str) and is_suite_id(environment):
@@ -181,7 +193,12 @@ def _factory(environment: Source) -> Callable[..., Any]:
     if isinstance(environment, str) and not imports.is_reference(environment):
         remedy = f"Write suite/name with one of {', '.join(SUITES)}, or your own factory as file.py:name."
         raise unknown("environment suite", environment.partition("/")[0], SUITES, remedy)
-    return imports.load(environment) if isinstance(environment, str) else environment
+    if not isinstance(environment, str):
+        check_source(environment)
+        return environment
+    factory = imports.load(environment)
+    check_source(factory, environment)
+    return factory
 
 
 def _call(factory: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, Rebuild]:
@@ -258,7 +275,7 @@ def _blamed(name: str) -> Iterator[None]:
     except UsageError:
         raise
     except (Exception, SystemExit) as error:
-        raise UsageError(f"Cannot make the environment {name}: {describe(error)}") from error
+        raise UsageError(f"Cannot make the environment {name}: {located(error)}") from error
 
 
 @contextlib.contextmanager
