@@ -51,6 +51,7 @@ def make_env(env: Source, settings: Mapping[str, Any] | None = None, **keywords:
 
 
 def name_of(env: Source) -> str:
+    registry.check_source(env)
     return env if isinstance(env, str) else imports.reference_to(env)
 
 

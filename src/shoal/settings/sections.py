@@ -41,6 +41,14 @@ class NetSettings(Section):
     """Normalise each hidden layer before its nonlinearity."""
 
 
+Refusal = Literal[
+    "mask", "reset_mask", "own_step", "last_reward", "rounding", "horizon", "statistics", "inner_reset", "unused_option"
+]
+"""The reasons for which an environment is refused, unless `env.waive` names them."""
+READING = ("env.one_hot_codes", "env.hide_privileged", "env.waive")
+"""The `env.*` settings that say how shoal reads an environment. They go with a policy, and make no other task."""
+
+
 class EnvSettings(Section):
     """Any other `env.*` key goes to the environment."""
 
@@ -50,6 +58,12 @@ class EnvSettings(Section):
     """Steps after which an episode is cut. Default: the suite's own limit, or 1,000 if it has none."""
     team_reward: bool | None = None
     """Give every agent the sum of the agents' rewards. Default: on for `lbf/`, otherwise off."""
+    one_hot_codes: bool = True
+    """Networks get a `MultiDiscrete` observation one-hot. Otherwise they get its codes as numbers."""
+    hide_privileged: bool = True
+    """For Brax and Playground: keys of the observation that start with `privileged` go only to a critic."""
+    waive: list[Refusal] = []
+    """Refusals of the environment that become warnings. Each refusal gives its name."""
 
 
 class TeamSettings(Section):

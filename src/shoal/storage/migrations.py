@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from shoal.contracts.types import Tree
 from shoal.support import imports
 
 
@@ -23,6 +24,19 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
         implied |= {"matmul_precision": "default", "deterministic_kernels": False}
         implied |= {f"{net}.image_axis": 0 for net in convolving}
     return implied
+
+
+def implied_reading(version: int, observation: Tree) -> dict[str, Any]:
+    """How an earlier format read its environment. `observation` is what the run's policy saw."""
+    if version >= 3:
+        return {}
+    saw_privileged = isinstance(observation, dict) and any(key.startswith("privileged") for key in observation)
+    waived = ["mask", "reset_mask", "own_step", "last_reward", "rounding", "horizon", "statistics"]
+    return {
+        "env.one_hot_codes": False,
+        "env.hide_privileged": not saw_privileged,
+        "env.waive": [*waived, "inner_reset", "unused_option"],
+    }
 
 
 def _is_users(stored: dict[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from shoal.storage import code, files, log, migrations, specs
 from shoal.support.console import say
 from shoal.support.errors import UsageError, from_a_later_release
 
-FORMAT = 2
+FORMAT = 3
 SWEEP_FILE = "sweep.json"
 OPPONENTS = "opponents"
 _OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "learning_curve.png")
@@ -191,6 +191,7 @@ class RunFolder:
     def completed(self, stored: dict[str, Any]) -> dict[str, Any]:
         """What settings that were stored here mean today."""
         implied = migrations.implied_settings(self.description["format_version"], stored)
+        implied |= migrations.implied_reading(self.description["format_version"], self.spec().observation)
         named = self.description.get("code", {})
         return {key: code.relocated(value, named, self.path) for key, value in stored.items()} | syntax.without(
             implied, *stored

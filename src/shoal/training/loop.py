@@ -137,6 +137,7 @@ class Loop:
         if drops and reports.dropped.any() and not progress.dropped:
             say("Warning: an episode met NaN or inf, and was dropped. train/dropped_episodes counts them.")
         progress.add(reports, seconds)
+        progress.met_mask |= self._trainer.met_mask
 
     def _evaluate(self, seeds: Seeds, display: Display, between_intervals: bool = False) -> None:
         if not seeds:

@@ -19,6 +19,7 @@ from shoal.training.machine import memory
 from shoal.training.machine.placement import Placement
 from shoal.training.playing import compiled_collector
 from shoal.training.playing.collector import Collector
+from shoal.training.playing.host_collector import HostCollector
 from shoal.training.programs.compiling import Program, quick_to_run
 from shoal.training.reports import Report
 
@@ -64,6 +65,11 @@ class Trainer:
         rollout = self._algorithm.rollout
         assert isinstance(rollout, WholeEpisodes)
         return rollout.members * rollout.each
+
+    @property
+    def met_mask(self) -> bool:
+        """Whether a Python environment has forbidden an action. A JAX one shows that when it is traced."""
+        return any(isinstance(each.collector, HostCollector) and each.collector.met_mask for each in self._stages)
 
     def _stage_at(self, step: int) -> _Stage:
         return self._stages[bisect.bisect_right(self._starts, step) - 1]

@@ -18,6 +18,7 @@ from shoal.contracts.info import FullInfo
 from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.settings import completing, rosters, syntax
+from shoal.settings.sections import READING
 from shoal.storage import ragged
 from shoal.storage.run import RunFolder
 from shoal.support import imports
@@ -61,8 +62,9 @@ class Trial:
             if "env.time_limit" not in RunFolder(run).description["given"]:
                 saved.pop("env.time_limit", None)  # It was the environment's own, which other `env.*` may change.
         else:
-            _point_out_dropped(saved, RunFolder(run).description["given"], changes)
-            saved = syntax.without(saved, "env", "workers") | {"environment": name_of(env)}
+            _point_out_dropped(syntax.without(saved, *READING), RunFolder(run).description["given"], changes)
+            reading = {key: saved[key] for key in READING if key in saved}
+            saved = syntax.without(saved, "env", "workers") | reading | {"environment": name_of(env)}
         changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}
         self.request = requests.request(saved | changes, tune=False)
         self.config = self.request.config

@@ -45,6 +45,9 @@ class HostCollector:
         self._members: Batch | None = None
         self._stream: Stream | None = None
         self._add = Program(Totals.add)
+        self._full_mask = spec.full_mask
+        self.met_mask = False
+        """Whether any step so far has forbidden an action."""
         self.restart(0)
 
     def init(self, key: Array, count: int) -> None:
@@ -63,7 +66,11 @@ class HostCollector:
             self._stream.start(_seeds(self._each))
         played, self._ahead, self._started = self._ahead, [], True
         played += self._stream.play(behaviour, self._each, range(len(played), length), span=2 * length)
-        return None, stack(played)
+        return None, self._noting_masks(stack(played))
+
+    def _noting_masks(self, steps: Transition) -> Transition:
+        self.met_mask = self.met_mask or bool((steps.before.action_mask != self._full_mask).any())
+        return steps
 
     def step_ahead(self, behaviour: Behaviour, length: int) -> None:
         """Plays the start of the next rollout of `steps`, with the behaviour of the last."""
@@ -99,7 +106,7 @@ class HostCollector:
         batch.reset(running, _seeds(key), request)
         for time in range(self.spec.time_limit):
             transition = batch.step(behaviour, key, time, running, request)
-            yield transition
+            yield self._noting_masks(transition)
             running = running & ~transition.after.done & collector.is_finite(transition, np)
             if not running.any():
                 return

@@ -29,6 +29,8 @@ class Progress:
     policies: list[str] = field(default_factory=list)
     final: Evaluation | None = None
     """A last evaluation that fell between intervals. A resumed run forgets it."""
+    met_mask: bool = False
+    """Whether a Python environment has ever forbidden an action, which an exported policy must then be told of."""
 
     def add(self, reports: Report, seconds: float) -> None:
         self.step += int(reports.steps.sum(dtype=np.int64))
