@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from shoal.contracts.types import Weights
+from shoal.storage.log import Line
 from shoal.support.console import say
 from shoal.support.errors import Interrupted, TrainingError
 from shoal.training.cycle import MOST_ITERATIONS
@@ -58,6 +59,7 @@ class Loop:
         self._progress: Progress = first.progress
         self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
         self._failures: dict[Journal, TrainingError] = {}
+        self._listener_error: BaseException | None = None
         self._untrained = None if self._progress.step else trainer.policies()
 
     def run(self, pause: int | None, shown: bool) -> dict[Journal, TrainingError]:
@@ -77,10 +79,15 @@ class Loop:
                         self._evaluate(self._logged_before(step), display, between_intervals=True)
                     # Processes must take the same turns, so anything that depends on a clock or a signal is agreed.
                     overdue = time.monotonic() - self._saved_at > 60 * config.checkpoint.minutes
-                    signal, overdue_anywhere, most = cluster.largest(self._stop.signal, overdue, most)
+                    signal, raised, overdue_anywhere, most = cluster.largest(
+                        self._stop.signal, self._listener_error is not None, overdue, most
+                    )
                     over = finished or step >= end
-                    if over or overdue_anywhere or step >= next_multiple(self._saved_step, config.checkpoint.every):
+                    checkpoint_due = step >= next_multiple(self._saved_step, config.checkpoint.every)
+                    if over or raised or overdue_anywhere or checkpoint_due:
                         self._save()
+                    if raised:
+                        raise self._listener_error or TrainingError("on_metrics raised an exception in process 0.")
                     if over or not self._live:
                         break
                     if signal:
@@ -155,10 +162,19 @@ class Loop:
             first = functools.partial(save, place) if between_intervals else None
             lines.append(seeds[place].log(policies[place], outcome, first))
             self._warn(seeds[place], seeds[place].health.see(lines[-1]), display)
+            self._tell_listener(seeds[place], lines[-1])
         self._unsaved = not between_intervals
         if lines:
             mean = np.array([line["eval/return"] for line in lines], float).mean()
             display.evaluated(lines[0]["step"], float(mean), lines[0]["steps_per_second"])
+
+    def _tell_listener(self, journal: Journal, line: Line) -> None:
+        """Calls `on_metrics`. What it raises waits until every seed has logged this step, and has been saved."""
+        if self._listener_error is None:
+            try:
+                journal.tell_listener(line)
+            except BaseException as error:
+                self._listener_error = error
 
     def _save(self) -> None:
         if self._unsaved and self._live:

@@ -58,7 +58,7 @@ class Journal:
         for line in self.folder.metrics() if self.folder.writes else ():
             self.health.see(line)
         with contextlib.ExitStack() as stack:
-            wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step, self._listener)
+            wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step, None)
             self._loggers = [stack.enter_context(contextlib.closing(logger)) for logger in wanted]
             yield
 
@@ -91,6 +91,11 @@ class Journal:
         for logger in self._loggers:
             logger.write(line, histograms)
         return line
+
+    def tell_listener(self, line: dict[str, Any]) -> None:
+        """Gives `on_metrics` a line that has been logged."""
+        if self._listener and self.folder.writes:
+            self._listener({"seed": self.config.seed} | line)
 
     def save(self, state: State, policies: dict[str, Weights]) -> None:
         self.progress.seconds, self.progress.policies = time.perf_counter() - self._origin, list(policies)
