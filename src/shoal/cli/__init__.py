@@ -6,14 +6,15 @@ import sys
 from collections.abc import Sequence
 
 from shoal.cli.arguments import parsers
-from shoal.support import console
+from shoal.support import console, watchdog
 from shoal.support.console import say
-from shoal.support.errors import Interrupted, TrainingError, UsageError, describe
+from shoal.support.errors import Aborted, Signalled, TrainingError, UsageError, describe
 
 
 def command_line() -> int:
     """`main`, for a process that is shoal's alone."""
     gc.set_threshold(100_000)  # Importing and tracing make millions of objects that live on.
+    watchdog.start()
     status = main()
     console.end_results()
     gc.freeze()  # Collecting at exit would only take time.
@@ -53,8 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"shoal: {error}")
         return 1
     except KeyboardInterrupt as stop:
-        say("shoal: stopped.")
-        return 128 + stop.signal if isinstance(stop, Interrupted) else 130
+        say("shoal: stopped without saving." if isinstance(stop, Aborted) else "shoal: stopped.")
+        return 128 + stop.signal if isinstance(stop, Signalled) else 130
     except Exception as error:
         if not _in_cluster():
             raise

@@ -35,19 +35,27 @@ class TrainingError(RuntimeError):
 
 
 class NotSaved(TrainingError):
-    """A checkpoint could not be written, which is no fault of the run's."""
+    """A checkpoint or another file could not be written, which is no fault of the run's."""
 
 
 class Diverged(TrainingError):
     """One seed met a non-finite number. Any others can go on."""
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, SIGTERM or the like, raised once the work so far is saved."""
+class Signalled(KeyboardInterrupt):
+    """Ctrl-C, SIGTERM or the like. A command exits with status 128 plus the signal's number."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+class Interrupted(Signalled):
+    """A first signal, raised at a moment when the work so far can be saved."""
+
+
+class Aborted(Signalled):
+    """A second signal, raised wherever the program is, so that nothing can be saved."""
 
 
 def unknown(kind: str, name: object, choices: Iterable[str], remedy: str = "") -> UsageError:

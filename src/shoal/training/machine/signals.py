@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
 from typing import Self
@@ -11,16 +12,18 @@ from typing import Self
 import jax
 
 from shoal.support import console
-from shoal.support.errors import Interrupted
+from shoal.support.errors import Aborted, Interrupted
+from shoal.support.watchdog import ECHO_SECONDS
 
 _GRACE_SECONDS = 60
 
 
 class StopRequest:
-    """While entered, the first signal is only noted. A second Ctrl-C stops at once."""
+    """While entered, the first signal is only noted. A second Ctrl-C or a second SIGTERM stops at once."""
 
     def __init__(self) -> None:
         self.signal, self._at_once, self._process = 0, False, os.getpid()
+        self._first_heard: dict[int, float] = {}
         self._entered = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -39,12 +42,19 @@ class StopRequest:
             if number == signal.SIGTERM:  # It must last until the run is saved, but this is also how its owner ends it.
                 signal.alarm(_GRACE_SECONDS)
             return
-        if self.signal == number == signal.SIGINT:
-            raise KeyboardInterrupt  # At no safe moment, so nothing is saved.
+        if self._insists(number):
+            raise Aborted(number)
+        self._first_heard.setdefault(number, time.monotonic())
         self.signal = number
         if self._at_once:
             self._at_once = False
             raise Interrupted(number)
+
+    def _insists(self, number: int) -> bool:
+        """Whether this signal repeats a request. A closing terminal sends several SIGHUPs, so those never do."""
+        if number not in self._first_heard or number == signal.SIGHUP:
+            return False
+        return number == signal.SIGINT or time.monotonic() - self._first_heard[number] > ECHO_SECONDS
 
     @contextlib.contextmanager
     def at_once(self, safe: bool = True) -> Iterator[None]:
