@@ -16,7 +16,7 @@ import numpy as np
 from shoal.contracts.stored import stored_paths
 from shoal.contracts.types import Tree
 from shoal.storage import arrays as stored_arrays
-from shoal.storage import migrations
+from shoal.storage import files, migrations
 from shoal.storage.run import checkpoint_steps
 from shoal.support.errors import NotSaved, UsageError, describe, from_a_later_release
 
@@ -87,9 +87,8 @@ def save(run: Path, step: int, items: dict[str, Tree], notes: dict[str, Any], ke
     try:
         stored_arrays.write(folder / f"{step}.new-tmp", {item: stored for item, (stored, _) in packed.items()}, index)
     except (OSError, ValueError) as error:  # The array store reports a full disk as a ValueError.
-        raise NotSaved(
-            f"Could not write the checkpoint for step {step:,}. Is the disk full? {describe(error)}"
-        ) from error
+        shutil.rmtree(folder / f"{step}.new-tmp", ignore_errors=True)
+        raise files.not_saved(folder / str(step), error) from error
     if step and not checkpoint_steps(run):
         try:  # All items are written alike, so the first's smallest shows that this place keeps them.
             Checkpoint(run, step, f"{step}.new-tmp").arrays(min(arrays, key=lambda item: _size(arrays[item])))
