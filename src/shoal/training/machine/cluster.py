@@ -1,19 +1,22 @@
 """Several processes training one run through `jax.distributed`. With a single process, every function is trivial."""
 
+import collections
 import contextlib
 import ipaddress
-import math
+import json
 import os
 import re
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NoReturn
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from shoal.support.console import say
 from shoal.support.errors import UsageError
+from shoal.training.machine import slurm
 from shoal.training.machine.devices import offer_cpu_devices
 
 _SILENCE_SECONDS = 30
@@ -31,8 +34,7 @@ class Cluster:
     @classmethod
     def find(cls, coordinator: str | None, processes: int | None, index: int | None) -> "Cluster | None":
         if (coordinator, processes, index) == (None, None, None):
-            tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-            return cls(None, tasks, None) if tasks > 1 else None
+            return cls(None, slurm.tasks(), None) if slurm.tasks() > 1 else None
         if processes == 1:
             return None
         if coordinator is None or processes is None or index is None:
@@ -50,27 +52,48 @@ class Cluster:
             raise UsageError(f"devices={devices} does not divide over {self.processes} processes.")
         if jax.distributed.is_initialized():
             return
+        index = slurm.index() if self.index is None else self.index
+        coordinator = self.coordinator or _slurm_coordinator()
+        # JAX's coordinator has no authentication, and unless it is told otherwise it listens on every address.
+        bind_address = self._bind_address(coordinator) if index == 0 else coordinator
         offer_cpu_devices((devices or self.processes) // self.processes)
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
         jax.distributed.initialize(
-            self.coordinator,
+            coordinator,
             self.processes,
-            self.index,
-            local_device_ids=None if self.coordinator else _slurm_devices(self.processes),
-            coordinator_bind_address=self._bind_address(),
+            index,
+            local_device_ids=None if self.coordinator else slurm.devices(self.processes),
+            coordinator_bind_address=bind_address,
             cluster_detection_method="deactivate" if self.coordinator else "slurm",
             heartbeat_timeout_seconds=_SILENCE_SECONDS,
         )
 
-    def _bind_address(self) -> str | None:
-        """Process 0 listens only on the address that it was given. With `None`, it listens on all of its addresses."""
-        if self.coordinator and self.index == 0 and _hides_loopback(host := self.coordinator.rpartition(":")[0]):
-            say(
-                f"On this machine {host} stands for a loopback address, which others cannot reach, so the coordinator "
-                "listens on all addresses. To choose one, give --coordinator as an IP address."
-            )
-            return None
-        return self.coordinator
+    def _bind_address(self, coordinator: str) -> str:
+        """The one address that process 0 listens on."""
+        host, _, port = coordinator.rpartition(":")
+        problem = f"On process 0's machine, {host} stands for a loopback address, which other machines cannot reach."
+        if self.coordinator:
+            if _hides_loopback(host):
+                raise UsageError(f"{problem} Give the coordinator as an IP address, which on one machine is 127.0.0.1.")
+            return coordinator
+        if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+            return chosen
+        if not _hides_loopback(host) or len(nodes := slurm.nodes()) == 1:
+            return coordinator
+        if facing := _address_facing(nodes[1], int(port)):
+            return f"{facing}:{port}"
+        raise UsageError(
+            f"{problem} Nor is there a route to {nodes[1]}. Set JAX_COORDINATOR_BIND_ADDRESS=ADDRESS:{port}, with the "
+            f"IP address at which the other nodes reach {host}, and JAX_COORDINATOR_PORT={port}."
+        )
+
+
+def _slurm_coordinator() -> str:
+    """Where the tasks of a step find task 0. If they share one node, no other machine need reach it."""
+    if chosen := os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        return chosen
+    first, *others = slurm.nodes()
+    return f"{first if others else '127.0.0.1'}:{slurm.port()}"
 
 
 def _hides_loopback(host: str) -> bool:
@@ -82,30 +105,52 @@ def _hides_loopback(host: str) -> bool:
     return False
 
 
-def _slurm_devices(processes: int) -> list[int] | None:
-    """This task's share of the GPUs that it can see, where an empty list is all of them.
+def _address_facing(host: str, port: int) -> str | None:
+    """This machine's address on its route to `host`. Connecting a datagram socket finds that, and sends nothing."""
+    try:
+        routes = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+    except OSError:
+        return None
+    for family, kind, _, _, address in routes:
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)
+            own = ipaddress.ip_address(probe.getsockname()[0])
+            if not own.is_loopback:
+                return f"[{own}]" if own.version == 6 else str(own)
+    return None
 
-    With `None` JAX chooses: those in `JAX_LOCAL_DEVICE_IDS`, or else only the one at the task's place on its node.
-    """
-    variables = os.environ
-    if variables.get("JAX_LOCAL_DEVICE_IDS"):
-        return None
-    # Like 2(x3),1. Processes need equally many devices, so the fullest node sets the share.
-    layout = variables.get("SLURM_STEP_TASKS_PER_NODE") or variables.get("SLURM_TASKS_PER_NODE", "")
-    nodes = int(variables.get("SLURM_STEP_NUM_NODES", 1))
-    tasks = max(map(int, re.findall(r"(?:^|,)(\d+)", layout)), default=math.ceil(processes / nodes))
-    listed = variables.get("CUDA_VISIBLE_DEVICES") or variables.get("ROCR_VISIBLE_DEVICES")
-    on_node = int(variables.get("SLURM_GPUS_ON_NODE", 0))
-    visible = len(listed.split(",")) if listed else on_node
-    divided_by_slurm = listed and ("SLURM_GPUS_PER_TASK" in variables or visible < max(tasks, on_node))
-    if tasks == 1 or divided_by_slurm:
-        return list(range(visible))
-    if visible < tasks:
-        return None
-    share, place = visible // tasks, int(variables.get("SLURM_LOCALID", 0))
-    if visible % tasks and place == 0:
-        say(f"{visible} GPUs do not divide over {tasks} tasks, so {visible % tasks} on this node will be idle.")
-    return list(range(place * share, (place + 1) * share))
+
+def check_agreement(facts: Mapping[str, str]) -> None:
+    """Refuses, in every process, unless they all have the same `facts` and equally many devices."""
+    if jax.process_count() == 1:
+        return
+    counts = collections.Counter(device.process_index for device in jax.devices())
+    if len(set(counts.values())) > 1:  # Nothing can be exchanged then.
+        _refuse_together(f"The processes have unequal numbers of devices: {list(counts.values())}.")
+    first, *others = map(json.loads, _from_each(json.dumps(dict(facts)).encode()))
+    for index, theirs in enumerate(others, 1):
+        differences = [
+            f"{key} is {first.get(key, 'not set')} in process 0 and {theirs.get(key, 'not set')} in process {index}"
+            for key in first | theirs
+            if first.get(key) != theirs.get(key)
+        ]
+        if differences:
+            _refuse_together(f"The processes differ: {'; '.join(differences[:5])}.")
+
+
+def _from_each(message: bytes) -> list[bytes]:
+    """Every process's message, in their order, padded with spaces to one length."""
+    (length,) = largest(len(message))
+    rows = multihost_utils.process_allgather(np.frombuffer(message.ljust(length), np.uint8))
+    return [row.tobytes() for row in rows]
+
+
+def _refuse_together(cause: str) -> NoReturn:
+    jax.distributed.shutdown()  # Otherwise the first to exit would end the others before they had said why.
+    raise UsageError(
+        f"{cause} They train one run, so they need the same command, code and devices, and a file system that they "
+        "share. To run separate trainings in one Slurm step, pass --num-processes 1."
+    )
 
 
 def is_primary() -> bool:
