@@ -9,7 +9,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from scipy import stats
-from support import TESTS, in_browser
+from support import in_browser
 
 import shoal
 from shoal.analysis import statistics
@@ -19,7 +19,7 @@ from shoal.storage.run import RunFolder
 HOSTILE = "<img/src=x/onerror=document.title=1>[bold]$\\frac{$"
 
 
-def fake_run(path, score, seed, environment="suite/a", steps=None, extra="win_rate", actions=2, given=None, **settings):
+def fake_run(path, score, seed, environment="suite/a", steps=None, extra="win_rate", given=None, **settings):
     folder = RunFolder(path)
     settings = {
         "algorithm": "ppo",
@@ -28,7 +28,7 @@ def fake_run(path, score, seed, environment="suite/a", steps=None, extra="win_ra
         "devices": seed + 1,
         "algo.lr": 0.1,
     } | settings
-    folder.create(settings, shoal.EnvSpec(1, shoal.Discrete(actions)), {} if given is None else {"given": given})
+    folder.create(settings, shoal.EnvSpec(1, shoal.Discrete(2)), {} if given is None else {"given": given})
     for step in steps or (100 + seed, 200 + seed):
         rounded = step // 100
         folder.append({"step": step, "seconds": rounded, "eval/return": score * rounded / 2, f"eval/{extra}": 0.5})
@@ -167,24 +167,6 @@ def test_runs_are_found_once_at_any_depth(tmp_path):
     assert seeds_by_method(report) == {("suite/a", "ppo"): 6}
     left_out = {note.split()[0].removeprefix(f"{study}/") for note in report.notes}
     assert left_out == {"a/up", "a/x", "a/several/seed-12", "foreign"}
-
-
-@pytest.mark.parametrize("actions", [2, 3])
-def test_conventions_part_runs_only_if_their_specs_differ(actions, tmp_path):
-    fake_run(tmp_path / "old", 1, 0, conventions=1)
-    fake_run(tmp_path / "new", 1, 1, conventions=2, actions=actions)
-    report = shoal.report(tmp_path, tmp_path / "a.html")
-    apart = {("suite/a conventions=1", "ppo"): 1, ("suite/a conventions=2", "ppo"): 1}
-    assert seeds_by_method(report) == ({("suite/a", "ppo"): 2} if actions == 2 else apart)
-    assert ("pooled" if actions == 2 else "kept apart") in report.notes[0]
-
-
-def test_a_run_in_format_1_is_pooled_with_its_like(tmp_path):
-    old = RunFolder(shutil.copytree(TESTS / "fixtures/v1/sac", tmp_path / "old"))
-    new = RunFolder(tmp_path / "new")
-    new.create(old.settings() | {"seed": 99, "conventions": 2}, old.spec(), {})
-    new.append(old.metrics()[-1])
-    assert list(seeds_by_method(shoal.report(tmp_path, tmp_path / "a.html")).values()) == [2]
 
 
 def test_exported_names_stay_text_and_numbers_stay_numbers(tmp_path):

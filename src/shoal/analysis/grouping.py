@@ -1,4 +1,4 @@
-"""Sorting runs into tasks and methods. Runs are pooled as seeds only if their settings otherwise match."""
+"""Sorting runs into tasks and methods. Runs are pooled as seeds only if their code and other settings match."""
 
 import itertools
 import os
@@ -7,25 +7,25 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shoal.analysis.identity import settings_as_text
 from shoal.analysis.runs import Run
 from shoal.settings import syntax
-from shoal.settings.sections import CONVENTIONS
+from shoal.settings.sections import READING
 from shoal.support.errors import unknown
 
 Item = TypeVar("Item")
 Tasks = dict[str, dict[str, list[Run]]]
 """Task, then method, then one run for each seed."""
-_INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "log", "checkpoint", "conventions")
-"""Settings that do not make a different condition. `conventions` does if it changes the environment's spec."""
+Condition = dict[str, str]
+"""A run's settings as text, which is equal for two runs only if it means the same for both."""
+_INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "log", "checkpoint", "env.waive")
+"""Settings that do not make a different condition."""
 _DERIVED = ("eval.every", "eval.absolute_episodes", "algo.decay_steps", "algo.elites", "env.time_limit")
 """Unless they are given, these follow from other settings."""
 
 
-def _part(run: Run, task: bool) -> dict[str, str]:
-    """The settings that make its task, or those that make its method."""
-    heads = {key: key.partition(".")[0] for key in run.settings}
-    keys = [key for key, head in heads.items() if head not in _INCIDENTAL and (head in ("environment", "env")) == task]
-    return {key: syntax.show(run.settings[key]) for key in keys if run.settings[key] is not None}
+def _makes_the_task(key: str) -> bool:
+    return key not in READING and (key in ("environment", "conventions") or key.startswith(("env.", "eval.env.")))
 
 
 def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, list[Item]]:
@@ -35,24 +35,26 @@ def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, 
     return groups
 
 
-def _named(runs: Sequence[Run], task: bool) -> dict[str, list[Run]]:
-    """Groups of equal settings, each named by its stem and by the keys in which it differs from others of that stem."""
+def _named(conditions: dict[Run, Condition], stems: Sequence[str]) -> dict[str, list[Run]]:
+    """Groups of equal conditions. Each is named by the first of `stems` that it has, and by the keys in which it
+    differs from others of that name."""
 
     def stem(run: Run) -> str:
-        return str(run.settings["environment"] if task else run.settings.get("label") or run.settings["algorithm"])
+        return next(conditions[run][key] for key in stems if key in conditions[run])
 
     named: dict[str, list[Run]] = {}
-    for name, namesakes in _split(runs, stem).items():
-        groups = _split(namesakes, lambda run: frozenset(_part(run, task).items()))
+    for name, namesakes in _split(conditions, stem).items():
+        groups = _split(namesakes, lambda run: frozenset(conditions[run].items()))
         keys = _telling_keys(list(map(dict, groups)), namesakes)
         for group in groups.values():
-            own = [f"{key}={syntax.show(group[0].settings[key])}" for key in keys if key in group[0].settings]
+            first = group[0]
+            own = [f"{key}={conditions[first].get(key, 'null')}" for key in keys if key in first.settings]
             named[unused(" ".join([name, *own]), named)] = group
     return named
 
 
-def _telling_keys(groups: list[dict[str, str]], runs: list[Run]) -> list[str]:
-    """Those in which the groups differ, less any that only follow from the others."""
+def _telling_keys(groups: list[Condition], runs: list[Run]) -> list[str]:
+    """The keys in which the groups differ, leaving out settings that are derived from others."""
 
     def values(key: str) -> list[str | None]:
         return [group.get(key) for group in groups]
@@ -76,26 +78,18 @@ def unused(name: str, taken: Iterable[str], fold: Callable[[str], str] = str) ->
     return next(candidate for candidate in candidates if fold(candidate) not in folded)
 
 
-def _by_conventions(task: str, runs: list[Run]) -> tuple[dict[str, list[Run]], list[str]]:
-    """Runs that read their environment by different conventions share a task only if their specs are equal."""
-    groups = dict(sorted(_split(runs, lambda run: run.settings.get("conventions", CONVENTIONS)).items()))
-    if len(groups) == 1:
-        return {task: runs}, []
-    mixed = f"{task} has runs with " + " and ".join(f"conventions={number}" for number in groups)
-    if all(run.spec == runs[0].spec for run in runs):
-        return {task: runs}, [f"{mixed}. Their stored specs are equal, so they are pooled where all else matches."]
-    apart = {f"{task} conventions={number}": group for number, group in groups.items()}
-    return apart, [f"{mixed}. Their stored specs differ, so they are kept apart."]
-
-
 def group(runs: Sequence[Run]) -> tuple[Tasks, list[str]]:
-    """Also gives notes on mixed conventions, and on repeated seeds, which would fake precision."""
+    """The runs by task and method, with notes on code that differs, and on seeds that are repeated."""
+    shown, notes = settings_as_text(runs)
+
+    def part(members: Iterable[Run], of_task: bool, ignored: Sequence[str] = ()) -> dict[Run, Condition]:
+        kept = {run: syntax.without(shown[run], *_INCIDENTAL, *ignored) for run in members}
+        return {run: {key: own[key] for key in own if _makes_the_task(key) == of_task} for run, own in kept.items()}
+
     tasks: Tasks = {}
-    notes = []
-    for task, namesakes in _named(runs, task=True).items():
-        groups, remarks = _by_conventions(task, namesakes)
-        tasks |= {name: _named(same, task=False) for name, same in groups.items()}
-        notes += remarks
+    for task, members in _named(part(runs, of_task=True), ["environment"]).items():
+        read_alike = all(run.spec.observation == members[0].spec.observation for run in members)
+        tasks[task] = _named(part(members, of_task=False, ignored=READING * read_alike), ["label", "algorithm"])
     for methods in tasks.values():
         for name, members in methods.items():
             by_seed = _split(sorted(members, key=lambda run: -run.steps[-1]), lambda run: run.settings["seed"])

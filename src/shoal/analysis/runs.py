@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shoal.contracts.types import EnvSpec
+from shoal.storage import code
 from shoal.storage.log import Line
 from shoal.storage.run import OPPONENTS, SWEEP_FILE, RunFolder
 from shoal.storage.sweeps import RETRAINED
@@ -28,6 +29,9 @@ class Run:
     summary: dict[str, Any] | None
     given: frozenset[str]
     """The settings that its user chose."""
+    fingerprints: code.History
+    digests: dict[str, str]
+    """Of the files of code that its settings name. A run of format 2 has these and no fingerprints."""
 
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         present = ~np.isnan(self.columns[metric])
@@ -99,14 +103,18 @@ def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[Run]:
             notes.append(f"{folder.path} has no evaluation yet, and is left out.")
             return []
         given = frozenset(folder.description.get("given", settings))
-        run = Run(folder.path, settings, folder.spec(), *_columns(lines), folder.summary(), given)
+        fingerprints = folder.description.get("fingerprints", {})
+        digests = code.stored_digests(settings, folder.description.get("code", {}), folder.path)
+        run = Run(
+            folder.path, settings, folder.spec(), *_columns(lines), folder.summary(), given, fingerprints, digests
+        )
     except (UsageError, OSError) as error:
         if strict:
             raise
         notes.append(f"{folder.path} is left out: {error}")
         return []
     if run.summary is None:
-        notes.append(f"{run.path} is unfinished. Its score is from step {run.steps[-1]:,}.")
+        notes.append(f"{run.path} is unfinished, at step {run.steps[-1]:,}.")
     return [run]
 
 

@@ -68,6 +68,11 @@ def is_in_script(reference: str) -> bool:
     )
 
 
+def is_from_named_file(target: Any) -> bool:
+    """Whether it was defined in a file that shoal imported by its path, as a module of its own."""
+    return getattr(target, "__module__", None) in _sources
+
+
 def refuse_while_importing() -> None:
     if _importing:
         raise UsageError(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -32,6 +32,18 @@ def without_paths(value: Any) -> Any:
         pieces += [value[position : root.start()], "~" if _is_home(value[root.start() : end]) else _last(names)]
         position = end
     return "".join([*pieces, value[position:]])
+
+
+def told_apart(texts: Iterable[str]) -> dict[str, str]:
+    """Each text `without_paths`. Paths that would then look alike keep as many last folders as tell them apart."""
+    shown = {text: without_paths(text) for text in texts}
+    for alike in [[text for text in shown if shown[text] == name] for name in set(shown.values())]:
+        paths = {text: PurePath(text).parts[1:] for text in alike if text.startswith("/")}
+        count = 1
+        while len({shown[text] for text in alike}) < len(alike) and count < max(map(len, paths.values()), default=0):
+            count += 1
+            shown |= {text: "/".join(parts[-count:]) for text, parts in paths.items()}
+    return shown
 
 
 def _read_path(text: str, root: re.Match[str]) -> tuple[list[str], int]:
