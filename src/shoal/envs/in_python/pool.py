@@ -133,10 +133,16 @@ class Workers:
         return wire.unpacked_results(reply)
 
     def close(self) -> None:
+        """Gives the workers a little time to close their environments, and kills those that are stuck."""
         for _, connection in self._workers.values():
             connection.close()
+        deadline = time.monotonic() + _GRACE_SECONDS
         for process, _ in self._workers.values():
-            process.communicate()  # Closes its standard input, and waits.
+            try:
+                process.communicate(timeout=max(0, deadline - time.monotonic()))  # Closes its standard input.
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
         self._workers = {}
 
 
