@@ -9,12 +9,14 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Only a profiler reads them.
 # CMA-ES's pinned numbers need these kernels: others pick another basis for a repeated eigenvalue.
 os.environ["OPENBLAS_CORETYPE"] = "Haswell"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 os.environ["SHOAL_TRUST"] = "1"
 
 import fcntl
+import gc
 import hashlib
 import shutil
 
@@ -29,11 +31,28 @@ from shoal.training.tracking import journal
 enable_cache()
 
 AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+KINDS_OF_SLOW = {
+    "numeric": "compiles an algorithm to compare it with its equations, and `make gpu` runs it too",
+    "optimised": "learns for long, so its training is compiled as a user's is",
+    "exhaustive": "repeats on one more algorithm what CI tests on others, and is left to `make test-exhaustive`",
+}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "optimised: learns for long, so its training is compiled as a user's is")
+    for name, meaning in KINDS_OF_SLOW.items():
+        config.addinivalue_line("markers", f"{name}: is slow, {meaning}")
     config.addinivalue_line("markers", "pictures: its runs draw their learning curves, which others leave empty")
+
+
+def pytest_itemcollected(item):
+    if any(map(item.get_closest_marker, KINDS_OF_SLOW)):
+        item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Tracing makes objects by the million, and Python's collector would otherwise spend a sixth of its time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)

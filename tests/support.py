@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -64,6 +65,18 @@ def train(algorithm, env, settings, out, **options):
     return shoal.train(algorithm, env, words(f"{QUIET} {settings}"), out=out, **options)
 
 
+def exhaustive(*values):
+    """A row of a test's parameters that CI leaves out, since another row tests the same mechanism."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def in_ci(chosen, rows):
+    """All the `rows` of a test's parameters, of which those not `chosen` are `exhaustive`."""
+    rows = list(rows)
+    assert set(chosen) <= set(rows)
+    return [row if row in chosen else exhaustive(*row) if isinstance(row, tuple) else exhaustive(row) for row in rows]
+
+
 class Ending(NamedTuple):
     status: int
     out: str
@@ -95,9 +108,18 @@ class Rig:
         self.env, self.algorithm = staged.plain, planning.plan(request, staged, 1).algorithm
         self.collector = CompiledCollector(self.env, self.algorithm.policy)
         self.cycle = Cycle(self.algorithm, self.collector)
-        self.state = Program(self.cycle.init)(keys.base_keys(0), {}, coefficients_of(self.algorithm.settings))
+        self._start = keys.base_keys(0), {}, coefficients_of(self.algorithm.settings)
         self._collect = Program(self._ask_and_collect)
         self._iterate = Program(self.cycle.__call__)
+
+    @cached_property
+    def state(self):
+        return Program(self.cycle.init)(*self._start)
+
+    @cached_property
+    def shapes(self):
+        """The shapes of the first state, for which nothing is compiled."""
+        return jax.eval_shape(self.cycle.init, *self._start)
 
     @property
     def learner(self):
@@ -139,6 +161,16 @@ def assert_same_run(first, second):
     assert (first / "summary.json").read_text() == (second / "summary.json").read_text()
     for item in ("state", "policies"):
         np.testing.assert_equal(stored(first, item), stored(second, item))
+
+
+def assert_resumes_exactly(run, copy):
+    """Cuts a `copy` of a finished run back to its last checkpoint but one, and resumes it to the same end."""
+    shutil.copytree(run, copy)
+    _, last = checkpoint_steps(copy)[-2:]
+    (copy / "summary.json").unlink()
+    shutil.rmtree(copy / "checkpoints" / str(last))
+    shoal.resume(copy)
+    assert_same_run(copy, run)
 
 
 def assert_close(ours, theirs, tolerance=1e-5):
