@@ -1,8 +1,10 @@
 """A sweep's folder. Beside its trials, one file says what was asked for and how far it has come."""
 
+import contextlib
 import dataclasses
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -10,10 +12,11 @@ from typing import Any, Literal
 
 from shoal.settings import axes, syntax
 from shoal.storage import code, files, migrations, run
+from shoal.storage.log import Line
 from shoal.storage.run import SWEEP_FILE, RunFolder
 from shoal.support.errors import UsageError, from_a_later_release
 
-FORMAT = 1
+FORMAT = 2
 RETRAINED = "retrained-"
 _OWN_FILES = ("trial-*", f"{RETRAINED}*", "trials.csv", "copies.csv", "best.yaml", "report.html", "optuna.db")
 Values = dict[str, Any]
@@ -24,6 +27,8 @@ Curve = list[tuple[int, float]]
 
 @dataclass
 class Trial:
+    """All that the sweep knows of one trial. Once it has ended, its folder is the user's to extend or delete."""
+
     number: int
     values: Values
     """Those that it started with."""
@@ -34,6 +39,17 @@ class Trial:
     step: int | None = None
     score: float | None = None
     """At its last evaluation, as the mean over its seeds."""
+    curves: list[Curve] = field(default_factory=list)
+    """Of each seed, as far as the sweep has trained it."""
+    on_fresh_episodes: float | None = None
+    """The score of its best policy on the episodes that a run plays at its end, as the mean over its seeds."""
+    diverged: bool = False
+    """Whether it failed by meeting NaN or inf."""
+    folder: str = ""
+    """Its name, unless the user gave the run in that folder another budget before the sweep had scored it."""
+
+    def __post_init__(self) -> None:
+        self.folder = self.folder or self.name
 
     @property
     def name(self) -> str:
@@ -71,6 +87,15 @@ class Sweep:
     def waiting(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.status == "waiting"]
 
+    def failed(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.status == "failed"]
+
+    @property
+    def ended(self) -> bool:
+        """Whether it has come to its end, with a winner or with no trial that could win."""
+        hopeless = all(trial.status in ("failed", "stopped") for trial in self.trials)
+        return len(self.trials) == self.count and (bool(self.winner) or hopeless)
+
     def values_now(self, trial: Trial) -> Values:
         return next((copy.values for copy in reversed(self.copies) if copy.trial == trial.number), trial.values)
 
@@ -99,6 +124,11 @@ def mean_score(curves: list[Curve], step: float = math.inf) -> float:
     return fmean(scores) if scores else -math.inf
 
 
+def mean_of_all(scores: list[Any]) -> float | None:
+    """The mean, or `None` if any score is missing, since a mean of those that survived would flatter."""
+    return None if None in scores or not scores else fmean(scores)
+
+
 class SweepFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
@@ -115,11 +145,35 @@ class SweepFolder:
                 f"{self.path} already holds {path.name}, which a sweep would overwrite. Choose another --out."
             )
 
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold this from before loading a sweep until its last save."""
+        with files.explaining_full_disk(self.path, self.exists), RunFolder(self.path).locked():
+            yield
+
+    def seeds(self, name: str) -> list[RunFolder]:
+        """The folder of each seed of the run called `name`, or none if there is no such run."""
+        folder = RunFolder(self.path / name)
+        return folder.seeds() if folder.exists() else []
+
     def curves(self, name: str, metric: str) -> list[Curve]:
         """Of each seed of the run called `name`."""
-        folder = RunFolder(self.path / name)
-        logs = [seed.metrics() for seed in folder.seeds()] if folder.exists() else []
+        logs = [seed.metrics() for seed in self.seeds(name)]
         return [[(line["step"], -math.inf if line[metric] is None else line[metric]) for line in log] for log in logs]
+
+    def on_fresh_episodes(self, name: str, metric: str) -> float | None:
+        """The mean over seeds of what the best policy scored at the end of the run called `name`."""
+        entries = [(seed.summary() or {}).get("absolute") or {} for seed in self.seeds(name)]
+        return mean_of_all([entry.get(metric.removeprefix("eval/")) for entry in entries])
+
+    def lines(self, trial: Trial) -> list[Line]:
+        """What is left of a trial's logs, as far as the sweep has trained it. Of several seeds, each has its `seed`."""
+        lines = []
+        for seed, curve in zip(self.seeds(trial.folder), trial.curves, strict=False):
+            if seed.exists() and curve:
+                label = {"seed": seed.settings()["seed"]} if len(trial.curves) > 1 else {}
+                lines += [label | line for line in seed.metrics() if line["step"] <= curve[-1][0]]
+        return lines
 
     def write(self, name: str, content: bytes) -> None:
         files.replace(self.path / name, content)
@@ -133,7 +187,10 @@ class SweepFolder:
             "given": _as_text(sweep.given),
             "vary": {key: str(axis) for key, axis in sweep.vary.items()},
             "resolved": _as_text(sweep.resolved),
-            "trials": [vars(trial) | {"values": _as_text(trial.values)} for trial in sweep.trials],
+            "trials": [
+                vars(trial) | {"values": _as_text(trial.values), "curves": list(map(_as_columns, trial.curves))}
+                for trial in sweep.trials
+            ],
             "copies": [vars(copy) | {"values": _as_text(copy.values)} for copy in sweep.copies],
             "code": code.record(_every_value(sweep), self.path),
         }
@@ -143,7 +200,10 @@ class SweepFolder:
         try:
             document = json.loads((self.path / SWEEP_FILE).read_bytes())
             if (version := document.pop("format_version")) <= FORMAT:
-                return self._from(document)
+                sweep = self._from(document)
+                for trial in sweep.trials if version < 2 else ():
+                    self._complete_from_folder(trial, sweep.metric)
+                return sweep
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise UsageError(f"{self.path / SWEEP_FILE} is damaged: {error!r:.200}") from None
         raise from_a_later_release(self.path, version, FORMAT)
@@ -161,15 +221,43 @@ class SweepFolder:
             found = axes.read(key, text)
             return axes.Choices(tuple(map(moved, found.values))) if isinstance(found, axes.Choices) else found
 
+        def trial(stored: dict[str, Any]) -> Trial:
+            curves = [_from_columns(**columns) for columns in stored.get("curves", ())]
+            return Trial(**stored | {"values": settings(stored["values"]), "curves": curves})
+
         resolved = settings(document["resolved"])
         return dataclasses.replace(
             Sweep(**document),
             given=settings(document["given"]),
             vary={key: axis(key, text) for key, text in document["vary"].items()},
             resolved=migrations.implied_settings(run_format, resolved) | resolved,
-            trials=[Trial(**trial | {"values": settings(trial["values"])}) for trial in document["trials"]],
+            trials=list(map(trial, document["trials"])),
             copies=[Copy(**copy | {"values": settings(copy["values"])}) for copy in document["copies"]],
         )
+
+    def _complete_from_folder(self, trial: Trial, metric: str) -> None:
+        """Format 1 stored only a trial's last score. Its folder gives the rest, as far as it agrees with that."""
+        trial.diverged = "non-finite" in (trial.cause or "")
+        if trial.step is None:
+            return
+        try:
+            logged, fresh = self.curves(trial.name, metric), self.on_fresh_episodes(trial.name, metric)
+        except UsageError:
+            logged, fresh = [], None
+        earlier = [[point for point in curve if point[0] < trial.step] for curve in logged]
+        trial.curves = [curve[: len(before) + 1] for curve, before in zip(logged, earlier, strict=True)]
+        if trial.score is not None and mean_score(trial.curves) != trial.score:
+            trial.curves = [[*before, (trial.step, trial.score)] for before in earlier or [[]]]
+        trial.on_fresh_episodes = fresh if trial.curves == logged else None
+
+
+def _as_columns(curve: Curve) -> dict[str, list[Any]]:
+    scores = [score if math.isfinite(score) else None for _, score in curve]
+    return {"steps": [step for step, _ in curve], "scores": scores}
+
+
+def _from_columns(steps: list[int], scores: list[float | None]) -> Curve:
+    return [(step, -math.inf if score is None else score) for step, score in zip(steps, scores, strict=True)]
 
 
 def _as_text(settings: dict[str, Any]) -> dict[str, str]:

@@ -107,6 +107,6 @@ def changes(stored: Sweep, asked: Sweep, folder: SweepFolder) -> dict[str, Any]:
         raise UsageError(f"{folder.path} was started otherwise: {'; '.join(changed)}. Choose another --out.")
     if asked.count > stored.count:
         search.starting_points(asked, Points(asked, None))  # Only for its checks.
-        stored.count, stored.winner = asked.count, None
+        stored.count = asked.count
     fixed = syntax.without(asked.given, *results.MAY_CHANGE)
     return {key: value for key, value in asked.given.items() if key not in fixed}

@@ -1,8 +1,7 @@
 """`sweep`: from what the user asked for to a checked sweep, and from a finished one to its result."""
 
 import contextlib
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,6 @@ from shoal.api.trust import require_trust
 from shoal.envs.registry import Source
 from shoal.settings import schema, syntax
 from shoal.storage.loggers import Listener
-from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Sweep, SweepFolder, Trial
 from shoal.support import imports
 from shoal.support.console import say
@@ -68,7 +66,7 @@ def sweep(
 
     Args:
         algorithm: As for `train`.
-        env: Likewise.
+        env: As for `train`.
         settings: Those that every trial has.
         vary: For each dotted key, a list of values, or a range as text: `"0.9..0.99"` or `"log:1e-4..1e-2"`. Without
             `trials` or `pbt`, every combination is trained.
@@ -77,8 +75,10 @@ def sweep(
         pbt: Train a population of this many, whose worst members copy its best at each evaluation.
         fresh_seeds: How many times to train the winner again, for its score.
         config: A YAML file of settings. `settings` and `vary` win over it.
-        resume: The same call starts the sweep, continues it, or finds it complete. `trials` may have grown.
+        resume: The same call starts the sweep, continues it, or finds it complete. Trials that failed are tried again,
+            and `trials` may have grown.
         on_metrics: Is given each line of metrics, with its `seed` and `trial`. The winner's fresh seeds have `None`.
+            If it raises, the trials under way are saved at that line first.
         trust: Import the code that `config` names, if that is in a run's or a sweep's folder.
 
     Returns:
@@ -102,34 +102,47 @@ def sweep(
         Path(out) if out is not None else results.new_path(f"sweep-{first.config.algorithm}", first.config.environment)
     )
     folder = SweepFolder(path)
-    if resume and folder.exists():
+
+    def load() -> Sweep:
         stored = folder.load()
         changes = asking.changes(stored, asked, folder)
         vouched = [*asking.every_part(asked), schema.flat(first.config)]
-        for settings in asking.every_part(stored):
-            require_trust(settings, path, trust, vouched)
-        return _continue(stored, path, changes, factory, on_metrics, trust)
+        for part in asking.every_part(stored):
+            require_trust(part, path, trust, vouched)
+        stored.given |= changes
+        return stored
+
+    if resume and folder.exists():
+        return _continue(load, path, factory, on_metrics, trust)
     folder.check_free()
     points = Points(asked, factory, Opponents(trust, folder.path))
     _begin(asked, points)
-    return _carry_out(asked, folder, path, points, on_metrics)
+    with folder.locked():
+        folder.check_free()  # Another process may have been quicker.
+        _carry_out(asked, folder, points, on_metrics)
+    return _result(asked, folder, path)
 
 
 def resume_sweep(
     path: Path, changes: dict[str, Any], env: Source | None, on_metrics: Listener | None, trust: bool
 ) -> SweepResult:
     imports.forget_edited()
-    stored = SweepFolder(path).load()
     for key in syntax.without(changes, *results.MAY_CHANGE):
         raise UsageError(
             f"{key} cannot change when a sweep is resumed. To extend a trial: shoal resume {path}/trial-0 steps=N"
         )
-    for settings in asking.every_part(stored):
-        require_trust(syntax.without(settings, *["environment"] * bool(env)), path, trust)
-    if isinstance(env, str):
-        stored.given |= asking.anywhere({"environment": env})
-        stored.resolved["environment"] = stored.given["environment"]
-    return _continue(stored, path, changes, env if callable(env) else None, on_metrics, trust)
+
+    def load() -> Sweep:
+        stored = SweepFolder(path).load()
+        for part in asking.every_part(stored):
+            require_trust(syntax.without(part, *["environment"] * bool(env)), path, trust)
+        if isinstance(env, str):
+            stored.given |= asking.anywhere({"environment": env})
+            stored.resolved["environment"] = stored.given["environment"]
+        stored.given |= changes
+        return stored
+
+    return _continue(load, path, env if callable(env) else None, on_metrics, trust)
 
 
 def _begin(sweep: Sweep, points: Points) -> None:
@@ -150,52 +163,72 @@ def _begin(sweep: Sweep, points: Points) -> None:
 
 
 def _continue(
-    sweep: Sweep, path: Path, changes: dict[str, Any], factory: Source | None, on_metrics: Listener | None, trust: bool
+    load: Callable[[], Sweep], path: Path, factory: Source | None, on_metrics: Listener | None, trust: bool
 ) -> SweepResult:
+    """Goes on with the stored sweep that `load` gives. A complete one is only read, and so needs no lock."""
     folder = SweepFolder(path)
-    if sweep.winner and all((folder.path / name).exists() for name in ("best.yaml", "report.html", "trials.csv")):
+    if _is_complete(sweep := load(), folder):
         say(f"{folder.path} is already complete.")
         return _result(sweep, folder, path)
-    sweep.winner = None
-    if len(sweep.trials) == sweep.count and all(trial.status == "failed" for trial in sweep.trials):
-        sweep.trials = [dataclasses.replace(trial, status="waiting", cause=None) for trial in sweep.trials]
-    sweep.given |= changes
-    points = Points(sweep, factory, Opponents(trust, folder.path))
-    points.keep_defaults()
-    return _carry_out(sweep, folder, path, points, on_metrics)
+    with folder.locked():
+        sweep = load()  # Another process may have gone on with it until now.
+        points = Points(sweep, factory, Opponents(trust, folder.path))
+        points.keep_defaults()
+        points.check_again(sweep.waiting())
+        _retry_failures(sweep, folder, points)
+        _carry_out(sweep, folder, points, on_metrics)
+    return _result(sweep, folder, path)
 
 
-def _carry_out(
-    sweep: Sweep, folder: SweepFolder, path: Path, points: Points, on_metrics: Listener | None
-) -> SweepResult:
+def _is_complete(sweep: Sweep, folder: SweepFolder) -> bool:
+    if not (sweep.winner and sweep.ended) or sweep.failed() or None in sweep.winner["fresh_scores"]:
+        return False
+    return all((folder.path / name).exists() for name in ("best.yaml", "report.html", "trials.csv"))
+
+
+def _retry_failures(sweep: Sweep, folder: SweepFolder, points: Points) -> None:
+    """Lets failed trials wait again. Those that diverged probably will again, so they wait for the sweep to end."""
+    retried, ended = [], sweep.ended
+    for trial in (trial for trial in sweep.failed() if ended or not trial.diverged):
+        try:
+            retried.append((trial, points.plan(trial.values)))
+        except UsageError as error:
+            say(f"{trial.name} cannot be tried again. {error}")
+    # A point that a search drew, and that was refused at once, has never been given a batch.
+    unbegun = [(trial, plan) for trial, plan in retried if sweep.method == "search" and not folder.seeds(trial.folder)]
+    points.assign_batches([trial for trial, _ in unbegun], [plan for _, plan in unbegun])
+    for trial, _ in retried:
+        trial.status, trial.cause, trial.diverged = "waiting", None, False
+    if retried:
+        say(f"Trying {len(retried)} failed trial(s) again.")
+
+
+def _carry_out(sweep: Sweep, folder: SweepFolder, points: Points, on_metrics: Listener | None) -> None:
+    """Trains whatever is left, and writes the winner and the page. The folder must be locked."""
     if sweep.method != "grid" and not points.first_request().config.checkpoint.replay:
         raise UsageError("Trials pause in their checkpoints, where checkpoint.replay=false would empty their replay.")
-    continuing = folder.exists()
-    with RunFolder(folder.path).locked(), contextlib.closing(Runner(sweep, folder, points, on_metrics)) as runner:
-        if not continuing:
-            folder.check_free()  # Another process may have been quicker.
+    earlier, sweep.winner = sweep.winner, None
+    with contextlib.closing(Runner(sweep, folder, points, on_metrics)) as runner:
         say(f"{sweep_page.title(sweep)}, in {folder.path}.")
         with runner.display:
             _METHODS[sweep.method].carry_out(runner)
             best = winner.choose(runner)
-            sweep.winner = winner.confirm(runner, best) if best else None
+            sweep.winner = winner.confirm(runner, best, earlier) if best else None
         with pages.style():
             page = folder.path / "report.html"
             drawn, _ = pages.render(page, sweep_page.title(sweep), [], sweep_page.sections(sweep, folder), None)
         folder.write(page.name, drawn[-1][1])
         runner.save()
     if not sweep.winner:
-        cause = next((trial.cause for trial in sweep.trials if trial.status == "failed"), "")
+        cause = next((trial.cause for trial in sweep.failed()), "")
         raise TrainingError(f"No trial ended with a score. {folder.path / 'trials.csv'} says why. {cause}")
-    return _result(sweep, folder, path)
+    if failed := sweep.failed():
+        say(f"{len(failed)} trial(s) failed, and could not win. To try them again: shoal resume {folder.path}")
 
 
 def _result(sweep: Sweep, folder: SweepFolder, given: Path) -> SweepResult:
     assert sweep.winner
     path = given if given.absolute() == folder.path else folder.path
-    runs = {
-        trial.number: results.read(RunFolder(folder.path / trial.name), path / trial.name) for trial in sweep.trials
-    }
-    lines = [{"trial": number} | line for number, result in runs.items() for line in result.metrics]
+    lines = [{"trial": trial.number} | line for trial in sweep.trials for line in folder.lines(trial)]
     values = sweep.values_now(sweep.trials[sweep.winner["trial"]])
     return SweepResult(path, lines, {"metric": sweep.metric, "values": values} | sweep.winner, (), sweep.rows())

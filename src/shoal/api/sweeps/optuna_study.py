@@ -11,6 +11,7 @@ import numpy as np
 
 from shoal.settings import syntax
 from shoal.settings.axes import Axis, Choices
+from shoal.storage import files
 from shoal.storage.sweeps import Sweep, Trial, Values
 
 
@@ -28,18 +29,25 @@ def proposals(sweep: Sweep, seed: int) -> Iterator[Values]:
 
 
 def store(sweep: Sweep, folder: Path) -> None:
-    """Adds the trials that have ended to the study on disk."""
-    path = folder / "optuna.db"
-    if not path.exists():  # A database that a kill left half made could never be opened.
-        partial = path.with_name(".optuna.db.tmp")
-        for leftover in path.parent.glob(f"{partial.name}*"):
-            leftover.unlink()
-        with _study_in(partial):
-            pass
-        partial.rename(path)
-    with _study_in(path) as study:
-        stored = len(study.get_trials(deepcopy=False))
-        study.add_trials([_as_optuna(sweep, trial, failed="FAIL") for trial in sweep.trials[stored:]])
+    """Brings the study on disk up to date. It is changed in memory and replaced whole, so no accident can damage it."""
+    import optuna
+
+    path, trials = folder / "optuna.db", [_as_optuna(sweep, trial, failed="FAIL") for trial in sweep.trials]
+    with _in_memory(path) as (database, storage):
+        options: dict[str, Any] = {"storage": storage, "study_name": "sweep"}
+        study = optuna.create_study(direction="maximize", load_if_exists=True, **options)
+        stored = _outcomes(study.get_trials(deepcopy=False))
+        if stored == _outcomes(trials):
+            return
+        if stored != _outcomes(trials[: len(stored)]):  # A trial was tried again, and Optuna never changes one.
+            optuna.delete_study(**options)
+            study, stored = optuna.create_study(direction="maximize", **options), []
+        study.add_trials(trials[len(stored) :])
+        _replace(path, database)
+
+
+def _outcomes(trials: list[Any]) -> list[tuple[Any, float | None]]:
+    return [(trial.state, trial.value) for trial in trials]
 
 
 @contextlib.contextmanager
@@ -89,13 +97,30 @@ def _as_optuna(sweep: Sweep, trial: Trial, failed: str) -> Any:
 
 
 @contextlib.contextmanager
-def _study_in(path: Path) -> Iterator[Any]:
+def _in_memory(path: Path) -> Iterator[tuple[sqlite3.Connection, Any]]:
+    """A copy of the database at `path`, and Optuna's view of it. It is empty if that is missing or unreadable."""
     import optuna
 
-    # Not every path can be written in a URL.
-    storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs={"creator": lambda: sqlite3.connect(path)})
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        if path.exists():
+            with contextlib.suppress(sqlite3.DatabaseError), contextlib.closing(sqlite3.connect(path)) as stored:
+                stored.backup(database)
+        storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs={"creator": lambda: database})
+        try:
+            yield database, storage
+        finally:
+            storage.remove_session()
+            storage.engine.dispose()
+
+
+def _replace(path: Path, database: sqlite3.Connection) -> None:
+    partial = path.with_name(f".{path.name}.tmp")
+    for leftover in path.parent.glob(f"{partial.name}*"):
+        leftover.unlink()
     try:
-        yield optuna.create_study(storage=storage, study_name="sweep", direction="maximize", load_if_exists=True)
-    finally:
-        storage.remove_session()
-        storage.engine.dispose()
+        with contextlib.closing(sqlite3.connect(partial)) as copy:
+            database.backup(copy)
+    except sqlite3.OperationalError as error:
+        partial.unlink(missing_ok=True)
+        raise files.not_saved(path, error) from error
+    partial.replace(path)

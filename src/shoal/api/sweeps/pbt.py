@@ -14,6 +14,7 @@ from shoal.api.sweeps.points import Points, spread
 from shoal.api.sweeps.runner import Batch, Runner
 from shoal.settings import schedules, schema, syntax
 from shoal.settings.axes import Axis, Choices
+from shoal.storage.run import checkpoint_steps
 from shoal.storage.sweeps import Copy, Sweep, Trial, Values
 from shoal.support.console import say
 from shoal.support.errors import UsageError
@@ -51,8 +52,18 @@ def carry_out(runner: Runner) -> None:
     with runner.guarding(sweep.trials):
         batch = Batch(runner, sweep.trials)
         with batch.holding():
+            _stop_the_lost(sweep, batch)
             while batch.waiting():
                 _round(runner, batch)
+
+
+def _stop_the_lost(sweep: Sweep, batch: Batch) -> None:
+    """A member without a checkpoint starts again, unless its learner was another's, which it cannot copy twice."""
+    for trial in batch.waiting():
+        _, copies = sweep.lineage(trial)
+        if copies and not checkpoint_steps(batch.runs[trial.number].folder.path):
+            trial.status, trial.cause = "stopped", "Its checkpoint was deleted, or trained on outside the sweep."
+            say(f"{trial.name} leaves the population. {trial.cause}")
 
 
 def _round(runner: Runner, batch: Batch) -> None:

@@ -15,6 +15,7 @@ from shoal.api.opponents import Opponents
 from shoal.api.requests import Request
 from shoal.envs.registry import Source
 from shoal.settings import schedules, syntax
+from shoal.storage import loggers
 from shoal.storage.sweeps import Sweep, Trial, Values
 from shoal.support.errors import UsageError
 from shoal.teams import building
@@ -85,6 +86,18 @@ class Points:
                     request = self.request(around | {key: value})
                     if key.startswith("env"):  # Only the environment knows its own limits.
                         self.plan_of(request)
+
+    def check_again(self, trials: Sequence[Trial] = ()) -> None:
+        """Repeats checks that these trials, the first trial and a search's ranges have passed before.
+
+        What they refuse is therefore no trial's fault: a file has been moved, a package is missing, or the like.
+        """
+        self._environments.clear()
+        first = self._sweep.trials[0]
+        for trial in (first, *trials):
+            loggers.check(self.plan(trial.values).algorithm.config.log)
+        if len(self._sweep.trials) < self._sweep.count:
+            self.check_limits(first.values)
 
     def keep_defaults(self) -> None:
         """Where a default is no longer what the sweep began with, the old value stays."""

@@ -1,6 +1,7 @@
 """Trains a sweep's trials a batch at a time, and keeps the account of them."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -16,9 +17,9 @@ from shoal.api.sweeps.points import Points
 from shoal.storage.log import Line
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder
-from shoal.storage.sweeps import Curve, Sweep, SweepFolder, Trial, mean_score
+from shoal.storage.sweeps import Sweep, SweepFolder, Trial, mean_score
 from shoal.support.console import say
-from shoal.support.errors import NotSaved, TrainingError, UsageError, describe
+from shoal.support.errors import Diverged, NotSaved, TrainingError, UsageError, describe
 from shoal.training.playing.evaluation import as_json
 
 
@@ -31,6 +32,8 @@ class Runner:
         self._job: Job | None = None
         self._job_suits: Any = None
         self._noticed: set[str] = set()
+        self._kinds_of_batches: dict[int, int] = {}
+        self._listener_error: BaseException | None = None
 
     def close(self) -> None:
         if self._job:
@@ -46,15 +49,28 @@ class Runner:
         if not self.folder.exists():
             self.save()
 
-    def curves(self, trial: Trial) -> list[Curve]:
-        return self.folder.curves(trial.name, self.sweep.metric)
-
     def request(self, trial: Trial) -> Request:
         values, shared = self.sweep.values_now(trial), self.sweep.resolved
         if self.sweep.method == "pbt":  # Members copy each other, so no report may pool them as independent seeds.
             label = f"{shared['label'] or shared['algorithm']} (member {trial.number} of a population)"
             values = values | {"seed": shared["seed"] + trial.number, "label": label}
         return self.points.request(values)
+
+    def folder_for(self, request: Request, name: str) -> str:
+        """Where to train a run: in `name`, or in `name.1` and so on if the user has changed the budget there.
+
+        Such a run cannot be scored from its log, since its rate may have decayed over the other budget.
+        """
+        if not self._has_other_budget(request, name):
+            return name
+        numbered = (f"{name.partition('.')[0]}.{number}" for number in itertools.count(1))
+        other = next(each for each in numbered if not self._has_other_budget(request, each))
+        say(f"{name} has been given another budget than the sweep's. It stays as it is, and {other} takes its place.")
+        return other
+
+    def _has_other_budget(self, request: Request, name: str) -> bool:
+        folder = RunFolder(self.folder.path / name)
+        return folder.exists() and _budgets_differ(folder, self.points.plan_of(request).settings)
 
     def job(self, request: Request, name: str, company: bool) -> Job:
         """One that can train the run called `name`. If the last one can, nothing is traced or compiled again."""
@@ -77,9 +93,25 @@ class Runner:
         def listener(line: Line) -> None:
             self.display.evaluated(trial, plan.algorithm.config, line)
             if self._on_metrics:
-                self._on_metrics({"trial": trial} | line)
+                try:
+                    self._on_metrics({"trial": trial} | line)
+                except BaseException as error:
+                    self._listener_error = error
+                    raise
 
         return Run(plan, request.given, self.folder.path / name, True, listener)
+
+    @contextlib.contextmanager
+    def holding(self, job: Job, runs: list[Run]) -> Iterator[None]:
+        """Locks these runs' folders. Finished ones are locked too, since their scores are still to be read."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(job.holding(runs))
+            for run in runs:
+                for folder in {run.folder, *(journal.folder for journal in run.journals)} - run.folders().keys():
+                    stack.enter_context(folder.locked())
+                if run.folder.exists() and _budgets_differ(run.folder, run.settings):
+                    raise UsageError(f"Another process has just changed the budget of {run.folder.path}. Try again.")
+            yield
 
     def batches(self) -> Iterator[list[Trial]]:
         """Those with a trial that is still to train."""
@@ -94,18 +126,42 @@ class Runner:
         except NotSaved:
             raise
         except (UsageError, TrainingError, jax.errors.JaxRuntimeError) as error:
-            # A mistake before any training, or in a folder that holds work, is the user's to mend first.
-            begun = any(RunFolder(self.folder.path / trial.name).exists() for trial in trials)
-            if isinstance(error, UsageError) and (begun or not self.folder.exists()):
+            waiting = [trial for trial in trials if trial.status == "waiting"]
+            if error is self._listener_error or (isinstance(error, UsageError) and not self._are_to_blame(waiting)):
                 raise
+            if self._job:
+                self._job.stop.check()  # The signal that asked for a stop may also have ended their environments.
             self.close()
-            for trial in (trial for trial in trials if trial.status == "waiting"):
+            for trial in waiting:
                 self.fail(trial, describe(error) if isinstance(error, jax.errors.JaxRuntimeError) else str(error))
             self.save()
+
+    def _are_to_blame(self, refused: list[Trial]) -> bool:
+        """Whether their own values may have caused a refusal. Otherwise it is the user's to mend, and they wait."""
+        if not self.folder.exists() or any(self.folder.seeds(trial.folder) for trial in refused):
+            return False
+        self.points.check_again(refused)
+        trained = {self._kind(trial) for trial in self.sweep.trials if trial.step}
+        return any(self._kind(trial) not in trained for trial in refused)
+
+    def _kind(self, trial: Trial) -> int:
+        if trial.batch not in self._kinds_of_batches:
+            self._kinds_of_batches[trial.batch] = self.points.kind(self.points.plan(trial.values))
+        return self._kinds_of_batches[trial.batch]
 
     def fail(self, trial: Trial, cause: str) -> None:
         trial.status, trial.cause, trial.score = "failed", cause, None
         say(f"{trial.name} failed: {cause}")
+
+
+def _budgets_differ(run: RunFolder, planned: dict[str, Any]) -> bool:
+    """Whether a run, or one of its seeds, has been resumed with another budget than the `planned` settings have."""
+
+    def budget(settings: dict[str, Any]) -> tuple[str, int]:
+        unit = "episodes" if settings.get("episodes") else "steps"
+        return unit, settings[unit]
+
+    return any(budget(folder.settings()) != budget(planned) for folder in (run, *run.seeds()) if folder.exists())
 
 
 class Batch:
@@ -113,8 +169,10 @@ class Batch:
 
     def __init__(self, runner: Runner, trials: list[Trial]) -> None:
         self._runner, self._trials = runner, trials
+        for trial in self.waiting():
+            trial.folder = runner.folder_for(runner.request(trial), trial.folder)
         first = self.waiting()[0]
-        self.job = runner.job(runner.request(first), first.name, company=len(trials) > 1)
+        self.job = runner.job(runner.request(first), first.folder, company=len(trials) > 1)
         self.runs: dict[int, Run] = {}
         self.renew(self.waiting())
 
@@ -124,10 +182,11 @@ class Batch:
     def renew(self, trials: list[Trial]) -> None:
         """Takes up their present values."""
         for trial in trials:
-            self.runs[trial.number] = self._runner.run(self.job, self._runner.request(trial), trial.name, trial.number)
+            request = self._runner.request(trial)
+            self.runs[trial.number] = self._runner.run(self.job, request, trial.folder, trial.number)
 
     def holding(self) -> contextlib.AbstractContextManager[None]:
-        return self.job.holding(list(self.runs.values()))
+        return self._runner.holding(self.job, list(self.runs.values()))
 
     def train(self, until: int | None = None) -> None:
         """Those that are waiting. Follow it with `commit`, after whatever is decided from the scores."""
@@ -137,14 +196,16 @@ class Batch:
         runner.create()
         for trial, run in zip(trials, runs, strict=True):
             run.write()
-            curves = runner.curves(trial)
+            trial.curves = curves = runner.folder.curves(trial.folder, runner.sweep.metric)
             trial.step = min(curve[-1][0] for curve in curves) if all(curves) else None
             trial.score = as_json(mean_score(curves, until or math.inf))
             if failed := [journal for journal in run.journals if journal in failures]:
                 seed = f"Seed {failed[0].config.seed}: " * (len(run.journals) > 1)
                 runner.fail(trial, f"{seed}{failures[failed[0]]}")
+                trial.diverged = any(isinstance(failures[journal], Diverged) for journal in failed)
             elif not run.pending():
                 trial.status, trial.score = "done", as_json(mean_score(curves))
+                trial.on_fresh_episodes = runner.folder.on_fresh_episodes(trial.folder, runner.sweep.metric)
 
     def commit(self) -> None:
         self._runner.save()

@@ -84,7 +84,7 @@ def _rungs(config: Config) -> list[int]:
 def _stop_the_poor(runner: Runner, trials: list[Trial], step: int) -> None:
     """Those no better than the median of all that have come this far. One that ties with the best goes on."""
     arrived = [trial for trial in runner.sweep.trials if trial.status != "failed" and (trial.step or 0) >= step]
-    scores = {trial.number: mean_score(runner.curves(trial), step) for trial in arrived}
+    scores = {trial.number: mean_score(trial.curves, step) for trial in arrived}
     if len(scores) >= _FEWEST_TO_JUDGE:
         median, best = statistics.median(scores.values()), max(scores.values())
         for trial in trials:
@@ -103,6 +103,7 @@ def _add_trials(runner: Runner) -> None:
             plans.append(runner.points.plan(trial.values))
             valid.append(trial)
         except UsageError as error:
+            runner.points.check_again()
             runner.fail(trial, str(error))
     runner.points.assign_batches(valid, plans)
     sweep.trials += trials
