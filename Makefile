@@ -1,10 +1,10 @@
 PYTHON ?= python3
 CUDA ?= cuda12
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo fish install test test-slow lint kills census docs reference bench gpu scores games site
+.PHONY: demo fish install test test-quick test-slow test-exhaustive lint marks kills census docs reference bench gpu scores games site
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
@@ -14,11 +14,17 @@ fish: .venv/.core ## Raise a zebrafish, and study its brain in runs/fish/study.h
 
 install: .venv/.all ## Install shoal with every extra
 
-test: lint ## Lint, check types, and run the quick tests
+test: .venv/.all ## Lint, check types, and run the quick tests, side by side
+	$(MAKE) --no-print-directory --jobs 2 lint test-quick
+
+test-quick: .venv/.all
 	$(PYTEST) -m "not slow"
 
-test-slow: .venv/.all ## Run the other tests
-	$(PYTEST) -m slow
+test-slow: .venv/.all ## Run the tests that compile an algorithm, start processes or load a large suite
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-exhaustive: .venv/.all ## Repeat the slow tests of seeds, devices and the like on every other algorithm
+	$(PYTEST) -m exhaustive
 
 lint: .venv/.all
 	$(BIN)/ruff check .
@@ -41,6 +47,9 @@ reference: .venv/.all ## Regenerate the settings reference
 scores: .venv/.all ## Train the rows of the scores table; ONLY="name ..." picks some
 	$(BIN)/python benchmarks/scores.py $(ONLY)
 
+marks: .venv/.all ## Train on small tasks, and fail if a run misses its mark; ONLY="name ..." picks some
+	$(BIN)/python benchmarks/marks.py $(ONLY)
+
 games: .venv/.all ## Train on games and judge the results; ONLY="tag ..." picks some
 	$(BIN)/python benchmarks/games.py $(ONLY)
 
@@ -51,7 +60,7 @@ gpu: .venv/.all ## Install JAX for CUDA, run the numeric tests and the benchmark
 	$(INSTALL) 'jax[$(CUDA)]'
 	JAX_PLATFORMS=cuda $(BIN)/python -c "import jax; print('# On', jax.devices()[0].device_kind, 'with JAX', jax.__version__)" > gpu.md
 	JAX_PLATFORMS=cuda,cpu JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(BIN)/pytest -q -m "not slow" tests/ops tests/networks tests/algorithms
+		$(BIN)/pytest -q -m "not slow or numeric" tests/ops tests/networks tests/algorithms
 	JAX_PLATFORMS=cuda,cpu $(BIN)/python benchmarks/speed.py gpu >> gpu.md
 	cat gpu.md
 

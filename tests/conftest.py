@@ -22,7 +22,7 @@ import shutil
 
 import jax
 import pytest
-from support import PLUMBING, train
+from support import AS_USERS_COMPILE, PLUMBING, train
 
 from shoal.analysis import curves
 from shoal.training.programs.cache import enable_cache
@@ -30,7 +30,6 @@ from shoal.training.tracking import journal
 
 enable_cache()
 
-AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
 KINDS_OF_SLOW = {
     "numeric": "compiles an algorithm to compare it with its equations, and `make gpu` runs it too",
     "optimised": "learns for long, so its training is compiled as a user's is",

@@ -48,6 +48,15 @@ FAMILIES = {
     "low_rank_es": ("low_rank_es", toy("Match"), f"{_COMMON} net.core=gru net.core_size=5 algo.population=6"),
 }
 
+BUDGET = "steps=300 eval.every=200"
+
+
+def family_run(name):
+    """What to ask the `trained` fixture for, to share a family's finished run. It has two lines and checkpoints."""
+    algorithm, env, settings = FAMILIES[name]
+    return algorithm, env, f"{settings} {BUDGET}"
+
+
 SELF_PLAY = (
     "ppo",
     game("Hands"),

@@ -35,6 +35,8 @@ from shoal.training.programs.compiling import Program
 
 TESTS = Path(__file__).parent
 QUIET = "devices=1 eval.absolute_episodes=0"
+AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+"""XLA's own defaults, which `conftest.py` turns off."""
 
 
 def toy(name):
@@ -63,6 +65,11 @@ def words(text):
 
 def train(algorithm, env, settings, out, **options):
     return shoal.train(algorithm, env, words(f"{QUIET} {settings}"), out=out, **options)
+
+
+def slow(*values):
+    """A row of a quick test's parameters that compiles more than the others."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def exhaustive(*values):

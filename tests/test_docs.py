@@ -13,6 +13,7 @@ import shoal
 
 ROOT = TESTS.parent
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+IN_FULL = bool(os.environ.get("SHOAL_ALL_DOCS"))
 
 
 def apply(diff, file):
@@ -24,17 +25,20 @@ def apply(diff, file):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    PAGES if os.environ.get("SHOAL_ALL_DOCS") else ["docs/record-activity.md", "docs/change-an-algorithm.md"],
+    PAGES if IN_FULL else ["docs/record-activity.md", "docs/change-an-algorithm.md"],
 )
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
-    """Two tutorials always, and with `make docs` every page."""
+    """CI runs two tutorials, and cuts short the trainings of one. `make docs` runs every page as a user would."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    environment = {key: value for key, value in os.environ.items() if key not in ("JAX_NUM_CPU_DEVICES", "SHOAL_TRUST")}
+    only_in_tests = ("JAX_NUM_CPU_DEVICES", "SHOAL_TRUST", *["XLA_FLAGS"] * IN_FULL)
+    environment = {key: value for key, value in os.environ.items() if key not in only_in_tests}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     for language, code in re.findall(r"```(bash|python|diff)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
         if language == "diff":
             apply(code, tmp_path / "mine.py")
             continue
+        if page == "docs/change-an-algorithm.md" and not IN_FULL:
+            code = re.sub(r"\bsteps=\w+", "steps=64", code)
         command = ["bash", "-ec", code] if language == "bash" else [sys.executable, "-c", code]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import xarray
-from support import TESTS, assert_close_weights, toy, train
+from support import TESTS, assert_close_weights, exhaustive, toy, train
 
 import shoal
 
@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("name", "own"), [("reinforce.py:Reinforce", "algo.lr=0.03"), ("penalty_ppo.py:PenaltyPPO", "algo.penalty=2")]
+    ("name", "own"),
+    [("reinforce.py:Reinforce", "algo.lr=0.03"), exhaustive("penalty_ppo.py:PenaltyPPO", "algo.penalty=2")],
 )
 def test_an_outside_algorithm_gets_seeds_devices_resume_and_recording(name, own, tmp_path):
     def run(settings, out):

@@ -17,7 +17,7 @@ import numpy as np
 import optax
 import pydantic
 import pytest
-from support import TESTS
+from support import TESTS, slow
 
 import shoal
 from shoal import cli, networks, ops
@@ -148,11 +148,13 @@ def namespace(tmp_path, monkeypatch):
     }
 
 
-DOCUMENTED = {id(value): (name, value) for name, value in CALLABLES.items()}.values()
+DOCUMENTED = dict({id(value): (name, value) for name, value in CALLABLES.items()}.values())
+"""Each under one of its names."""
 
 
-@pytest.mark.parametrize(("name", "value"), DOCUMENTED, ids=[name for name, _ in DOCUMENTED])
-def test_a_docstring_explains_the_arguments_and_the_result_and_its_example_runs(name, value, namespace):
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_a_docstring_explains_the_arguments_and_the_result(name):
+    value = DOCUMENTED[name]
     text = inspect.cleandoc(value.__doc__)
     assert re.findall(r"^    \**(\w+):", text.partition("Args:")[2].partition("\n\n")[0], re.M) == [
         each.name for each in arguments(value)
@@ -160,6 +162,15 @@ def test_a_docstring_explains_the_arguments_and_the_result_and_its_example_runs(
     assert inspect.isclass(value) or "Returns:" in text
     for method in methods(value) if inspect.isclass(value) else ():
         assert inspect.getdoc(getattr(value, method)), method
+
+
+def plays_episodes(name):
+    return re.search(r"(>>>|\.\.\.) .*(shoal\.(train|sweep)\(|\brun\b)", DOCUMENTED[name].__doc__ or "")
+
+
+@pytest.mark.parametrize("name", [slow(name) if plays_episodes(name) else name for name in DOCUMENTED])
+def test_a_docstrings_example_runs(name, namespace):
+    text = inspect.cleandoc(DOCUMENTED[name].__doc__)
     example = doctest.DocTestParser().get_doctest(text, namespace, name, None, None)
     failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
     assert attempted and not failed
@@ -184,20 +195,16 @@ shoal.trian
 
 
 @pytest.mark.slow
-def test_mypy_checks_a_users_script(tmp_path):
+def test_mypy_checks_a_users_script_and_passes_the_examples_that_extend_shoal(tmp_path):
+    """With the options of `make lint`, whose cache then serves: any other would have every library checked again."""
     (tmp_path / "script.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "script.py"]
+    for name in ("distillation.py", "penalty_ppo.py", "reinforce.py"):
+        source = (TESTS.parent / "examples" / name).read_text()
+        (tmp_path / name).write_text(f"# mypy: allow-untyped-defs, check-untyped-defs\n{source}")
+    command = [sys.executable, "-m", "mypy", *tmp_path.glob("*.py")]
     report = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True).stdout
-    assert re.findall(r"script.py:(\d+): error", report) == ["12", "13", "14", "15"], report
+    assert re.findall(r"(\w+\.py:\d+): error", report) == [f"script.py:{line}" for line in (12, 13, 14, 15)], report
     assert re.search('Revealed type is "(builtins.)?int"', report)
-
-
-@pytest.mark.slow
-def test_the_examples_that_extend_shoal_pass_mypy():
-    files = [f"examples/{name}.py" for name in ("distillation", "penalty_ppo", "reinforce")]
-    command = [sys.executable, "-m", "mypy", "--allow-untyped-defs", "--check-untyped-defs", *files]
-    done = subprocess.run(command, cwd=TESTS.parent, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
 
 
 def test_importing_shoal_imports_neither_jax_nor_pydantic():

@@ -1,12 +1,10 @@
 import jax
 import numpy as np
 import pytest
-import xarray
-from support import Rig, toy, train
-
-import shoal
+from support import Rig, exhaustive, toy
 
 
+@pytest.mark.numeric
 def test_ppo_is_charged_the_mean_square_of_what_the_living_agents_did():
     settings = "num_envs=4 algo.epochs=1 algo.minibatches=1 algo.activity_penalty=0.3"
     rig = Rig("rec_ippo", toy("Sacrifice"), settings)
@@ -17,7 +15,7 @@ def test_ppo_is_charged_the_mean_square_of_what_the_living_agents_did():
     assert metrics["activity_loss"] == pytest.approx(0.3 * np.square(steps.extras["hidden"])[alive].mean(), rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.numeric
 def test_r2d2_is_not_charged_for_dead_agents():
     settings = "num_envs=4 algo.burn_in=1 algo.trace=4 algo.period=4 algo.n_step=1 algo.warmup_steps=400"
     rig = Rig("r2d2", toy("Sacrifice"), f"{settings} net.hidden=[8] net.core_size=4 algo.activity_penalty=0.3")
@@ -33,23 +31,25 @@ def test_r2d2_is_not_charged_for_dead_agents():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("algorithm", "env", "settings"),
+    ("algorithm", "env", "settings", "steps"),
     [
-        ("rec_ppo", "Cue", "net.core=rnn num_envs=8 steps=8192"),
-        ("r2d2", "Cue", "algo.warmup_steps=400 algo.updates_per_step=0.1 steps=2048"),
-        ("pqn", "Cue", "num_envs=8 algo.lr=0.01 steps=8192"),
-        ("mat", "Cue", "num_envs=8 algo.lr=0.02 algo.lr_decay=false algo.epochs=4 steps=8192"),
-        ("hasac", "Balance", "num_envs=8 algo.updates=8 algo.warmup_steps=64 steps=512"),
-        ("sac", "Balance", "algo.warmup_steps=64 steps=512"),
-        ("td3", "Balance", "algo.warmup_steps=64 steps=512"),
+        exhaustive("rec_ppo", "Cue", "net.core=rnn num_envs=8", 8192),
+        exhaustive("r2d2", "Cue", "algo.warmup_steps=400 algo.updates_per_step=0.1", 2048),
+        ("pqn", "Cue", "num_envs=8 algo.lr=0.01", 8192),
+        ("mat", "Cue", "num_envs=8 algo.lr=0.02 algo.lr_decay=false algo.epochs=4", 8192),
+        ("hasac", "Balance", "num_envs=8 algo.updates=8 algo.warmup_steps=64", 512),
+        ("sac", "Balance", "algo.warmup_steps=64", 512),
+        ("td3", "Balance", "algo.warmup_steps=64", 512),
     ],
 )
-def test_the_penalty_quietens_the_network(algorithm, env, settings, tmp_path):
+def test_the_penalty_quietens_the_network(algorithm, env, settings, steps):
+    rig = Rig(algorithm, toy(env), f"{settings} steps={steps} net.hidden=[8] algo.activity_penalty=1")
+    start = rig.state
+
     def power(penalty):
-        every = f"{settings} net.hidden=[8] eval.episodes=4 algo.activity_penalty={penalty}"
-        run = train(algorithm, toy(env), every, tmp_path / str(penalty)).path
-        return float(
-            (xarray.open_dataset(shoal.record(run, tmp_path / f"{penalty}.h5", trust=True)).hidden ** 2).mean()
-        )
+        rig.state = start._replace(coefficients=start.coefficients | {"activity_penalty": np.float32(penalty)})
+        while rig.clock.step < steps:
+            rig.iterate()
+        return np.square(rig.collect()[1].extras["hidden"]).mean()
 
     assert power(10) < 0.5 * power(0)

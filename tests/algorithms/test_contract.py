@@ -1,21 +1,22 @@
-"""What every algorithm gets from the run loop: evaluation, resuming, devices, seeds and recording."""
+"""What every algorithm gets from the run loop: evaluation, resuming, devices, seeds and recording.
 
-import shutil
+CI resumes and records every family. The rest belongs to a mechanism, and CI tests it on one family of each.
+"""
 
 import jax
 import numpy as np
 import pytest
 import xarray
-from families import FAMILIES, ON_PYTHON
-from support import assert_close_weights, assert_same_run, lines, train
+from families import FAMILIES, ON_PYTHON, family_run
+from support import assert_close_weights, assert_resumes_exactly, in_ci, lines, train
 
 import shoal
 from shoal.api.requests import algorithm_class
 from shoal.settings.catalogue import presets
 
-pytestmark = pytest.mark.slow
-
-BUDGET = "steps=300 eval.every=200"
+each_family = pytest.mark.parametrize("family", FAMILIES)
+each_way_to_update = pytest.mark.parametrize("family", in_ci(["ppo", "sac", "r2d2", "es"], FAMILIES))
+each_kind_of_policy = pytest.mark.parametrize("family", in_ci(["ppo", "td3", "dqn", "mat", "low_rank_es"], FAMILIES))
 
 
 @pytest.mark.parametrize("table", [FAMILIES, ON_PYTHON], ids=["jax", "python"])
@@ -23,35 +24,31 @@ def test_these_tests_cover_every_algorithm(table):
     assert {algorithm_class(name) for name, _, _ in table.values()} == set(map(algorithm_class, presets()))
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def family(request, tmp_path_factory):
-    """A way to train it, and a finished run."""
-    algorithm, env, settings = FAMILIES[request.param]
-
-    def run(extra, out):
-        return train(algorithm, env, f"{settings} {BUDGET} {extra}", out).path
-
-    return run, run("", tmp_path_factory.mktemp(request.param))
+@pytest.fixture
+def run(family, trained):
+    return trained(*family_run(family))
 
 
-def test_a_run_cut_back_to_its_first_checkpoint_resumes_bit_for_bit(family, tmp_path):
-    copy = shutil.copytree(family[1], tmp_path / "copy")
-    (copy / "summary.json").unlink()
-    shutil.rmtree(copy / "checkpoints" / str(lines(copy)[-1]["step"]))
-    shoal.resume(copy)
-    assert_same_run(copy, family[1])
+@pytest.mark.slow
+@each_family
+def test_a_run_cut_back_to_its_first_checkpoint_resumes_bit_for_bit(run, tmp_path):
+    assert_resumes_exactly(run, tmp_path / "copy")
 
 
-def test_seeds_trained_together_match_a_seed_trained_alone(family, tmp_path):
-    run, alone = family
-    together = run("num_seeds=4 devices=2", tmp_path)
-    assert_close_weights(alone, together / "seed-0")
+@pytest.mark.slow
+@each_way_to_update
+def test_seeds_trained_together_match_a_seed_trained_alone(family, run, tmp_path):
+    algorithm, env, settings = family_run(family)
+    together = train(algorithm, env, f"{settings} num_seeds=4 devices=2", tmp_path).path
+    assert_close_weights(run, together / "seed-0")
     assert lines(together / "seed-1") != lines(together / "seed-0")
     assert shoal.evaluate(together / "seed-3")["return"] == lines(together / "seed-3")[-1]["eval/return"]
 
 
-def test_a_recording_agrees_with_eval_and_replays_row_for_row(family, tmp_path):
-    run, policy = family[1], shoal.load(family[1])
+@pytest.mark.slow
+@each_family
+def test_a_recording_agrees_with_eval_and_replays_row_for_row(run, tmp_path):
+    policy = shoal.load(run)
     recording = xarray.open_dataset(shoal.record(run, tmp_path / "a.h5"))
     assert recording.episode_return.values.tolist() == shoal.evaluate(run)["returns"]
     assert recording.episode_return.values.mean() == lines(run)[-1]["eval/return"]
@@ -70,8 +67,10 @@ def test_a_recording_agrees_with_eval_and_replays_row_for_row(family, tmp_path):
         np.testing.assert_allclose(replayed[name], recording[name], atol=1e-5)
 
 
-def test_the_one_step_function_is_differentiable(family):
-    policy = shoal.load(family[1])
+@pytest.mark.slow
+@each_kind_of_policy
+def test_the_one_step_function_is_differentiable(run):
+    policy = shoal.load(run)
 
     def hidden(cue):
         observation = {"cue": cue, "rest": (np.full((3, 2, 17), 7, np.uint8),)}
@@ -82,13 +81,16 @@ def test_the_one_step_function_is_differentiable(family):
     assert jacobian[0, :, 0].any() and jacobian[0, :, 1:].any() == sees_teammates
 
 
-def test_an_intervention_holds_its_units_agents_and_steps(family, tmp_path):
-    path = shoal.record(family[1], tmp_path / "a.h5", clamp={"1": 0.7}, during=0, agents=2, episodes=2)
+@pytest.mark.slow
+@each_kind_of_policy
+def test_an_intervention_holds_its_units_agents_and_steps(run, tmp_path):
+    path = shoal.record(run, tmp_path / "a.h5", clamp={"1": 0.7}, during=0, agents=2, episodes=2)
     held = np.isclose(xarray.open_dataset(path).hidden, 0.7, rtol=1e-6)
     assert np.argwhere(held).tolist() == [[0, 0, 2, 1], [1, 0, 2, 1]]
 
 
-@pytest.mark.parametrize("name", ON_PYTHON)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_ci(["sac", "erl", "qmix", "map_elites"], ON_PYTHON))
 def test_it_trains_resumes_and_evaluates_on_a_python_environment(name, tmp_path):
     algorithm, env, settings = ON_PYTHON[name]
     train(algorithm, env, f"{settings} steps=100 eval.every=100", tmp_path)
@@ -96,6 +98,7 @@ def test_it_trains_resumes_and_evaluates_on_a_python_environment(name, tmp_path)
     assert last["step"] >= 200 and shoal.evaluate(tmp_path)["return"] == last["eval/return"]
 
 
+@pytest.mark.slow
 def test_erl_offers_each_of_its_policies_and_takes_a_budget_in_episodes(tmp_path):
     algorithm, env, settings = FAMILIES["erl"]
     last = train(algorithm, env, f"{settings} episodes=30 devices=2", tmp_path).metrics[-1]

@@ -72,6 +72,7 @@ def test_each_strategy_climbs_a_bowl_despite_failures(name):
         assert state.std == pytest.approx(0.02 + 0.08 * 0.99**299, rel=1e-3)
 
 
+@pytest.mark.numeric
 def test_a_generation_follows_the_equation_and_counts_only_real_steps():
     settings = "env.length=2 env.other=7 algo.episodes=3 algo.share_seeds=false algo.normalise_observations=true"
     rig = Rig("es", toy("Counter"), f"{SMALL} algo.elites=8 {settings}")
@@ -89,6 +90,7 @@ def test_a_generation_follows_the_equation_and_counts_only_real_steps():
     np.testing.assert_allclose(rig.learner.search.mean, centre + weights @ (members - centre), atol=1e-5)
 
 
+@pytest.mark.numeric
 def test_shared_seeds_are_new_in_each_generation_and_frozen_statistics_stay():
     settings = (
         "env.continuous=true algo.normalise_observations=true algo.freeze_statistics=true "
@@ -106,6 +108,7 @@ def test_shared_seeds_are_new_in_each_generation_and_frozen_statistics_stay():
     assert (later == later[0]).all() and len(np.unique([draws[1], later])) == 4
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize("algorithm", ["openes", "sep_cma_es"])
 def test_a_plateau_shrinks_neither_sigma_nor_the_network(algorithm):
     rig = Rig(algorithm, toy("Constant"), "net.hidden=[16] algo.population=32")
@@ -114,6 +117,7 @@ def test_a_plateau_shrinks_neither_sigma_nor_the_network(algorithm):
     assert rig.learner.search.std > 0.03 and np.linalg.norm(rig.learner.search.mean) > 0.99 * size
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize("algorithm", ["es", "cma_es"])
 def test_a_generation_with_no_finite_fitness_changes_nothing(algorithm):
     rig = Rig(algorithm, toy("Cliff"), f"{SMALL} env.edge=-2 algo.normalise_observations=true")
@@ -123,6 +127,7 @@ def test_a_generation_with_no_finite_fitness_changes_nothing(algorithm):
     assert report.metrics["fitness_max"] == (0, 0) and report.steps == 8
 
 
+@pytest.mark.numeric
 def test_a_failed_episode_reaches_neither_replay_nor_statistics():
     rig = Rig("erl_es", toy("Cliff"), f"{ERL} algo.normalise_observations=true")
     sound = int(rig.collect()[1].finite.sum())
@@ -133,6 +138,7 @@ def test_a_failed_episode_reaches_neither_replay_nor_statistics():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(rig.learner))
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize("mix", ["always", "compete"])
 def test_actors_join_with_the_weights_that_earned_their_fitness(mix):
     settings = f"env.edge=2 algo.mix={mix} algo.exploration_noise=0 algo.actor_episodes=2 algo.lr=0.05 algo.sigma=0.3"
@@ -160,6 +166,7 @@ def test_actors_join_with_the_weights_that_earned_their_fitness(mix):
     np.testing.assert_allclose(rig.learner.search.mean, expected, atol=1e-5)
 
 
+@pytest.mark.numeric
 def test_one_learners_huge_gradient_leaves_the_others_steps_unchanged():
     rig = Rig("erl_es", toy("Counter"), f"{ERL} env.continuous=true algo.max_grad_norm=0.01")
     rig.iterate()
@@ -178,6 +185,7 @@ def test_one_learners_huge_gradient_leaves_the_others_steps_unchanged():
     jax.tree.map(np.testing.assert_array_equal, *outcomes)
 
 
+@pytest.mark.numeric
 def test_actors_start_at_the_centre_and_critics_apart():
     rig = Rig("erl_es", toy("Counter"), f"{ERL} env.continuous=true")
     policies = rig.algorithm.policies(rig.learner)
@@ -191,6 +199,7 @@ def adamw_first_step(start, gradient, rate, decay):
     return start - rate * (gradient / (abs(gradient) + 1e-8) + decay * start)
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize("optimiser", ["adamw", "sgd"])
 @pytest.mark.parametrize("name", ["openes", "ars"])
 def test_a_gradient_strategy_follows_its_equation(name, optimiser):
@@ -211,7 +220,7 @@ def test_a_gradient_strategy_follows_its_equation(name, optimiser):
     np.testing.assert_allclose(rig.learner.search.mean, expected, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.numeric
 @pytest.mark.parametrize("share", [0.0, 0.25, 1.0])
 def test_erls_actors_move_toward_their_mean_before_they_learn(share):
     settings = (

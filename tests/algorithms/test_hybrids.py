@@ -35,6 +35,7 @@ def test_the_elites_survive_and_the_rest_win_three_way_tournaments():
     assert failed.mean == 0 and failed.generation_counter == 0
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize("shared", ["true", "false"])
 def test_the_actor_replaces_the_worst_member_and_only_matrices_mutate(shared):
     settings = f"algo.population=6 algo.episodes=1 algo.elites=2 algo.mutation_rate=0.5 algo.share_parameters={shared}"
@@ -59,12 +60,13 @@ def test_the_actor_replaces_the_worst_member_and_only_matrices_mutate(shared):
     assert evolve([3.0, 0, 5, 1, 2, 4, -1], True)[1:] == (False, 3)
 
 
+@pytest.mark.numeric
 def test_the_actor_is_judged_on_the_same_episodes_as_the_members():
     starts = Rig("erl_ga", toy("Match"), f"{SMALL} algo.population=3 algo.episodes=3").collect()[0].starts
     assert starts.tolist() == [0, 1, 2] * 4
 
 
-@pytest.mark.slow
+@pytest.mark.numeric
 def test_a_generation_of_cem_rl_matches_a_plain_loop():
     floor = "algo.sigma=0.2 algo.sigma_final=0.1 algo.sigma_decay=0.5"
     rig = Rig("cem_rl", toy("Match"), f"{SMALL} {floor} algo.population=6 algo.warmup_generations=1 algo.lr=0.01")

@@ -18,6 +18,7 @@ def multiplied_out(perturbation):
     return jax.tree.map(full, perturbation, is_leaf=lambda node: isinstance(node, Factors))
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize(
     "settings",
     [

@@ -12,6 +12,7 @@ from shoal.ops import trees
 SMALL = "net.hidden=[16] num_envs=4 algo.batch_size=16 algo.buffer_size=500 algo.warmup_steps=8"
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize(("algorithm", "settings"), [("sac", "algo.tune_alpha=false algo.alpha=0"), ("td3", "")])
 def test_a_time_limit_is_not_a_termination(algorithm, settings):
     rig = Rig(
@@ -23,7 +24,7 @@ def test_a_time_limit_is_not_a_termination(algorithm, settings):
     assert metrics["critic_1_value"].total / metrics["critic_1_value"].count == pytest.approx(10, abs=0.2)
 
 
-@pytest.mark.slow
+@pytest.mark.numeric
 @pytest.mark.parametrize("algorithm", ["sac", "td3"])
 def test_the_start_of_a_run(algorithm):
     rig = Rig(
@@ -51,6 +52,7 @@ def test_the_start_of_a_run(algorithm):
     np.testing.assert_allclose(rows.action[:, 0, 0], (steps.action[:4, 0, 0, 0] - 4) / 2, atol=1e-6)
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize(
     ("algorithm", "num_envs", "updates", "actor_steps"), [("sac", 1, 1, 9), ("sac", 5, 4, 39), ("td3", 3, 5, 16)]
 )
@@ -62,6 +64,7 @@ def test_the_actor_delay_counts_critic_updates_over_the_whole_run(algorithm, num
     assert sum(report["actor_loss"].count for report in reports) == actor_steps, "skipped updates are not averaged in"
 
 
+@pytest.mark.numeric
 def test_masac_targets_and_losses_match_their_equations():
     rig = Rig("masac", toy("Match"), f"{SMALL} env.actions=continuous env.state=true algo.gamma=0.9 algo.lr=0.01")
     rig.iterate(6)
@@ -161,6 +164,7 @@ def plain_sac_update(number, nets, batch, noise):
         )
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize(
     ("name", "own", "update", "actor_steps"),
     [("td3", "", plain_td3_update, 1), ("sac", "algo.tune_alpha=false algo.alpha=0.3", plain_sac_update, 2)],
@@ -193,6 +197,7 @@ def test_an_iterations_updates_equal_a_plain_loop(name, own, update, actor_steps
     assert_close(ours.targets, {name: nets[f"target_{name}"] for name in ours.targets})
 
 
+@pytest.mark.numeric
 def test_the_temperature_moves_against_the_gap_to_the_target_entropy():
     rig = Rig("sac", toy("Counter"), f"{SMALL} env.continuous=true algo.warmup_steps=400 algo.initial_alpha=2")
     rig.iterate(4)
@@ -259,6 +264,7 @@ def test_only_filled_rows_are_saved_and_a_run_without_them_refills(tmp_path, cap
     assert ["train/actor_loss" in line for line in log] == [False, True, True, True, False, True]
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize("algorithm", ["sac", "td3"])
 def test_decay_scales_each_networks_step_by_what_is_left_of_the_budget(algorithm):
     plain = "env.continuous=true algo.optimiser=sgd algo.updates=1 algo.actor_delay=1 algo.lr=0.1"

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray
-from support import Rig, assert_close, toy, train
+from support import Rig, assert_close, exhaustive, toy, train
 
 import shoal
 from shoal.ops import retention, trees
@@ -95,6 +95,7 @@ class Plain:
         return self.head(actor["heads"], self.mlp(decoder, y)), self.head(self.weights["critic"], x)[:, 0]
 
 
+@pytest.mark.numeric
 @pytest.mark.parametrize(("name", "kappa"), [("mat", None), ("sable", 0.9)])
 def test_acting_values_recorded_weights_and_the_loss_match_a_plain_loop(name, kappa):
     rig = Rig(name, toy("Match"), f"{SMALL} algo.normalise_advantages=false algo.value_clip=null")
@@ -124,7 +125,7 @@ def test_acting_values_recorded_weights_and_the_loss_match_a_plain_loop(name, ka
     assert loss == pytest.approx(np.mean(losses), rel=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.numeric
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
@@ -147,7 +148,7 @@ def test_one_pass_for_all_agents_repeats_a_pass_for_each(name, settings):
     assert_close(repeated(weights), (batch.log_prob, batch.value), 2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.numeric
 def test_sable_does_not_take_a_time_limit_for_a_termination():
     rig = Rig(
         "sable", toy("Constant"), f"{SMALL} algo.gamma=0.9 algo.scale_returns=false algo.value_clip=null algo.lr=0.02"
@@ -159,7 +160,13 @@ def test_sable_does_not_take_a_time_limit_for_a_termination():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "delay", "solved"), [("mat", 0, True), ("ff_mappo", 0, False), ("sable", 4, True), ("rec_mappo", 4, False)]
+    ("name", "delay", "solved"),
+    [
+        exhaustive("mat", 0, True),
+        exhaustive("ff_mappo", 0, False),
+        ("sable", 4, True),
+        exhaustive("rec_mappo", 4, False),
+    ],
 )
 def test_one_agent_names_the_cue_that_another_saw(name, delay, solved, tmp_path):
     settings = f"env.delay={delay} net.hidden=[16] algo.lr_decay=false algo.rollout_length=10 num_envs=32"
@@ -191,7 +198,7 @@ def test_what_cannot_work_is_refused(algorithm, settings, message):
         shoal.make_algorithm(algorithm, toy("Match"), settings)
 
 
-@pytest.mark.slow
+@pytest.mark.numeric
 def test_hasac_improves_each_actor_against_the_fresh_actions_of_those_before_it():
     settings = "net.hidden=[8] num_envs=4 algo.batch_size=8 algo.buffer_size=100 algo.warmup_steps=99 algo.lr=1.0"
     rig = Rig(

@@ -12,20 +12,18 @@ import h5py
 import numpy as np
 import pytest
 import xarray
-from support import TESTS, train
+from support import TESTS
 from watched import Static
 
 import shoal
 from shoal.cli import main
 from shoal.storage.recording import Recording, RecordingWriter, Variable
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(trained):
     settings = "net.hidden=[4] num_envs=2 algo.rollout_length=4 steps=1 eval.episodes=1"
-    return train("ppo", f"{TESTS / 'watched.py'}:Static", settings, tmp_path_factory.mktemp("static")).path
+    return trained("ppo", f"{TESTS / 'watched.py'}:Static", settings)
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +54,7 @@ def contents(*folders):
     return {path: path.is_file() and path.read_bytes() for folder in folders for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_finished_episodes_survive_a_full_disk(run, recording, tmp_path):
     done = limited(recording.stat().st_size * 3 // 4, "record", run, "--episodes", 12, "--out", tmp_path / "a.h5")
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
@@ -79,6 +78,7 @@ def test_a_refused_recording_can_be_replaced_while_its_error_is_kept(version, me
     assert message in str(kept.value)
 
 
+@pytest.mark.slow
 def test_wherever_the_disk_fills_the_recording_holds_whole_episodes(tmp_path):
     rng, counts = np.random.default_rng(0), set()
     episodes = [rng.random((3 + index, 200) if index < 3 else (3 + index, 200, 2)) for index in range(6)]
@@ -102,6 +102,7 @@ def test_wherever_the_disk_fills_the_recording_holds_whole_episodes(tmp_path):
     assert counts == set(range(7))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["record", "render", "report", "inspect"])
 def test_a_full_disk_leaves_nothing_in_the_way_of_a_retry(command, run, recording, tmp_path, capsys):
     words = {
@@ -117,6 +118,7 @@ def test_a_full_disk_leaves_nothing_in_the_way_of_a_retry(command, run, recordin
     assert main([command, *map(str, words)]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "status"),
     [
@@ -140,6 +142,7 @@ def test_a_refusal_or_an_early_failure_changes_nothing(words, status, run, recor
     assert contents(run, tmp_path) == before
 
 
+@pytest.mark.slow
 def test_outputs_stay_where_they_were_asked_for(run, tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path)

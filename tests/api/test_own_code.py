@@ -6,10 +6,9 @@ import sys
 import pytest
 from families import FAMILIES
 from support import QUIET, lines, toy, train
+from trivial import Trivial
 
 import shoal
-
-pytestmark = pytest.mark.slow
 
 SMALL = "net.hidden=[4] num_envs=4 algo.rollout_length=4 algo.minibatches=1 algo.epochs=1 eval.episodes=2 steps=16"
 PROGRAM = f"""
@@ -37,6 +36,7 @@ assert shoal.evaluate("ByName")["length"] == 4
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["script.py"], ["-c", PROGRAM]], ids=["script", "notebook"])
 def test_an_unguarded_program_runs_once(arguments, tmp_path):
     (tmp_path / "script.py").write_text(PROGRAM)
@@ -51,19 +51,21 @@ def test_a_file_that_trains_when_imported_is_refused(tmp_path):
         shoal.make_env(f"{tmp_path}/eager.py:make")
 
 
+@pytest.mark.slow
 def test_two_local_classes_of_one_name_keep_their_own_runs(tmp_path):
     def with_loss(loss):
-        class Mine(shoal.PPO):
-            def policy_loss(self, ratio, advantage):
-                return 0 * ratio + loss
+        class Mine(Trivial):
+            def tell(self, state, behaviour, steps, clock):
+                return state, {"loss": loss}
 
         return Mine
 
     for loss in (1, 2):
-        train(with_loss(loss), toy("Counter"), SMALL, tmp_path / str(loss))
-    assert shoal.resume(tmp_path / "1", {"steps": 32}).metrics[-1]["train/policy_loss"] == 1
+        train(with_loss(loss), toy("Cue"), "steps=16", tmp_path / str(loss))
+    assert shoal.resume(tmp_path / "1", {"steps": 32}).metrics[-1]["train/loss"] == 1
 
 
+@pytest.mark.slow
 def test_a_file_may_make_arrays_when_it_is_imported(tmp_path):
     (tmp_path / "parts.py").write_text("""
 import flax.linen as nn, jax.numpy as jnp

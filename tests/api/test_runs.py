@@ -8,11 +8,12 @@ import sys
 
 import numpy as np
 import pytest
-from support import PLUMBING, QUIET, assert_same_run, lines, start, stored, toy, train, wait_until, words
+from support import PLUMBING, QUIET, TRIVIAL, assert_same_run, cli, lines, start, stored, toy, train, wait_until, words
 
 import shoal
+from shoal.api.jobs import results
 from shoal.cli import main
-from shoal.storage.run import checkpoint_steps
+from shoal.storage.run import RunFolder, checkpoint_steps
 
 # An iteration is 32 steps, and the interval is five of them.
 SMALL = (
@@ -26,9 +27,11 @@ def run(settings, out, **options):
     return train("rec_mappo", toy("Match"), f"{SMALL} {settings}", out, **options)
 
 
-@pytest.fixture(scope="module")
-def seven(tmp_path_factory):
-    return run("steps=200", tmp_path_factory.mktemp("seven"))
+@pytest.fixture
+def seven(trained):
+    """Seven iterations of a recurrent team, on two devices."""
+    path = trained("rec_mappo", toy("Match"), f"{SMALL} steps=200")
+    return results.read(RunFolder(path), path)
 
 
 @pytest.fixture
@@ -40,6 +43,7 @@ def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_folder_holds_what_is_promised(seven):
     assert [line["step"] for line in seven.metrics] == [160, 224] == checkpoint_steps(seven.path)
     losses = [
@@ -72,6 +76,7 @@ def test_a_finished_run_draws_its_learning_curve(tmp_path):
     assert (train(*PLUMBING, tmp_path).path / "learning_curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_eval_reproduces_the_logged_scores(seven, capsys):
     assert main(["eval", str(seven.path), "--json"]) == 0
     last = json.loads(capsys.readouterr().out)
@@ -83,6 +88,7 @@ def test_eval_reproduces_the_logged_scores(seven, capsys):
     assert shoal.evaluate(seven.path, seed=1)["returns"] != last["returns"]
 
 
+@pytest.mark.slow
 def test_its_settings_file_repeats_the_run(seven, tmp_path):
     assert_same_run(seven.path, shoal.train(config=seven.path / "config.yaml", out=tmp_path).path)
 
@@ -95,23 +101,34 @@ def test_an_extended_run_equals_a_longer_one_however_often_it_is_evaluated(copy,
     np.testing.assert_equal(stored(copy, "state"), stored(busy.path, "state"))
 
 
-def test_resuming_a_finished_run_changes_nothing(copy, capsys):
+def test_resuming_a_finished_run_changes_nothing(copy_of, capsys):
+    copy, (algorithm, env, settings) = copy_of(), PLUMBING
     before = contents(copy)
     shoal.resume(copy)
     shoal.resume(copy, {"steps": 10})
-    run("steps=200", copy, resume=True)
+    train(*PLUMBING, copy, resume=True)
     assert capsys.readouterr().err.count("already complete") == 3
-    with pytest.raises(shoal.UsageError, match=r"algo\.gamma=0\.99, not 0\.5"):
-        run("steps=200 algo.gamma=0.5", copy, resume=True)
+    with pytest.raises(shoal.UsageError, match=r"algo\.lr=0\.1, not 0\.5"):
+        train(algorithm, env, f"{settings} algo.lr=0.5", copy, resume=True)
     with pytest.raises(shoal.UsageError, match="already holds a run"):
-        run("steps=200", copy)
+        train(*PLUMBING, copy)
     assert contents(copy) == before
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_a_stopped_run_resumes_bit_for_bit(stop, status, long_run, tmp_path):
-    process = start("train", "rec_mappo", toy("Match"), *f"{QUIET} {SMALL} {LONG}".split(), "--out", tmp_path)
+@pytest.mark.parametrize(
+    ("stop", "status", "algorithm", "env", "settings"),
+    [
+        (signal.SIGTERM, 143, "rec_mappo", toy("Match"), SMALL),
+        (signal.SIGINT, 130, *PLUMBING),
+        (signal.SIGKILL, -9, *PLUMBING),
+    ],
+    ids=["term", "int", "kill"],
+)
+def test_a_stopped_run_resumes_bit_for_bit(stop, status, algorithm, env, settings, trained, tmp_path):
+    settings += " steps=16000 eval.every=2500 checkpoint.every=1700"
+    uninterrupted = trained(algorithm, env, settings)
+    process = start("train", algorithm, env, *f"{QUIET} {settings}".split(), "--out", tmp_path)
     wait_until(lambda: checkpoint_steps(tmp_path), process)
     process.send_signal(signal.SIGSTOP)
     with pytest.raises(shoal.UsageError, match="Another process"):
@@ -121,27 +138,21 @@ def test_a_stopped_run_resumes_bit_for_bit(stop, status, long_run, tmp_path):
     assert "Traceback" not in process.communicate()[1]
     assert process.returncode == status
     assert not (tmp_path / "summary.json").exists()
-    run(LONG, tmp_path, resume=True)
-    assert_same_run(tmp_path, long_run)
-
-
-LONG = "steps=16000 eval.every=2500 checkpoint.every=1700"
-
-
-@pytest.fixture(scope="module")
-def long_run(tmp_path_factory):
-    return run(LONG, tmp_path_factory.mktemp("long")).path
+    train(algorithm, env, settings, tmp_path, resume=True)
+    assert_same_run(tmp_path, uninterrupted)
 
 
 def test_a_small_budget_still_trains(tmp_path):
-    assert [line["step"] for line in run("steps=1", tmp_path).metrics] == [32]
+    assert [line["step"] for line in train(TRIVIAL, toy("Cue"), "steps=1", tmp_path).metrics] == [8]
 
 
+@pytest.mark.slow
 def test_a_run_from_two_devices_continues_on_one(copy):
     assert shoal.resume(copy, {"steps": 320, "devices": 1}).summary["final"]["step"] == 320
     assert [line["step"] for line in lines(copy)] == [160, 320]
 
 
+@pytest.mark.slow
 def test_a_fresh_process_acts_as_training_did_without_the_environment(seven):
     _, timestep = shoal.make_env(toy("Match")).reset(np.array([0, 3], np.uint32))
     script = f"""
@@ -157,7 +168,8 @@ assert not any("toys" in name for name in sys.modules)
     np.testing.assert_allclose(logits, policy.act(timestep.observation, policy.initial_carry())[2]["logits"], atol=1e-6)
 
 
-def test_a_missing_checkpoint_is_an_error(copy):
+def test_a_missing_checkpoint_is_an_error(copy_of):
+    copy = copy_of()
     with pytest.raises(shoal.UsageError, match="no checkpoint '7'"):
         shoal.evaluate(copy, checkpoint=7)
     shutil.rmtree(copy / "checkpoints")
@@ -165,6 +177,7 @@ def test_a_missing_checkpoint_is_an_error(copy):
         shoal.evaluate(copy)
 
 
+@pytest.mark.slow
 def test_another_runs_weights_are_the_start(seven, tmp_path):
     run(f"steps=1 algo.lr=1e-12 seed=5 init.run={seven.path}", tmp_path / "child")
     parent, child = shoal.load(seven.path).params, shoal.load(tmp_path / "child").params
@@ -182,17 +195,16 @@ def test_another_runs_weights_are_the_start(seven, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("env.nan_at=30", "Environment 0 returned a non-finite"), ("env.reward=1e30", "loss became non-finite")],
+    [("env.nan_at=30", "Environment 0 returned a non-finite"), ("env.reward=1e30", "size became non-finite")],
 )
-def test_a_non_finite_number_stops_the_run_and_keeps_the_last_checkpoint(fault, message, tmp_path, capsys):
-    settings = (
-        f"{QUIET} num_envs=4 algo.rollout_length=8 env.length=50 checkpoint.every=32 algo.scale_returns=false {fault}"
-    )
-    assert main(["train", "ppo", toy("Counter"), *settings.split(), "--out", str(tmp_path)]) == 1
-    assert message in capsys.readouterr().err
-    assert checkpoint_steps(tmp_path) == ([64, 96] if "nan" in fault else [])
+def test_a_non_finite_number_stops_the_run_and_keeps_the_last_checkpoint(fault, message, tmp_path):
+    settings = f"{QUIET} env.length=50 checkpoint.every=16 {fault}"
+    status, _, said = cli("train", TRIVIAL, toy("Counter"), *settings.split(), "--out", tmp_path)
+    assert status == 1 and message in said
+    assert checkpoint_steps(tmp_path) == ([32, 48] if "nan" in fault else [])
 
 
+@pytest.mark.slow
 def test_code_that_only_the_folder_names_needs_trust(copy, monkeypatch, tmp_path):
     monkeypatch.delenv("SHOAL_TRUST")
     attempts = [
@@ -216,6 +228,7 @@ def test_code_that_only_the_folder_names_needs_trust(copy, monkeypatch, tmp_path
             shoal.load(copy)
 
 
+@pytest.mark.slow
 def test_a_repeated_command_trusts_only_the_code_that_it_names(copy, monkeypatch):
     monkeypatch.delenv("SHOAL_TRUST")
     assert run("steps=200", copy, resume=True).summary["final"]["step"] == 224
@@ -225,6 +238,7 @@ def test_a_repeated_command_trusts_only_the_code_that_it_names(copy, monkeypatch
         run("steps=200", copy, resume=True)
 
 
+@pytest.mark.slow
 def test_an_environments_own_time_limit_follows_its_settings_in_eval(tmp_path):
-    train("ppo", toy("Constant"), "net.hidden=[2] steps=1", tmp_path)
+    train(TRIVIAL, toy("Constant"), "steps=1", tmp_path)
     assert shoal.evaluate(tmp_path, {"env.limit": 9})["length"] == 9

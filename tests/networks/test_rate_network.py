@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 import xarray
-from support import Rig, assert_same_run, toy, train, words
+from support import Rig, assert_resumes_exactly, exhaustive, toy, train
 
 import shoal
 from shoal.contracts.spaces import ArraySpec
@@ -27,6 +27,7 @@ def test_noise_is_each_units_own_and_has_the_variance_of_its_equation(tau, share
         network.apply(unconnected, np.zeros((*batch, 2, 1)), None, carry, first)
 
 
+@pytest.mark.numeric
 def test_ppo_learns_from_the_noise_that_the_actor_had():
     """With fresh noise or none, the ratio would differ from 1 before any update."""
     rig = Rig("rec_ippo", toy("Match"), f"{NOISY} algo.epochs=1 algo.minibatches=1 algo.chunk_length=8")
@@ -42,15 +43,13 @@ def test_ppo_learns_from_the_noise_that_the_actor_had():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
-    [("rec_ippo", "critic.core=rnn"), ("r2d2", "algo.warmup_steps=100"), ("openes", "algo.population=4")],
+    [("rec_ippo", "critic.core=rnn"), ("r2d2", "algo.warmup_steps=100"), exhaustive("openes", "algo.population=4")],
 )
 def test_a_noisy_network_resumes_and_repeats_its_episodes(algorithm, settings, tmp_path):
     noisy = NOISY.removesuffix(" num_envs=4") if algorithm == "openes" else NOISY
     settings = f"{noisy} {settings} eval.episodes=3 eval.every=256"
     whole = train(algorithm, toy("Cue"), f"{settings} steps=512", tmp_path / "whole").path
-    parts = train(algorithm, toy("Cue"), f"{settings} steps=256", tmp_path / "parts").path
-    shoal.resume(parts, words("steps=512"))
-    assert_same_run(whole, parts)
+    assert_resumes_exactly(whole, tmp_path / "copy")
 
     data = xarray.open_dataset(shoal.record(whole, tmp_path / "a.h5", trust=True))
     again = xarray.open_dataset(shoal.record(whole, tmp_path / "b.h5", replay=tmp_path / "a.h5", trust=True))

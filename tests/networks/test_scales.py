@@ -26,7 +26,7 @@ def test_the_image_axes_are_found(shapes, axis):
 @pytest.mark.parametrize(("setting", "channels"), [("", 2), ("net.image_axis=0", 6)])
 def test_channels_first_are_convolved_as_channels(setting, channels):
     rig = Rig("ppo", "stored_envs:Frames", f"net.encoder=cnn net.channels=[5] net.hidden=[4] {setting}")
-    for network in (rig.learner.actor, rig.learner.critic):
+    for network in (rig.shapes.algorithm.actor, rig.shapes.algorithm.critic):
         assert network.params["encoder"]["conv_0_0"]["kernel"].shape == (3, 3, channels, 5)
 
 

@@ -1,12 +1,13 @@
 """Images are stored once, and come back as the steps that were played."""
 
+from itertools import product
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import Rig, assert_same_run, stored, toy, train
+from support import Rig, assert_resumes_exactly, in_ci, stored, toy, train
 
-import shoal
 from shoal.ops import trees
 
 pytestmark = pytest.mark.slow
@@ -30,8 +31,10 @@ def assert_consecutive(before, after):
         assert (later == after.global_state[..., 0, 1].T).all()
 
 
-@pytest.mark.parametrize("longest", [1, 3, 20])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "longest"),
+    in_ci([("masac", 1), ("masac", 20), ("erl_es", 3), ("r2d2", 1), ("qmix", 3)], product(FAMILIES, [1, 3, 20])),
+)
 def test_whatever_can_be_sampled_is_a_real_step_however_short_the_episodes(name, longest):
     rig = Rig(name, toy("Film"), f"{FAMILIES[name]} algo.buffer_size=60 env.longest={longest}")
     frames = rig.learner.replay.frames
@@ -55,14 +58,13 @@ def test_whatever_can_be_sampled_is_a_real_step_however_short_the_episodes(name,
     assert name in ("r2d2", "qmix") or rig.learner.replay.usable >= {1: 30, 3: 40, 20: 55}[longest]
 
 
-@pytest.mark.parametrize("name", ["masac", "erl_es", "r2d2"])
+@pytest.mark.parametrize("name", in_ci(["masac", "r2d2"], ["masac", "erl_es", "r2d2"]))
 def test_storing_images_once_halves_replay_and_changes_no_number(name, tmp_path):
-    settings = f"{FAMILIES[name]} algo.buffer_size=600 eval.every=600"
+    settings = f"{FAMILIES[name]} algo.buffer_size=600 eval.every=200"
     twice = train(name, toy("Film"), f"{settings} steps=400 conventions=1", tmp_path / "twice").path
     once = train(name, toy("Film"), f"{settings} steps=400", tmp_path / "once").path
     for key, weights in stored(twice, "policies").items():
         np.testing.assert_allclose(stored(once, "policies")[key], weights, atol=1e-5)
     sizes = [sum(a.size for a in stored(run, "state").values() if a.dtype == np.uint8) for run in (once, twice)]
     assert 0.5 < sizes[0] / sizes[1] < 0.58
-    stopped = train(name, toy("Film"), f"{settings} steps=200", tmp_path / "stopped").path
-    assert_same_run(shoal.resume(stopped, {"steps": 400}).path, once)
+    assert_resumes_exactly(once, tmp_path / "copy")

@@ -1,10 +1,10 @@
-"""Each CPU kernel against its plain form, compiled as training compiles it and with XLA's optimisation on."""
+"""Each CPU kernel against its plain form, compiled as the tests' training is and as a user's is."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close
+from support import AS_USERS_COMPILE, assert_close
 
 from shoal import ops
 from shoal.networks.cores import CORES
@@ -12,15 +12,13 @@ from shoal.ops import kernels
 from shoal.training.programs.compiling import quick_to_run
 
 
-@pytest.fixture(params=[0, 3], ids=["unoptimised", "optimised"])
-def level(request):
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.numeric)], ids=["unoptimised", "optimised"])
+def optimised(request):
     return request.param
 
 
-def compiled(function, level, *arguments):
-    options = (
-        {"xla_backend_optimization_level": level, **quick_to_run(False)} if jax.default_backend() == "cpu" else None
-    )
+def compiled(function, optimised, *arguments):
+    options = quick_to_run(False) | (AS_USERS_COMPILE if optimised else {}) if jax.default_backend() == "cpu" else None
     return jax.jit(function).lower(*arguments).compile(options)(*arguments)
 
 
@@ -29,7 +27,7 @@ def normal(rng, *shape):
 
 
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0), (1, 0)])
-def test_the_gradient_of_products_under_vmap(axes, level):
+def test_the_gradient_of_products_under_vmap(axes, optimised):
     rng, sizes = np.random.default_rng(0), [(5, 3, 2), (1, 1, 1), (2, 2, 2), (1, 4, 3), (8, 8, 8), (33, 17, 12)]
 
     def draw(shape, axis):
@@ -37,7 +35,7 @@ def test_the_gradient_of_products_under_vmap(axes, level):
 
     def gradients(multiply):
         each = jax.vmap(ops.grad(lambda pair: jnp.sin(multiply(*pair)).sum()), (axes,))
-        return compiled(lambda pairs: list(map(each, pairs)), level, pairs)
+        return compiled(lambda pairs: list(map(each, pairs)), optimised, pairs)
 
     pairs = [(draw((rows, inner), axes[0]), draw((inner, width), axes[1])) for rows, inner, width in sizes]
     assert_close(gradients(kernels.product), gradients(jnp.matmul), 1e-4)
@@ -46,7 +44,7 @@ def test_the_gradient_of_products_under_vmap(axes, level):
 @pytest.mark.parametrize(
     ("core", "steps", "rows", "units"), [("gru", 9, 5, 19), ("lstm", 2, 33, 8), ("gru", 1, 1, 1), ("rnn", 7, 3, 5)]
 )
-def test_an_unrolled_core_and_its_gradient(core, steps, rows, units, level):
+def test_an_unrolled_core_and_its_gradient(core, steps, rows, units, optimised):
     rng, kind = np.random.default_rng(0), CORES[core]
     width, first = kind.gates * units, rng.random((steps, rows)) < 0.3
     carry = {name: normal(rng, 2, rows, units) for name in kind.remembers}
@@ -57,7 +55,7 @@ def test_an_unrolled_core_and_its_gradient(core, steps, rows, units, level):
             carries = unroll(kind(units).cell, *arguments, first)
             return sum(jnp.sin(values).sum() for values in carries.values()), carries
 
-        return compiled(jax.vmap(lambda each: (loss(each), ops.grad(loss, has_aux=True)(each))), level, arguments)
+        return compiled(jax.vmap(lambda each: (loss(each), ops.grad(loss, has_aux=True)(each))), optimised, arguments)
 
     assert_close(results(kernels.unroll), results(kernels.plain_unroll), 1e-4)
 
@@ -65,7 +63,7 @@ def test_an_unrolled_core_and_its_gradient(core, steps, rows, units, level):
 @pytest.mark.parametrize(
     ("shape", "strides"), [((3, 16, 13, 2), (2, 2)), ((1, 1, 14, 1), (1, 2)), ((2, 5, 4, 3), (1, 1))]
 )
-def test_a_convolution_and_its_gradient(shape, strides, level):
+def test_a_convolution_and_its_gradient(shape, strides, optimised):
     rng = np.random.default_rng(0)
     arguments = (normal(rng, 2, *shape), normal(rng, 2, 3, 3, shape[-1], 5) / 3)
 
@@ -74,16 +72,16 @@ def test_a_convolution_and_its_gradient(shape, strides, level):
             features = convolve(*pair, strides)
             return jnp.sin(features).sum(), features
 
-        return compiled(jax.vmap(ops.grad(loss, has_aux=True)), level, arguments)
+        return compiled(jax.vmap(ops.grad(loss, has_aux=True)), optimised, arguments)
 
     assert_close(results(kernels.convolve), results(kernels.plain_convolve), 1e-4)
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 1024, 1025])
-def test_a_sorting_order(count, level):
+def test_a_sorting_order(count, optimised):
     noise = np.random.default_rng(0).integers(2**32, size=(3, count), dtype=np.uint32)
     noise[0] = 5  # All tied.
-    order = compiled(kernels.sorting_order, level, noise)
+    order = compiled(kernels.sorting_order, optimised, noise)
     np.testing.assert_array_equal(order, kernels.plain_sorting_order(jnp.asarray(noise)))
     np.testing.assert_array_equal(np.sort(order), np.tile(np.arange(count), (3, 1)))
 

@@ -1,9 +1,11 @@
 """n-step replay, against the same sums written as loops."""
 
+from itertools import product
+
 import jax
 import numpy as np
 import pytest
-from support import Rig, assert_same_run, toy, train
+from support import Rig, assert_resumes_exactly, in_ci, toy, train
 
 import shoal
 from shoal import ops
@@ -49,13 +51,14 @@ def test_a_target_sums_n_rewards_or_as_many_as_the_episode_has_left(n, length, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("longest", [1, 3, 20])
 @pytest.mark.parametrize(
-    "request_",
-    ["masac num_envs=3 algo.rollout_length=2 algo.warmup_steps=6", "erl_es algo.population=2 algo.elites=2"],
+    ("name", "longest"), in_ci([("masac", 1), ("masac", 20), ("erl_es", 3)], product(["masac", "erl_es"], [1, 3, 20]))
 )
-def test_images_are_those_of_the_right_steps_as_the_buffer_wraps(request_, longest):
-    name, settings = request_.split(maxsplit=1)
+def test_images_are_those_of_the_right_steps_as_the_buffer_wraps(name, longest):
+    settings = {
+        "masac": "num_envs=3 algo.rollout_length=2 algo.warmup_steps=6",
+        "erl_es": "algo.population=2 algo.elites=2",
+    }[name]
     settings += (
         f" net.hidden=[4] env.continuous=true algo.updates=1 algo.n_step=3 algo.buffer_size=60 env.longest={longest}"
     )
@@ -79,5 +82,4 @@ def test_a_time_limit_is_no_ending_and_a_resume_is_exact(algorithm, tmp_path):
     settings += " algo.batch_size=16 algo.warmup_steps=50 algo.buffer_size=500 eval.episodes=1 eval.every=400"
     whole = train(name, toy("Constant"), f"{settings} steps=2000", tmp_path / "whole")
     assert whole.metrics[-1]["train/critic_1_value"] == pytest.approx(10, abs=0.3)
-    stopped = train(name, toy("Constant"), f"{settings} steps=800", tmp_path / "stopped").path
-    assert_same_run(shoal.resume(stopped, {"steps": 2000}).path, whole.path)
+    assert_resumes_exactly(whole.path, tmp_path / "copy")

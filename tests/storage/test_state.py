@@ -16,6 +16,7 @@ from shoal.storage import checkpoints
 from shoal.training.machine.placement import Placement
 
 
+@pytest.mark.slow
 def test_a_field_is_renamed_and_the_first_releases_checkpoint_still_resumes(tmp_path):
     source = (TESTS.parent / "src/shoal/algorithms/td3.py").read_text()
     renamed = (
@@ -51,6 +52,7 @@ def test_a_checkpoint_of_a_newer_format_says_so_and_is_not_set_aside(tmp_path):
     assert checkpoints.checkpoint_steps(run)[-1] == 40
 
 
+@pytest.mark.slow
 def test_when_an_environments_state_changes_its_form_episodes_restart_and_learning_goes_on(tmp_path, capsys):
     class Nested(Counter):
         def reset(self, key):
@@ -71,6 +73,7 @@ def test_when_an_environments_state_changes_its_form_episodes_restart_and_learni
     assert after["algorithm.actor.steps"] == 2 * before["algorithm.actor.steps"]
 
 
+@pytest.mark.slow
 def test_members_that_differ_only_in_their_coefficients_train_together_as_they_would_alone():
     rig = Rig(
         "td3",

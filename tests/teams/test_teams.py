@@ -5,7 +5,19 @@ import jax
 import numpy as np
 import pytest
 import xarray
-from support import TESTS, Rig, assert_close, assert_same_run, game, lines, stored, train, words
+from support import (
+    TESTS,
+    Rig,
+    assert_close,
+    assert_resumes_exactly,
+    exhaustive,
+    game,
+    lines,
+    slow,
+    stored,
+    train,
+    words,
+)
 
 import shoal
 from shoal.cli import main
@@ -20,11 +32,10 @@ DUEL = game("Duel")
 TINY = "net.hidden=[8] num_envs=8 algo.rollout_length=6 eval.episodes=8 eval.every=96"
 
 
-@pytest.fixture(scope="module")
-def duel(tmp_path_factory):
+@pytest.fixture
+def duel(trained):
     """Both teams have learnt a little, and `lone` has a narrower network."""
-    settings = f"{TINY} steps=96 teams.lone.net.hidden=[5]"
-    return train("ppo", DUEL, settings, tmp_path_factory.mktemp("duel") / "run").path
+    return trained("ppo", DUEL, f"{TINY} steps=96 teams.lone.net.hidden=[5]")
 
 
 @pytest.mark.parametrize(
@@ -51,8 +62,8 @@ def duel(tmp_path_factory):
         (f"teams.lone.policy={game('vector')}", "action of shape (2,)"),
         (f"teams.lone.policy={game('fraction')}", "takes integers"),
         (f"eval.opponent={game('branching')}", "must be a JAX function"),
-        (f"teams.lone.policy={game('three')}", "plays agent 1 chose an illegal action"),
-        (f"env.continuous=true eval.opponent={game('far')}", "chose an illegal action"),
+        slow(f"teams.lone.policy={game('three')}", "plays agent 1 chose an illegal action"),
+        slow(f"env.continuous=true eval.opponent={game('far')}", "chose an illegal action"),
     ],
 )
 def test_a_mistake_is_refused_with_its_cause_and_nothing_is_written(settings, message, tmp_path, capsys):
@@ -75,6 +86,7 @@ def test_a_team_sees_its_own_spaces_again():
     assert team.placed(np.int32([[5], [6]]), (2,), 0).tolist() == [[5, 0], [0, 0], [6, 0]]
 
 
+@pytest.mark.slow
 def test_each_team_learns_exactly_what_it_would_learn_alone_from_its_own_steps():
     rig = Rig("ppo", DUEL, f"{TINY} teams.lone.algo.lr=0.1 schedule.algo.entropy=[[0,0.3],[99,0.3]]")
     behaviour, steps = rig.collect()
@@ -90,6 +102,7 @@ def test_each_team_learns_exactly_what_it_would_learn_alone_from_its_own_steps()
     assert_close(together, alone)
 
 
+@pytest.mark.slow
 def test_with_a_pool_a_learner_is_told_only_of_the_seats_that_it_played():
     rig = Rig("r2d2", game("Hands"), "selfplay.shared=true selfplay.pool=2 num_envs=8 net.hidden=[4]")
     match, (side,) = rig.algorithm, rig.algorithm.sides
@@ -112,6 +125,7 @@ def test_a_pool_keeps_its_newest_versions_and_draws_only_those():
     assert [seen[1], seen[2], seen[9]] == [{0}, {0, 10}, {20, 30, 40}]
 
 
+@pytest.mark.slow
 def test_returns_are_each_teams_own_against_fixed_players(duel, capsys):
     (line,) = lines(duel)
     assert "train/return" not in line and line["train/team/pair/return"] == pytest.approx(
@@ -128,6 +142,7 @@ def test_returns_are_each_teams_own_against_fixed_players(duel, capsys):
     assert scores["team_returns"]["pair"] == pytest.approx(3 - scores["return"])
 
 
+@pytest.mark.slow
 def test_a_recording_holds_each_networks_activity_where_it_played(duel, tmp_path):
     path = shoal.record(duel, tmp_path / "a.h5", episodes=4, silence="4-7", layers="hidden_0", trust=True)
     with xarray.open_dataset(path) as data:
@@ -142,6 +157,7 @@ def test_a_recording_holds_each_networks_activity_where_it_played(duel, tmp_path
     assert shoal.principal_components(path, 2, agent=1).loadings.shape == (2, 5)
 
 
+@pytest.mark.slow
 def test_a_loaded_policy_plays_all_teams_or_one(duel):
     whole, pair = shoal.load(duel), shoal.load(duel, team="pair")
     seen = np.float32([[0, 0.5], [1, 0.25], [2, 0.5]])
@@ -151,6 +167,7 @@ def test_a_loaded_policy_plays_all_teams_or_one(duel):
         shoal.load(duel, team="long")
 
 
+@pytest.mark.slow
 def test_a_frozen_opponent_stays_as_it_was_and_outlives_its_folder(duel, tmp_path):
     source = shutil.copytree(duel, tmp_path / "source")
     settings = f"{TINY} teams.lone.policy={source}"
@@ -172,17 +189,20 @@ def test_a_frozen_opponent_stays_as_it_was_and_outlives_its_folder(duel, tmp_pat
     assert len(shoal.report(tmp_path / "moved", tmp_path / "page.html").notes) == 0
 
 
+@pytest.mark.slow
 def test_a_frozen_run_with_other_spaces_is_refused(duel):
     with pytest.raises(shoal.UsageError, match=r"cannot play lone: its observation is .*\(3,\)"):
         shoal.make_algorithm("ppo", DUEL, {"env.width": 3, "teams.lone.policy": duel})
 
 
+@pytest.mark.slow
 def test_scores_leave_out_dropped_episodes_and_the_opponents_info(tmp_path):
     settings = f"{TINY} steps=96 non_finite=drop eval.info=[index] teams.a.agents=[0,1] teams.b.agents=[2]"
     (line,) = train("ppo", game("Fragile"), f"{settings} teams.b.policy=random", tmp_path).metrics
     assert (line["train/team/a/return"], line["eval/index"]) == (3, 0.5)
 
 
+@pytest.mark.slow
 def test_a_stored_script_runs_only_on_trust(tmp_path, monkeypatch):
     monkeypatch.delenv("SHOAL_TRUST", raising=False)
     run = train("ppo", "pgx/kuhn_poker", f"{TINY} steps=1 teams.player_1.policy={game('zero')}", tmp_path / "a").path
@@ -198,9 +218,9 @@ def test_a_stored_script_runs_only_on_trust(tmp_path, monkeypatch):
     [
         ("rec_mappo", "steps=3e4 devices=2 selfplay.pool=2"),
         ("masac", "env.continuous=true steps=12e3 selfplay.pool=2 algo.warmup_steps=500 algo.initial_alpha=0.1"),
-        ("r2d2", "steps=2e4 teams.lone.net.core=gru"),
+        exhaustive("r2d2", "steps=2e4 teams.lone.net.core=gru"),
         ("es", "steps=1e4 algo.normalise_observations=true teams.lone.algo.population=32 teams.pair.algo.episodes=2"),
-        ("erl_es", "env.continuous=true steps=600 algo.updates=64 algo.buffer_size=1000 selfplay.pool=2"),
+        exhaustive("erl_es", "env.continuous=true steps=600 algo.updates=64 algo.buffer_size=1000 selfplay.pool=2"),
     ],
 )
 def test_every_family_teaches_both_teams_their_best_action(algorithm, settings, tmp_path):
@@ -213,9 +233,7 @@ def test_every_family_teaches_both_teams_their_best_action(algorithm, settings, 
 def test_self_play_with_a_pool_resumes_exactly(algorithm, settings, tmp_path):
     settings = f"{settings} selfplay.pool=2 selfplay.every=60 tuned=false"
     train(algorithm, "pgx/kuhn_poker", f"{settings} steps=384", tmp_path / "whole")
-    train(algorithm, "pgx/kuhn_poker", f"{settings} steps=192", tmp_path / "halves")
-    shoal.resume(tmp_path / "halves", {"steps": 384})
-    assert_same_run(tmp_path / "whole", tmp_path / "halves")
+    assert_resumes_exactly(tmp_path / "whole", tmp_path / "copy")
     assert stored(tmp_path / "whole", "state")["algorithm.pool.added"] > 2
     for line in lines(tmp_path / "whole") if algorithm == "rec_ppo" else ():
         assert line["train/team/player_0/return"] == pytest.approx(-line["train/team/player_1/return"])

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import TESTS, Rig, game, train
+from support import TESTS, Rig, exhaustive, game, train
 
 import shoal
 from shoal import ops
@@ -24,6 +24,7 @@ def test_advantages_over_a_players_own_turns_equal_those_of_a_game_made_of_only_
         assert found[turns[turn]] == pytest.approx(later, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("core", ["lstm", "flax.linen:GRUCell"])
 def test_a_waiting_player_takes_in_nothing_and_training_replays_it_so(core):
     rig = Rig("rec_mappo", game("Trap"), f"{ONE_TEAM} env.rounds=2 net.core={core} algo.share_parameters=false")
@@ -41,6 +42,7 @@ def test_a_waiting_player_takes_in_nothing_and_training_replays_it_so(core):
     assert (logits(seen.at[0].add(1))[2] != logits(seen)[2]).all(), "its own last turn is remembered"
 
 
+@pytest.mark.slow
 def test_the_actions_of_those_who_wait_do_not_move_the_actor():
     rig = Rig("ff_ippo", game("Trap"), ONE_TEAM)
     behaviour, steps = rig.collect()
@@ -53,7 +55,11 @@ def test_the_actions_of_those_who_wait_do_not_move_the_actor():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
-    [("ppo", "steps=2e4 algo.gamma=0.01"), ("rec_ppo", "steps=2e4 algo.rollout_length=7"), ("es", "steps=2e3")],
+    [
+        ("ppo", "steps=2e4 algo.gamma=0.01"),
+        exhaustive("rec_ppo", "steps=2e4 algo.rollout_length=7"),
+        ("es", "steps=2e3"),
+    ],
 )
 def test_the_player_who_did_not_move_last_learns_of_its_loss(algorithm, settings, tmp_path):
     scripted = f"teams.second.policy={game('one')} eval.every=1e6 eval.episodes=64"
@@ -76,6 +82,7 @@ def test_in_hanabi_the_one_to_move_is_the_one_who_cannot_pass():
         state, timestep = step(state, timestep.action_mask.argmax(-1), jax.random.PRNGKey(0))
 
 
+@pytest.mark.slow
 def test_in_poker_the_other_players_card_changes_nothing_that_one_sees():
     env = shoal.make_env("pgx/kuhn_poker")
     key = jax.random.PRNGKey(0)

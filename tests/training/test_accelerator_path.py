@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from families import FAMILIES
-from support import Rig, assert_close
+from support import Rig, assert_close, exhaustive
 
 import shoal
 from shoal.ops import kernels, precision
@@ -20,7 +20,7 @@ def rig(family, settings=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "settings"), [("ppo", ""), ("sac", EVEN), ("td3", EVEN)])
+@pytest.mark.parametrize(("family", "settings"), [("ppo", ""), ("sac", EVEN), exhaustive("td3", EVEN)])
 def test_both_paths_learn_the_same(family, settings, monkeypatch):
     outcomes = []
     for on_cpu in (True, False):
@@ -37,7 +37,7 @@ def test_an_accelerator_waits_for_its_host_once_in_an_iteration(family, settings
     """PPO asks whether any episode was truncated, and SAC whether its warm-up is over."""
     monkeypatch.setattr(kernels, "on_cpu", lambda: False)
     trained = rig(family, settings)
-    text = jax.jit(trained.cycle.__call__).lower(trained.state).compile().as_text()
+    text = jax.jit(trained.cycle.__call__).lower(trained.shapes).compile().as_text()
     loops = re.findall(r" while\(.*", text)
     assert " conditional(" not in text and sum("known_trip_count" not in loop for loop in loops) <= decisions
 

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from support import Rig, toy
+from support import TRIVIAL, Rig, toy
 
 from shoal.training import keys
 from shoal.training.cycle import wide
@@ -11,6 +11,7 @@ from shoal.training.playing.evaluation import Evaluator
 SMALL = "net.hidden=[4] num_envs=8 algo.rollout_length=12 algo.minibatches=1 algo.epochs=1"
 
 
+@pytest.mark.slow
 def test_the_final_observation_is_kept_with_normalisation_on():
     rig = Rig("ppo", toy("Counter"), f"{SMALL} algo.normalise_observations=true")
     rig.iterate()
@@ -20,6 +21,7 @@ def test_the_final_observation_is_kept_with_normalisation_on():
     assert rollout.first[:6, 0].tolist() == [True, False, False] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", ["env.length=1", "env.length=1 env.other=5"])
 def test_every_episode_has_a_start_of_its_own(lengths):
     _, rollout = Rig("ppo", toy("Counter"), f"{SMALL} {lengths}").collect()
@@ -28,7 +30,7 @@ def test_every_episode_has_a_start_of_its_own(lengths):
 
 
 def test_evaluation_does_not_favour_short_episodes():
-    rig = Rig("ppo", toy("Counter"), f"{SMALL} env.length=1 env.other=100")
+    rig = Rig(TRIVIAL, toy("Counter"), "env.length=1 env.other=100")
     seeds = keys.episode_seeds(0, 200)
     short = np.array([jax.random.uniform(keys.for_reset(key)) < 0.5 for key in keys.from_seeds(seeds)])
     half_and_half = np.concatenate([seeds[short][:35], seeds[~short][:35]])
@@ -36,6 +38,7 @@ def test_evaluation_does_not_favour_short_episodes():
     assert scores["length"].mean() == scores["return"].mean() == 50.5
 
 
+@pytest.mark.slow
 def test_devices_and_seeds_draw_different_actions_and_devices_change_no_episode():
     rig = Rig("ppo", toy("Counter"), f"{SMALL} env.continuous=true")
 
@@ -58,7 +61,7 @@ def test_devices_and_seeds_draw_different_actions_and_devices_change_no_episode(
 
 
 def test_the_step_counter_passes_two_to_the_31_and_32():
-    rig = Rig("ppo", toy("Counter"), SMALL)
+    rig = Rig(TRIVIAL, toy("Counter"), "num_envs=24")  # 96 steps in an iteration.
     chunk = jax.jit(rig.cycle.chunk)
     for limit in (2**31, 2**32):
         state, (count, _) = chunk(rig.state._replace(step=wide(limit - 100)), wide(limit + 100), 99)
@@ -67,7 +70,7 @@ def test_the_step_counter_passes_two_to_the_31_and_32():
 
 
 def test_reported_steps_and_returns_are_the_real_ones():
-    report = Rig("ff_ippo", toy("Counter"), f"{SMALL} env.length=5 env.agents=3 env.reward=2").iterate(2)
-    assert report.steps == 96
-    assert report.metrics["return"] == (16 * 10, 16)
-    assert report.metrics["length"] == (16 * 5, 16)
+    report = Rig(TRIVIAL, toy("Counter"), "num_envs=5 env.agents=3 env.reward=2").iterate(3)
+    assert report.steps == 20
+    assert report.metrics["return"] == (10 * 6, 10), "each environment ends an episode at its steps 9 and 12"
+    assert report.metrics["length"] == (10 * 3, 10)

@@ -79,6 +79,7 @@ def test_a_core_that_is_no_cell_is_named(core, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_state_that_differs_between_devices_is_named(tmp_path):
     with pytest.raises(shoal.UsageError, match=r"Mine.tell leaves 'seen' different on each device"):
         shoal.train(changed(data_parallel=True), toy("Counter"), words(f"{SMALL} devices=2"), out=tmp_path / "run")
@@ -86,6 +87,7 @@ def test_state_that_differs_between_devices_is_named(tmp_path):
     assert shoal.train(Sound, toy("Counter"), words(f"{SMALL} devices=2"), out=tmp_path / "run").summary
 
 
+@pytest.mark.slow
 def test_a_lost_fraction_a_misspelt_method_and_a_clashing_metric_are_warned_of(tmp_path, capsys):
     kind = changed(
         init=lambda self, weights, key: {"weights": weights, "seen": 0},
@@ -117,6 +119,7 @@ def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices()
     assert [kind.data_parallel for kind in kinds] == [True, True, False, False, False]
 
 
+@pytest.mark.slow
 def test_what_the_first_release_allowed_is_no_breach(tmp_path):
     """PPO's fields without its rules, a metric with an axis of one agent, and a stored setting that has no effect."""
     kind = telling(lambda self, state, steps: (state, {"reward": steps.after.reward.mean((0, 1))}))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import QUIET, assert_same_run, start, toy, train
+from support import QUIET, TRIVIAL, assert_same_run, slow, start, toy, train
 
 import shoal
 from shoal.api import requests
@@ -23,7 +23,7 @@ from shoal.training.programs import cache, compiling
         (f"ppo {toy('Counter')} algo.rollout_length=1e8", "algo.rollout_length"),
         ("ppo stored_envs:Planes num_envs=1e6", "num_envs"),
         (f"erl_es {toy('Cliff')} algo.population=4e8 algo.buffer_size=2e9", "algo.population"),
-        (f"sac {toy('Cliff')} algo.batch_size=1e8", "A compiled step"),
+        slow(f"sac {toy('Cliff')} algo.batch_size=1e8", "A compiled step"),
     ],
 )
 def test_what_cannot_fit_is_refused(request_, message, tmp_path, monkeypatch):
@@ -34,6 +34,7 @@ def test_what_cannot_fit_is_refused(request_, message, tmp_path, monkeypatch):
     assert message in str(refusal.value) and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_ulimit_counts(tmp_path):
     arguments = f"train ppo {toy('Counter')} {QUIET} num_envs=1000 algo.rollout_length=6e5 --out {tmp_path}".split()
     process = start(*arguments)
@@ -66,12 +67,12 @@ def test_the_cache_loses_what_was_used_longest_ago(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_damaged_cache_entry_is_replaced(tmp_path):
-    run = train("ppo", toy("Counter"), "net.hidden=[2] num_envs=4 steps=1", tmp_path / "run").path
+def test_a_damaged_cache_entry_is_replaced(trained, tmp_path):
+    run = trained()
 
     def evaluate():
         printed, messages = start("eval", run, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}).communicate()
-        assert "return 3" in printed and "Error reading" not in messages
+        assert "return 5" in printed and "Error reading" not in messages
 
     evaluate()
     entries = list(tmp_path.rglob("*-cache"))
@@ -93,21 +94,21 @@ def test_the_precision_and_the_deterministic_kernels_reach_the_compiler():
     assert "HIGHEST" not in lowered().as_text() and not compiling.gpu_options()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", ["", "num_seeds=2"])
 def test_a_state_with_an_empty_array_trains_and_resumes_on_two_devices(settings, tmp_path):
-    small = "num_envs=4 net.hidden=[4] algo.rollout_length=4 eval.episodes=2 eval.every=32"
-    result = train("ppo", toy("Hollow"), f"{small} steps=64 devices=2 {settings}", tmp_path / "run")
+    result = train(TRIVIAL, toy("Hollow"), f"eval.every=32 steps=64 devices=2 {settings}", tmp_path / "run")
     shoal.resume(result.path, {"steps": 96})
     assert shoal.load(result.seeds[0].path if settings else result.path).step == 96
 
 
 @pytest.mark.slow
 def test_a_large_state_is_copied_only_after_compiling_and_trains_the_same(tmp_path, monkeypatch):
-    settings = "num_envs=4 net.hidden=[4] algo.rollout_length=4 eval.episodes=2 eval.every=32 steps=64 devices=2"
-    small, events = train("ppo", toy("Counter"), settings, tmp_path / "small"), []
+    settings = "eval.every=32 steps=64 devices=2"
+    small, events = train(TRIVIAL, toy("Cue"), settings, tmp_path / "small"), []
     monkeypatch.setattr(trainer, "_LARGE_STATE", 0)
     for owner, name in ((memory, "check_program"), (memory, "release_freed"), (trainer.Placement, "put")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, name=name, real=real: events.append(name) or real(*given))
-    assert_same_run(small.path, train("ppo", toy("Counter"), settings, tmp_path / "large").path)
+    assert_same_run(small.path, train(TRIVIAL, toy("Cue"), settings, tmp_path / "large").path)
     assert events[: events.index("put")] == ["check_program"] * 2 + ["release_freed"]  # `init`, and then the chunk.

@@ -71,6 +71,7 @@ class Replaying(Versions):
     replays = True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings", "stale"),
     [

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import xarray
 from PIL import Image
-from support import assert_same_run, lines, train, words
+from support import assert_resumes_exactly, exhaustive, lines, train
 from tank import action, play, repeats, world
 
 import shoal
@@ -144,7 +144,7 @@ MIRRORED = "num_envs=4 net.core_size=8 algo.transform=shoal.zebrafish:mirrored"
 @pytest.mark.parametrize(
     ("algorithm", "task", "settings"),
     [
-        ("es", "shoal", "algo.population=8 algo.elites=2"),
+        exhaustive("es", "shoal", "algo.population=8 algo.elites=2"),
         ("rec_ippo", "shoal", f"{MIRRORED} algo.rollout_length=8 schedule.env.arena.size=[[0,20],[128,40]]"),
         ("r2d2", "empty", f"{MIRRORED} algo.warmup_steps=96 algo.buffer_size=1000 algo.batch_size=4"),
     ],
@@ -154,10 +154,8 @@ def test_a_fish_trains_resumes_records_and_is_drawn_without_trust(
 ):
     monkeypatch.delenv("SHOAL_TRUST")
     settings = f"tuned=false {SMALL} {settings} eval.every=96"
-    whole = train(algorithm, f"zebrafish/{task}", f"{settings} steps=192", tmp_path / "whole").path
-    run = train(algorithm, f"zebrafish/{task}", f"{settings} steps=96", tmp_path / "run").path
-    shoal.resume(run, words("steps=192"))
-    assert_same_run(whole, run)
+    run = train(algorithm, f"zebrafish/{task}", f"{settings} steps=192", tmp_path / "run").path
+    assert_resumes_exactly(run, tmp_path / "copy")
     assert "eval/captures" in lines(run)[-1]
 
     played = shoal.record(run, tmp_path / "a.h5", layers="encoder.ganglion")
