@@ -73,3 +73,36 @@ def wrapped_brax():
             return state.replace(reward=state.reward / 2)
 
     return Halved(training.AutoResetWrapper(training.EpisodeWrapper(Counter(), 3, 1)))
+
+
+class Walk:
+    """Two agents walk on a line for four steps, and are paid their places. As `rivals`, each is a team."""
+
+    def __init__(self, continuous=False, rivals=False, pay=1.0):
+        action = shoal.Box([-1.0], [1.0]) if continuous else shoal.Discrete(3)
+        self.spec, self.pay = shoal.EnvSpec(2, action, 4, teams={"a": (0,), "b": (1,)} if rivals else None), pay
+
+    def show(self, place):
+        return place, shoal.TimeStep(jnp.stack([place, place[::-1]], 1), self.pay * place, info={"x": place[0]})
+
+    def reset(self, key):
+        place, timestep = self.show(jax.random.uniform(key, (2,), minval=-1))
+        return place, timestep._replace(reward=0 * place)
+
+    def step(self, place, action, key):
+        return self.show(place + 0.3 * action.reshape(2))
+
+
+class Codes(gymnasium.Env):
+    """Shows two categories as a MultiDiscrete, and pays for naming the first."""
+
+    action_space, observation_space = gymnasium.spaces.Discrete(3), gymnasium.spaces.MultiDiscrete([3, 4])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = self.np_random.integers([3, 4])
+        return self.shown, {}
+
+    def step(self, action):
+        reward, self.shown = float(action == self.shown[0]), self.np_random.integers([3, 4])
+        return self.shown, reward, False, False, {}

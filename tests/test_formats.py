@@ -13,15 +13,18 @@ import xarray
 from support import TESTS, lines, stored
 
 import shoal
+from shoal.api.requests import algorithm_class
+from shoal.settings.catalogue import presets
+from shoal.storage.run import RunFolder
 
 RUNS = sorted(path.parent for path in TESTS.glob("fixtures/v*/*/run.json"))
-QUICK = ("rec_ppo", "sac", "es")
+QUICK = ("es",)
 RECORDINGS = sorted(TESTS.glob("fixtures/v*/*.h5"))
 
 
-def test_every_family_has_a_fixture():
-    families = {"rec_ppo", "sac", "masac", "td3", "r2d2", "es", "openes", "cma_es", "erl_es", "separate", "seeds"}
-    assert {run.name for run in RUNS} >= families and RECORDINGS
+def test_every_algorithm_has_a_fixture():
+    names = {RunFolder(run).settings()["algorithm"] for run in RUNS} & presets().keys()
+    assert set(map(algorithm_class, names)) == set(map(algorithm_class, presets())) and RECORDINGS
 
 
 def seeds(run):
