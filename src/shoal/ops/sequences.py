@@ -13,6 +13,7 @@ from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree
 from shoal.ops import frames, priorities, trees
 from shoal.ops.frames import Frames
 from shoal.ops.priorities import SequenceReplay
+from shoal.ops.transitions import without_turns
 
 
 @stored_as("carry", "first", "before", "action", "after")
@@ -92,7 +93,9 @@ class SequenceBuffer:
         observation = trees.zeros(spec.observation, (agents,))
         alive, mask = jnp.zeros(agents, bool), jnp.asarray(spec.full_mask)
         state = trees.zeros(spec.global_state) if self.global_state else None
-        seen = TimeStep(observation, jnp.zeros(agents), flag, flag, alive, mask, state)
+        seen = TimeStep(
+            observation, jnp.zeros(agents), flag, flag, alive, mask, state, acting=alive if spec.turns else None
+        )
         images = None
         if self.frames_once and frames.has_images((spec.observation, spec.global_state if self.global_state else None)):
             images = Frames.empty(seen, self.num_envs, self.capacity, spec.time_limit, 2 * self.fewest_steps)
@@ -106,6 +109,7 @@ class SequenceBuffer:
     def add(self, replay: SequenceReplay, steps: Transition) -> SequenceReplay:
         """The state with the collected `steps` in it."""
         steps = steps if self.global_state else steps.without_global_state()
+        steps = steps if self.spec.turns else without_turns(steps)
         if replay.frames is None:
             return replay.add(_blocks(steps), self._span)
         images, steps = replay.frames.add(steps)

@@ -19,6 +19,11 @@ _FLAG: Any = ArraySpec((), "bool")
 ReplayState = Ring | FrameReplay | LookaheadReplay
 
 
+def without_turns(steps: Transition) -> Transition:
+    """For a learner that does not heed who is `acting`, in a game whose waiting players have an action for that."""
+    return steps._replace(before=steps.before._replace(acting=None), after=steps.after._replace(acting=None))
+
+
 @stored_as("before", "action", "after", "following")
 class Batch(NamedTuple):
     """Replayed steps, with axes `batch agent`.
@@ -94,6 +99,7 @@ class ReplayBuffer:
             alive=ArraySpec((agents,), "bool"),
             action_mask=ArraySpec(spec.full_mask.shape, "bool"),
             global_state=spec.global_state if self.global_state else None,
+            acting=ArraySpec((agents,), "bool") if spec.turns else None,
         )
         action = ArraySpec((agents, *spec.action.action_shape), action_dtype(spec.action))
         images = None
@@ -114,6 +120,7 @@ class ReplayBuffer:
         rows, recent = replay if isinstance(replay, LookaheadReplay) else (replay, None)
         ring, images = rows if isinstance(rows, FrameReplay) else (rows, None)
         steps, following = steps if self.global_state else steps.without_global_state(), None
+        steps = steps if self.spec.turns else without_turns(steps)
         if images is not None:
             images, steps = images.add(steps, real)
         if recent is not None:
