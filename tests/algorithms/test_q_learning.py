@@ -49,7 +49,8 @@ def q_along(algorithm, weights, carry, steps):
     ("mixer", "settings"),
     [
         ("none", "algo.n_step=1"),
-        ("sum", "algo.n_step=3 algo.double_q=false"),
+        ("none", "algo.n_step=3"),
+        ("sum", "algo.n_step=3 algo.double_q=false algo.cut_returns=false"),
         ("qmix", f"algo.n_step=2 algo.trace=4 algo.period=2 algo.burn_in=1 {CORE} algo.previous_action_reward=true"),
     ],
 )
@@ -72,12 +73,15 @@ def test_dqns_errors_match_a_plain_loop(mixer, settings):
         )
         states = [each.global_state if mixer == "qmix" else [None] * len(q) for each in (before, after)]
         reward = after.reward if mixer == "none" else after.reward.mean(-1, keepdims=True)
+        greedy = q[..., :4].argmax(-1) == action  # The fifth is illegal.
+        greedy = (greedy if mixer == "none" else greedy.all(-1, keepdims=True)) | (not own.cut_returns)
         for time in range(own.burn_in, own.burn_in + own.trace):
             last = next((t for t in range(time, time + own.n_step) if after.done[t]), time + own.n_step - 1)
-            best = (next_q if own.double_q else next_target)[last, :, :4].argmax(1)  # The fifth is illegal.
-            value = mix(mixer, target, next_target[last, range(3), best], states[1][last]) * ~after.terminated[last]
-            for earlier in range(last, time - 1, -1):
-                value = reward[earlier] + 0.8 * value
+            value = 0
+            for now in range(last, time - 1, -1):
+                best = (next_q if own.double_q else next_target)[now, :, :4].argmax(1)
+                guess = mix(mixer, target, next_target[now, range(3), best], states[1][now]) * ~after.terminated[now]
+                value = reward[now] + 0.8 * (guess if now == last else np.where(greedy[now + 1], value, guess))
             taken = mix(mixer, online, q[time, range(3), action[time]], states[0][time])
             np.testing.assert_allclose(errors[time - own.burn_in, index], value - taken, atol=1e-4)
 
@@ -143,6 +147,7 @@ def test_epsilon_falls_linearly_over_a_fifth_of_the_budget():
 )
 def test_a_pqn_update_matches_a_plain_loop(mixer, settings):
     steps = "algo.rollout_length=6 algo.epochs=2 algo.minibatches=1 algo.gamma=0.8 algo.q_lambda=0.6"
+    steps += " algo.epsilon=0.3 algo.epsilon_min=0.3"
     sgd = "algo.optimiser=sgd algo.lr=0.3 algo.lr_decay=false algo.max_grad_norm=null"
     plain = "critic.layer_norm=false" * (mixer == "qmix")
     rig = Rig(
@@ -158,11 +163,13 @@ def test_a_pqn_update_matches_a_plain_loop(mixer, settings):
     def sequence_loss(weights, carry, steps):
         _, before, action, after = steps
         judge = jax.lax.stop_gradient(weights) if mixer == "sum" else start  # Only with a core do the returns move.
-        q, next_q = q_along(algorithm, weights, carry, steps)[0], q_along(algorithm, judge, carry, steps)[1]
+        q, (judged, next_q) = q_along(algorithm, weights, carry, steps)[0], q_along(algorithm, judge, carry, steps)
+        greedy = judged[..., :4].argmax(-1) == action
+        decay = 0.6 * (greedy if mixer == "none" else greedy.all(-1, keepdims=True))
         reward, total, later = after.reward if mixer == "none" else after.reward.mean(-1, keepdims=True), 0, None
         for time in reversed(range(length)):
             value = mix(mixer, judge, next_q[time, :, :4].max(1), after.global_state[time])
-            ahead = value if later is None else jnp.where(after.truncated[time], value, 0.4 * value + 0.6 * later)
+            ahead = value if later is None else value + ~after.truncated[time] * decay[time + 1] * (later - value)
             later = reward[time] + 0.8 * jnp.where(after.terminated[time], 0, ahead)
             taken = mix(mixer, weights, q[time, jnp.arange(3), action[time]], before.global_state[time])
             total += jnp.mean((later - taken) ** 2) / 2
@@ -207,9 +214,31 @@ def test_a_time_limit_is_not_a_termination(algorithm, settings):
     assert metrics["q_value"].total / metrics["q_value"].count == pytest.approx(10, abs=0.3)
 
 
+class Tightrope:
+    """Rest for 0.5, or take four steps for 1. On the rope, two actions of three fall, and cost 30."""
+
+    spec = shoal.EnvSpec(1, shoal.Discrete(3))
+
+    def reset(self, key):
+        return 0, shoal.TimeStep(jax.nn.one_hot(0, 6)[None])
+
+    def step(self, place, action, key):
+        walks, arrives = action[0] == 2, place == 3
+        reward = jnp.where(walks, arrives, jnp.where(place == 0, 0.5, -30.0))
+        return place + 1, shoal.TimeStep(jax.nn.one_hot(place + 1, 6)[None], reward, arrives | ~walks)
+
+
 @pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize(("algorithm", "steps"), [("dqn", 3e4), ("pqn", 2e5)])
+def test_exploring_does_not_hide_the_best_path(algorithm, steps, tmp_path):
+    assert train(algorithm, Tightrope, f"steps={steps}", tmp_path).summary["final"]["return"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_in_the_two_step_game_qmix_earns_8_where_vdn_earns_7(tmp_path):
-    settings = "net.core=none algo.epsilon_min=1 algo.n_step=1 algo.trace=1 algo.period=1 algo.updates_per_step=0.25"
+    settings = "net.core=none algo.epsilon_min=1 algo.trace=1 algo.period=1 algo.updates_per_step=0.25"
     settings += " algo.lr=0.002 steps=2e4 eval.every=2e4 eval.episodes=2"
     vdn, qmix = (train(name, toy("TwoStep"), settings, tmp_path / name) for name in ("vdn", "qmix"))
     assert (vdn.summary["final"]["return"], qmix.summary["final"]["return"]) == (7, 8)

@@ -220,8 +220,7 @@ class DQN(QLearning):
         truncated = (steps.after.truncated | jnp.roll(steps.first, -1, 0)) & ~terminated
         steps = steps._replace(after=steps.after._replace(truncated=truncated))
         next_value = self.unscale(self.next_value(now if settings.double_q else lagging, lagging, steps))
-        returns = ops.n_step_returns(
-            self.reward(steps.after), next_value, terminated, truncated, settings.gamma, settings.n_step
-        )
+        reward, cuts = self.reward(steps.after), self.strays_next(now, steps)
+        returns = ops.n_step_returns(reward, next_value, terminated, truncated, settings.gamma, settings.n_step, cuts)
         taken = self.mixed(online, ops.chosen_values(now.q, steps.action), steps.before)
         return trees.take((self.rescale(returns) - taken, taken, now.hidden), slice(settings.trace))

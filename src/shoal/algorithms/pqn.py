@@ -96,12 +96,11 @@ class PQN(QLearning):
         return PQNState(online, statistics), jax.tree.map(jnp.mean, metrics)
 
     def _returns(self, network: Unrolled, steps: ops.Sequences) -> Values:
-        """G_t = r_t + gamma ((1 - lambda) max Q(s_t+1) + lambda G_t+1). Exploring does not cut the trace."""
+        """G_t = r_t + gamma ((1 - lambda) max Q(s_t+1) + lambda G_t+1). Before a random action, lambda is 0."""
         settings, after = self.settings, steps.after
         next_value = self.next_value(network, network, steps)
-        return ops.lambda_returns(
-            self.reward(after), next_value, after.terminated, after.done, settings.gamma, settings.q_lambda
-        )
+        decay = jnp.where(self.strays_next(network, steps), 0, settings.q_lambda)
+        return ops.lambda_returns(self.reward(after), next_value, after.terminated, after.done, settings.gamma, decay)
 
     def _loss(self, params: Weights, statistics: Weights, minibatch: Rollout) -> tuple[Array, Metrics]:
         """This device's part of the mean of (G - Mix(Q(s, a)))^2 / 2."""

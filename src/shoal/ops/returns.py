@@ -65,7 +65,7 @@ def gae(
     terminated: Bool[Array, "time env"],
     done: Bool[Array, "time env"],
     gamma: float,
-    lambda_: float,
+    lambda_: float | Float[Array, "time env agent"],
     acts_next: Bool[Array, "time env agent"] | None = None,
 ) -> Float[Array, "time env agent"]:
     """Generalised advantage estimation (Schulman et al. 2016).
@@ -79,7 +79,7 @@ def gae(
         terminated: Where nothing more could have been earned.
         done: Where an episode ended in either way.
         gamma: The discount factor.
-        lambda_: The decay of the trace.
+        lambda_: The decay of the trace, for all steps or for each.
         acts_next: In a game of turns, the `acting` after each step. Elsewhere gamma and lambda are 1, so the sums run
             over each agent's own turns, with the rewards between them added up.
 
@@ -94,17 +94,18 @@ def gae(
     trees.require_alike(reward=reward.shape, value=value.shape, next_value=next_value.shape)
     trees.require_alike(reward_without_agents=reward.shape[:-1], terminated=terminated.shape, done=done.shape)
 
-    def on_own_turn(factor: float, acts_next: Array | None) -> Array | float:
+    def on_own_turn(factor: Array | float) -> Array | float:
         return factor if acts_next is None else jnp.where(acts_next, factor, 1)
 
-    delta = reward + on_own_turn(gamma, acts_next) * jnp.where(terminated[..., None], 0, next_value) - value
+    delta = reward + on_own_turn(gamma) * jnp.where(terminated[..., None], 0, next_value) - value
+    decay = jnp.broadcast_to(on_own_turn(gamma * lambda_), delta.shape)
 
-    def back(later: Array, step: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
-        delta, done, acts_next = step
-        advantage = delta + on_own_turn(gamma * lambda_, acts_next) * jnp.where(done[..., None], 0, later)
+    def back(later: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        delta, done, decay = step
+        advantage = delta + decay * jnp.where(done[..., None], 0, later)
         return advantage, advantage
 
-    return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, done, acts_next), reverse=True)[1]
+    return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, done, decay), reverse=True)[1]
 
 
 def lambda_returns(
@@ -113,7 +114,7 @@ def lambda_returns(
     terminated: Bool[Array, "time env"],
     done: Bool[Array, "time env"],
     gamma: float,
-    lambda_: float,
+    lambda_: float | Float[Array, "time env agent"],
 ) -> Float[Array, "time env agent"]:
     """G_t = r_t + gamma ((1 - lambda) V'_t + lambda G_{t+1}) (Peng and Williams 1996).
 
@@ -125,7 +126,7 @@ def lambda_returns(
         terminated: Where nothing more could have been earned.
         done: Where an episode ended in either way.
         gamma: The discount factor.
-        lambda_: The decay of the trace.
+        lambda_: The decay of the trace, for all steps or for each.
 
     Returns:
         The return of each step and agent.
@@ -187,6 +188,7 @@ def n_step_returns(
     truncated: Bool[Array, "time env"],
     gamma: float,
     n: int,
+    cuts: Bool[Array, "time env agent"] | bool = False,
 ) -> Float[Array, "time env agent"]:
     """r_t + ... + gamma^(n-1) r_{t+n-1} + gamma^n V'_{t+n-1}, or fewer steps where the episode or the rows end.
 
@@ -197,6 +199,7 @@ def n_step_returns(
         truncated: Where an episode was cut short.
         gamma: The discount factor.
         n: Rewards in a return before it bootstraps (Sutton and Barto 2018, chapter 7).
+        cuts: The steps after which a return bootstraps sooner, as it should before an exploratory action.
 
     Returns:
         The return of each step and agent.
@@ -208,7 +211,7 @@ def n_step_returns(
     """
     trees.require_alike(reward=reward.shape, next_value=next_value.shape)
     trees.require_alike(reward_without_agents=reward.shape[:-1], terminated=terminated.shape, truncated=truncated.shape)
-    stops = truncated.at[-1].set(True)[..., None]
+    stops = truncated.at[-1].set(True)[..., None] | cuts
     future = next_value
     for _ in range(n):
         total = reward + gamma * jnp.where(terminated[..., None], 0, future)
