@@ -46,6 +46,8 @@ class HybridSettings(TD3LearnerSettings, PopulationSettings):
     """Deviation of the noise on the members' actions, in half-ranges."""
     warmup_generations: Horizon = 10
     """Generations that only fill the buffer and evolve the members."""
+    decay_episodes: Horizon = 0
+    """The decay also ends after this many episodes, unless it is 0. Unless a length is given, it follows `episodes`."""
 
     @property
     def players(self) -> list[tuple[int, int]]:
@@ -56,6 +58,22 @@ class HybridSettings(TD3LearnerSettings, PopulationSettings):
     def generation_episodes(self) -> int:
         """How many are played in a generation."""
         return sum(count * each for count, each in self.players)
+
+    def rate_share_at(self, clock: Clock) -> Array:
+        """By the steps or by the episodes, whichever has less left."""
+        by_steps = super().rate_share_at(clock)
+        if not self.lr_decay:
+            return by_steps
+        by_episodes = 1 - clock.iteration * self.generation_episodes / jnp.maximum(self.decay_episodes, 1)
+        return jnp.where(self.decay_episodes > 0, jnp.clip(by_episodes, 0, by_steps), by_steps)
+
+    def unused_keys(self, config: Config) -> dict[str, str]:
+        return super().unused_keys(config) | ({} if self.lr_decay else {"algo.decay_episodes": "algo.lr_decay is off"})
+
+    def derived_values(self, config: Config) -> dict[str, Any]:
+        follows_budget = not (self.decay_steps or self.decay_episodes)
+        episodes = (config.episodes or 0) if follows_budget else self.decay_episodes
+        return super().derived_values(config) | {"algo.decay_episodes": episodes}
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         super().check_run(config, spec)

@@ -67,6 +67,10 @@ class LearnerSettings(ActivitySettings, DecaySettings):
     tau: Fraction = 0.01
     """How far target networks move toward the trained ones at each of their updates."""
 
+    def rate_share_at(self, clock: Clock) -> Array:
+        """What to multiply the learning rates by at that time."""
+        return self.rate_share(clock.step)
+
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         super().check_run(config, spec)
         if config.net.core != "none" or config.critic.core != "none":
@@ -132,7 +136,7 @@ class Learner(ABC):
 
     def at(self, clock: Clock) -> Self:
         """This learner, with the learning rates that `algo.lr_decay` leaves at that time."""
-        later, share = copy.copy(self), self.settings.rate_share(clock.step)
+        later, share = copy.copy(self), self.settings.rate_share_at(clock)
         later.actor_optimiser, later.critic_optimiser = (
             replace(each, learning_rate=each.learning_rate * share)
             for each in (self.actor_optimiser, self.critic_optimiser)

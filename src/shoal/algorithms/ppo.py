@@ -84,9 +84,6 @@ class PPOSettings(ActivitySettings, DecaySettings, MinibatchSettings):
     transform: Code | None = None
     """`file.py:name` of a JAX function `(batch, key) -> batch`, which changes a minibatch's `before` and `sample`."""
 
-    def applies_to(self, algorithm: type) -> bool:
-        return any(base.__module__ == __name__ for base in algorithm.__mro__)  # Others may borrow just the fields.
-
     def unused_keys(self, config: Config) -> dict[str, str]:
         reasons = super().unused_keys(config)
         if not (self.normalise_advantages and self.scale_returns):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shoal.api import extending, warm_start
 from shoal.api.environments import name_of
 from shoal.api.trust import named_code, require_trust
 from shoal.contracts.algorithm import Algorithm
@@ -38,7 +39,7 @@ def storable(key: str, value: Any) -> Any:
     if key.startswith("schedule.env.") and isinstance(value, list | tuple):
         pairs = all(isinstance(point, list | tuple) for point in value)
         return [[storable("env.", part) for part in point] for point in value] if pairs else value
-    if key.startswith("env."):
+    if syntax.is_for_env(key):
         return value if not hasattr(value, "tolist") else np.asarray(value) if np.ndim(value) else value.tolist()
     if callable(value):
         return name_of(value) if key == "environment" else imports.remembered(value)
@@ -59,6 +60,8 @@ def gather(
         from_file = RunFolder(Path(config).parent).completed(from_file)
     if config and any((Path(config).parent / name).exists() for name in ("run.json", SWEEP_FILE)):
         require_trust(syntax.without(from_file, *typed), Path(config), trust)
+    if config:
+        from_file = warm_start.repeated(extending.without_old_decay(from_file, typed), typed, Path(config).parent)
     return from_file | typed
 
 
@@ -74,13 +77,16 @@ def algorithm_class(name: str) -> type[Algorithm]:
     return kind
 
 
-def request(given: dict[str, Any], tune: bool = True) -> Request:
-    """Stored settings are complete, and are read without `tune` so that a later release's tuning cannot reach them."""
+def request(given: dict[str, Any], tune: bool = True, new: bool = True) -> Request:
+    """Stored settings are complete, and are read without `tune` so that a later release's tuning cannot reach them.
+
+    Only a run that is `new`, and tuned, reads `init.run`.
+    """
     imports.forget_edited()
-    return further_request(given, tune)
+    return further_request(given, tune, new)
 
 
-def further_request(given: dict[str, Any], tune: bool = True) -> Request:
+def further_request(given: dict[str, Any], tune: bool = True, new: bool = True) -> Request:
     """One of many in a command. They all run the same code, even if its file is edited meanwhile."""
     if not given.keys() & catalogue.DEFAULT_RUN.keys():
         given = catalogue.DEFAULT_RUN | given
@@ -93,7 +99,8 @@ def further_request(given: dict[str, Any], tune: bool = True) -> Request:
     defaults = (algorithm_class(preset).defaults if preset else {}) | kind.defaults
     if kind.actions == (Box,):
         defaults |= registry.continuous_settings(given["environment"])
-    config, tuned = merging.merge(given, kind.Settings, defaults, preset, tune)
+    pinned, form = warm_start.pinned(given, kind.Settings) if tune and new else ({}, {})
+    config, tuned = merging.merge(given | pinned, kind.Settings, defaults, preset, tune, form)
     return Request(kind, config, given, tuned)
 
 

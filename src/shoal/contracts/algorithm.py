@@ -152,23 +152,19 @@ class Algorithm(ABC):
 
     # The rest is the settings' job, and an override here is the same as one there.
 
-    @property
-    def _rules(self) -> AlgoSettings:
-        return self.config.algo if self.config.algo.applies_to(type(self)) else AlgoSettings()
-
     def check(self) -> None:
         """See `AlgoSettings.check_run`."""
-        self._rules.check_run(self.config, self.spec)
+        self.config.algo.check_run(self.config, self.spec)
 
     def unused(self) -> dict[str, str]:
         """See `AlgoSettings.unused_keys`."""
-        return self._rules.unused_keys(self.config)
+        return self.config.algo.unused_keys(self.config)
 
     def derived(self) -> dict[str, Any]:
         """See `AlgoSettings.derived_values`."""
-        return self._rules.derived_values(self.config)
+        return self.config.algo.derived_values(self.config)
 
     def useful_devices(self, available: int) -> int:
         """See `AlgoSettings.useful_devices`. Where every device would repeat all the learning, one is enough."""
         splits = self.data_parallel or isinstance(self.rollout, WholeEpisodes)
-        return self._rules.useful_devices(self.config, self.spec, available) if splits else 1
+        return self.config.algo.useful_devices(self.config, self.spec, available) if splits else 1

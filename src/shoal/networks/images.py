@@ -1,11 +1,15 @@
-"""Which axes of an array are an image's height and width."""
+"""Which arrays are images, and which axes of one are its height and width."""
 
 from collections.abc import Iterator
 
 from shoal.contracts import spaces
-from shoal.contracts.types import Tree
+from shoal.contracts.types import EnvSpec, Tree
 from shoal.networks.architecture import Architecture
+from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
+
+_LEAST_SIDE = 32
+"""Of an image that is convolved unasked. Small grids learn as well, and sooner, when they are flattened."""
 
 
 def height_axis(net: Architecture, shape: tuple[int, ...]) -> int:
@@ -23,6 +27,26 @@ def height_axis(net: Architecture, shape: tuple[int, ...]) -> int:
     # A small grid of many planes, such as 4 x 9 x 26, is not a picture with four channels.
     picture = first < short >= (8 if first <= 4 else 32) and long / short < short / first
     return int(square or picture)
+
+
+def default_encoders(config: Config, spec: EnvSpec) -> dict[str, str]:
+    """`cnn` for each network that sees a large image, unless its encoder has been chosen."""
+    central = getattr(config.algo, "centralised", False) or getattr(config.algo, "mixer", None) == "qmix"
+    of_critic = spec.global_state if central and spec.global_state is not None else spec.observation
+    return {
+        f"{section}.encoder": "cnn"
+        for section, seen in (("net", spec.observation), ("critic", of_critic))
+        if "encoder" not in getattr(config, section).model_fields_set
+        and any(_is_large_image(leaf) for _, leaf in spaces.leaves(seen))
+    }
+
+
+def _is_large_image(leaf: spaces.ArraySpec) -> bool:
+    """A table of floats with two axes, such as a row for each entity, is none."""
+    if len(leaf.shape) < (2 if leaf.dtype == "uint8" else 3):
+        return False
+    axis = height_axis(Architecture(), leaf.shape)
+    return min(leaf.shape[axis : axis + 2]) >= _LEAST_SIDE
 
 
 def notices(net: Architecture, observation: Tree) -> Iterator[str]:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 OptimiserName = Annotated[str, NamesCode(("adam", "adamw", "radam", "sgd"))]
 """A `method` of `ops.Optimiser`."""
+DECAY_HORIZONS = {"algo.decay_steps": "steps", "algo.decay_episodes": "episodes"}
+"""The lengths of a learning rate's decay, each with the budget that it follows."""
 
 
 class AlgoSettings(Section):
@@ -36,10 +38,6 @@ class AlgoSettings(Section):
     """Give each agent of a team its one-hot index as an input."""
     normalise_observations: bool = False
     """Standardise observations by running statistics, which are saved with the policy."""
-
-    def applies_to(self, algorithm: type) -> bool:
-        """Whether the methods below hold for that class."""
-        return True
 
     def check_run(self, config: "Config", spec: "EnvSpec") -> None:
         """Raises `UsageError` for settings that cannot be trained with."""
@@ -107,7 +105,7 @@ class DecaySettings(GradientSettings):
     lr_decay: bool = False
     """Lower the networks' learning rates linearly to zero over `algo.decay_steps`."""
     decay_steps: Horizon = 0
-    """The length of that decay. 0 stands for the run's first budget."""
+    """The length of that decay. 0 stands for the budget, and follows it if the run is extended."""
 
     def rate_share(self, step: Any) -> Any:
         """What to multiply a learning rate by at that step, which may be traced."""
@@ -116,8 +114,9 @@ class DecaySettings(GradientSettings):
 
     def notices(self, config: "Config") -> Iterator[str]:
         yield from super().notices(config)
-        if self.lr_decay and self.decay_steps < config.steps:
-            yield f"The learning rate reaches zero at algo.decay_steps={self.decay_steps}, before the budget ends."
+        _, end = config.schedule.get("algo.decay_steps", [[0, self.decay_steps]])[-1]
+        if self.lr_decay and end < config.steps:
+            yield f"The learning rate reaches zero at algo.decay_steps={end}, before the budget ends."
 
     def unused_keys(self, config: "Config") -> dict[str, str]:
         return super().unused_keys(config) | ({} if self.lr_decay else {"algo.decay_steps": "algo.lr_decay is off"})

@@ -16,6 +16,7 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
+@cache
 def _read(name: str) -> Any:
     return syntax.parse(files("shoal.settings").joinpath(name).read_text("utf-8"), name)
 

@@ -8,7 +8,7 @@ from shoal.support.errors import UsageError, unknown
 
 def unused_keys(config: Config, agents: int) -> dict[str, str]:
     """Whatever the algorithm."""
-    reasons = {} if config.init.run else {"init.checkpoint": "init.run is not set"}
+    reasons = {} if config.init.run else dict.fromkeys(["init.checkpoint", "init.checksum"], "init.run is not set")
     if agents == 1:
         reasons |= dict.fromkeys(["algo.share_parameters", "algo.agent_id"], "there is only one agent")
     elif not config.algo.share_parameters:
@@ -36,16 +36,20 @@ def refuse_unused(given: dict[str, Any], unused: dict[str, str]) -> None:
             raise UsageError(f"{key} has no effect here, because {reason}. Remove it.")
 
 
-def open_values(config: Config, env_metrics: tuple[str, ...]) -> dict[str, Any]:
-    """The intervals, the metric and the last evaluation's size."""
+def open_values(config: Config, env_metrics: tuple[str, ...], counts_steps: bool) -> dict[str, Any]:
+    """The intervals, the metric and the last evaluation's size. Unless it `counts_steps`, the budget is in episodes."""
     metrics = ["return", "length", *env_metrics, *config.eval.info]
     if config.eval.metric not in (None, *metrics):
         remedy = f"Choose from {', '.join(metrics)}, or for a key of the info add eval.info=[{config.eval.metric}]."
         raise unknown("eval.metric", config.eval.metric, metrics, remedy)
-    every, absolute = config.eval.every or max(1, config.steps // 10), config.eval.absolute_episodes
+    every_episodes, absolute = config.eval.every_episodes, config.eval.absolute_episodes
+    if config.episodes and not (config.eval.every or every_episodes):
+        every_episodes = max(1, config.episodes // 10)
+    every = config.eval.every or (config.steps if every_episodes and not counts_steps else max(1, config.steps // 10))
     by_wins = "win_rate" in metrics and len(config.teams) < 2  # Else they may be any team's.
     return {
         "eval.every": every,
+        "eval.every_episodes": every_episodes,
         "eval.metric": config.eval.metric or ("win_rate" if by_wins else "return"),
         "eval.absolute_episodes": 10 * config.eval.episodes if absolute is None else absolute,
         "checkpoint.every": config.checkpoint.every or every,

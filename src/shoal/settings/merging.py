@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from shoal.settings import catalogue, rosters, schema
+from shoal.settings import catalogue, rosters, schema, syntax
 from shoal.settings.algo import AlgoSettings
 from shoal.settings.fields import NamesCode
 from shoal.settings.sections import Config
@@ -34,22 +34,27 @@ def references(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def merge(
-    given: dict[str, Any], algo: type[AlgoSettings], defaults: dict[str, Any], name: str | None, tune: bool
+    given: dict[str, Any],
+    algo: type[AlgoSettings],
+    defaults: dict[str, Any],
+    name: str | None,
+    tune: bool,
+    of_parent: dict[str, Any],
 ) -> Merged:
-    """Later sources win: `defaults`, the preset called `name`, its tuned values, and then what the user gave."""
+    """Later sources win: `defaults`, the preset called `name`, its tuned values, `init.run`'s, and the user's."""
     preset = defaults | (catalogue.presets()[name].settings if name else {})
 
     def validated(tuned: dict[str, Any]) -> Config:
         if given.get("preset"):
             _refuse_foreign(preset | tuned, algo, given)
-        values = preset | tuned | given
+        values = preset | tuned | of_parent | given
         inherited = {f"critic.{key.removeprefix('net.')}": values[key] for key in values if key.startswith("net.")}
         return schema.validate(inherited | values, algo)
 
     config = validated({})
     tuned = catalogue.tuned(name or given["algorithm"], given["environment"]) if tune and config.tuned else {}
     tuned = {key: tuned[key] for key in tuned if key in given or key.removeprefix("schedule.") not in given}
-    return Merged(validated(tuned) if tuned else config, {key: tuned[key] for key in tuned if key not in given})
+    return Merged(validated(tuned) if tuned else config, syntax.without(tuned, *given, *of_parent))
 
 
 def _refuse_foreign(values: dict[str, Any], algo: type[AlgoSettings], given: dict[str, Any]) -> None:

@@ -4,10 +4,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any, get_args
 
+from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from shoal.settings import rosters, schedules, syntax
-from shoal.settings.algo import AlgoSettings
+from shoal.settings.algo import DECAY_HORIZONS, AlgoSettings
 from shoal.settings.checking import checked
 from shoal.settings.fields import Section
 from shoal.settings.sections import Config, EnvSettings, TeamSettings
@@ -37,13 +38,13 @@ def validate(flat: dict[str, Any], algo: type[AlgoSettings]) -> Config:
         is_group = any(name.startswith(f"{key}.") for name in known)
         if is_group and value is not None:
             raise UsageError(f"'{key}' is a group of settings, not one. Write {key}.NAME=VALUE.")
-        if key not in known and not key.startswith("env.") and not is_group:
+        if key not in known and not syntax.is_for_env(key) and not is_group:
             same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
             remedy = f"`shoal config` lists the settings of {flat['algorithm']}."
             if same_name:
                 raise UsageError(f"Unknown setting '{key}'. Did you mean '{same_name[0]}'? {remedy}")
             raise unknown("setting", key, known, remedy)
-    nested = syntax.nest({key: value for key, value in flat.items() if key in known or key.startswith("env.")})
+    nested = syntax.nest({key: value for key, value in flat.items() if key in known or syntax.is_for_env(key)})
     return checked(Config, nested | {"algo": checked(algo, nested.get("algo", {}), "algo."), "schedule": moving}, "")
 
 
@@ -57,11 +58,20 @@ def is_float(algo: type[AlgoSettings], key: str) -> bool:
     return field is not None and allows(field.annotation)
 
 
+def excludes_zero(algo: type[AlgoSettings], key: str) -> bool:
+    """Whether an `algo.*` setting, such as a learning rate, can be 0 only at the end of a schedule."""
+    try:
+        algo.model_validate({key.rpartition(".")[2]: 0})
+    except ValidationError as error:
+        return any(each["type"] == "greater_than" for each in error.errors())
+    return False
+
+
 def _first_values(moving: dict[str, schedules.Schedule], algo: type[AlgoSettings]) -> dict[str, Any]:
     """Of the `algo.*` settings that have schedules. They stand for the plain values."""
     first, floats = {}, [key for key, _ in fields(algo) if is_float(algo, key)]
     for key, points in schedules.of_section(moving, "algo").items():
-        if key not in floats:
+        if key not in floats and not (key in DECAY_HORIZONS and key in dict(fields(algo))):
             remedy = f"Only a float can move: {', '.join(floats)}."
             if key in dict(fields(algo)):
                 raise UsageError(f"{key} cannot have a schedule. {remedy}")
@@ -76,7 +86,8 @@ def _first_values(moving: dict[str, schedules.Schedule], algo: type[AlgoSettings
 def along_schedules(config: Config) -> Iterator[Config]:
     """The settings at each point of a coefficient's schedule, validated. One that must be above 0 may fall to 0."""
     for key, points in schedules.of_section(config.schedule, "algo").items():
-        for value in {value or sys.float_info.min for _, value in points}:
+        least = 0 if key in DECAY_HORIZONS else sys.float_info.min
+        for value in {value or least for _, value in points}:
             algo = updated(config.algo, {key.removeprefix("algo."): value}, "schedule.algo.")
             yield config.model_copy(update={"algo": algo})
 
@@ -89,10 +100,17 @@ def with_env(config: Config, changes: dict[str, Any]) -> Config:
     return config.model_copy(update={"env": checked(EnvSettings, nested, "env.")})
 
 
+def for_evaluation(config: Config) -> Config:
+    """With the `eval.env.*` values in the place of the `env.*` ones."""
+    return with_env(config, syntax.flatten({"env": config.eval.env})) if config.eval.env else config
+
+
 def updated(section: Any, changes: dict[str, Any], prefix: str = "") -> Any:
     """A `Config`, or a section of one, with other values for some dotted keys."""
     values = dict(section)
     for name, change in syntax.nest(changes).items():
+        if name == "env" and isinstance(values.get(name), dict):  # Those of an evaluation.
+            change = values[name] | change
         if name == "teams":
             earlier = {team: own.model_dump() for team, own in values[name].items()}
             change = syntax.nest(syntax.flatten(earlier) | syntax.flatten(change))
@@ -104,7 +122,7 @@ def updated(section: Any, changes: dict[str, Any], prefix: str = "") -> Any:
 def flat(config: Config) -> dict[str, Any]:
     values = syntax.flatten(config.model_dump())
     return {
-        key: value if key.startswith(("env.", "schedule.env.")) else syntax.plain(value)
+        key: value if syntax.is_for_env(key.removeprefix("schedule.")) else syntax.plain(value)
         for key, value in values.items()
     }
 

@@ -14,7 +14,8 @@ CONVENTIONS = 2
 
 class NetSettings(Section):
     encoder: Annotated[str, NamesCode(("mlp", "cnn"))] = "mlp"
-    """`mlp` flattens the observation, `cnn` convolves its images, and `file.py:Name` is your own Flax module."""
+    """`mlp` flattens the observation, `cnn` convolves its images, and `file.py:Name` is your own Flax module.
+    Unless you choose, a network that sees an image of 32 x 32 or more gets `cnn`."""
     channels: tuple[Count, ...] = (16, 32)
     """Channels of each 3 x 3 convolution of the `cnn` encoder."""
     channel_norm: bool = False
@@ -88,6 +89,8 @@ class SelfPlaySettings(Section):
 class EvalSettings(Section):
     every: StepCount | None = None
     """Steps between evaluations. Default: a tenth of the run's first budget."""
+    every_episodes: StepCount | None = None
+    """For evolution: training episodes between evaluations, which are saved too. Default: a tenth of `episodes`."""
     episodes: Annotated[Count, Field(le=MOST_EPISODES)] = 32
     """Episodes in each evaluation. They are the same ones every time."""
     greedy: bool = True
@@ -100,6 +103,10 @@ class EvalSettings(Section):
     """What picks the best policy, such as a key of `eval.info`. Default: a lone team's `win_rate`, else `return`."""
     absolute_episodes: Annotated[Whole, Field(le=10 * MOST_EPISODES)] | None = None
     """Fresh episodes that the best policy plays at the end, 0 for none. Default: ten times `eval.episodes`."""
+    true_scores: bool = True
+    """Evaluate whole games by their own score where ALE or EnvPool clips rewards, or ends episodes at a lost life."""
+    env: dict[str, Any] = {}
+    """`eval.env.KEY` replaces `env.KEY` in evaluations, `eval`, `record` and `render`. Its spaces must be the same."""
 
 
 class CheckpointSettings(Section):
@@ -122,9 +129,11 @@ class LogSettings(Section):
 
 class InitSettings(Section):
     run: str | None = None
-    """Start from this run's networks and observation statistics."""
+    """Start from this run's networks and observation statistics. Its `net.*` and `critic.*` become the defaults."""
     checkpoint: str = "last"
     """Which of its checkpoints: `last`, `best` or a step."""
+    checksum: str | None = None
+    """Of those weights. It is filled in when the run is created, and other weights are then refused."""
 
 
 class Config(Section):

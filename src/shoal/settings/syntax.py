@@ -151,13 +151,16 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def is_for_env(key: str) -> bool:
+    """Whether its value goes to an environment, and so must keep its own types."""
+    return key.startswith(("env.", "eval.env."))
+
+
 def _is_group(key: str, value: Any) -> bool:
     """A mapping for the environment is one value if `nest` could not rebuild it from dotted keys."""
     if not isinstance(value, Mapping):
         return False
-    return not key.startswith("env.") or bool(
-        value and all(isinstance(name, str) and "." not in name for name in value)
-    )
+    return not is_for_env(key) or bool(value and all(isinstance(name, str) and "." not in name for name in value))
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

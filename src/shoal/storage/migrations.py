@@ -17,12 +17,26 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
         implied |= {"algo.mixer": "none", "algo.duelling": True, "algo.double_q": True, "algo.lr_decay": False}
     convolving = [net for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"]
     implied |= {f"{net}.channel_norm": False for net in convolving}
+    if version < 3:
+        implied |= _of_format_3(stored)
     if version < 2:
         implied |= {"conventions": 1, "eval.info": [], "non_finite": "stop"}
         implied |= {"preset": None} | ({} if _is_users(stored) else _optimiser(stored) | _learner(stored))
         implied |= {"algo.activity_penalty": None} if "algo.gamma" in stored and not _is_users(stored) else {}
         implied |= {"matmul_precision": "default", "deterministic_kernels": False}
         implied |= {f"{net}.image_axis": 0 for net in convolving}
+    return implied
+
+
+def _of_format_3(stored: dict[str, Any]) -> dict[str, Any]:
+    """A key that only one family's settings have shows that a run is of it, even with a user's own subclass."""
+    implied: dict[str, Any] = {"eval.true_scores": False}
+    implied |= {"eval.every_episodes": None} if "episodes" in stored else {}
+    implied |= {"init.checksum": None} if stored.get("init.run") else {}
+    if {"algo.member_noise", "algo.warmup_generations"} <= stored.keys() and stored.get("algo.lr_decay"):
+        implied |= {"algo.decay_episodes": 0}
+    if {"algo.previous_action_reward", "algo.epsilon_min"} <= stored.keys():
+        implied |= {"algo.cut_returns": False}
     return implied
 
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,8 @@ from shoal.support.errors import UsageError, from_a_later_release
 FORMAT = 3
 SWEEP_FILE = "sweep.json"
 OPPONENTS = "opponents"
+PARENT = f"{OPPONENTS}/parent"
+"""The copy of the weights that a run began with. It lies with the other copies of runs."""
 _OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "learning_curve.png")
 _ALWAYS_STORED = ("algorithm", "environment", "steps", "seed", "env.time_limit", "eval.every", "init.run")
 """Some keys of every `config.yaml`, its last among them."""
@@ -117,18 +119,36 @@ class RunFolder:
         finally:
             lock.release()
 
-    def create(self, settings: dict[str, Any], spec: types.EnvSpec, provenance: dict[str, Any]) -> None:
-        self._describe({"format_version": FORMAT, **provenance, "spec": specs.to_json(spec)}, settings)
+    def revision(self) -> bytes | None:
+        """Its stored settings as they stand. Take it before reading them, for `check_unchanged`."""
+        with suppress(OSError):
+            return (self.path / "config.yaml").read_bytes()
+        return None
+
+    def check_unchanged(self, revision: bytes | None) -> None:
+        """Refuses to go on from settings that were read before the lock was held, and have been replaced since."""
+        if self.revision() != revision:
+            raise UsageError(f"Another process has trained in {self.path} since this one started. Try again.")
+
+    def create(
+        self,
+        settings: dict[str, Any],
+        spec: types.EnvSpec,
+        provenance: dict[str, Any],
+        fingerprints: Mapping[str, str] = {},
+    ) -> None:
+        self._describe({"format_version": FORMAT, **provenance, "spec": specs.to_json(spec)}, settings, fingerprints)
         self._write("config.yaml", syntax.dump(settings))
 
-    def write_settings(self, settings: dict[str, Any]) -> None:
+    def write_settings(self, settings: dict[str, Any], fingerprints: Mapping[str, str] = {}) -> None:
         self._write("config.yaml", syntax.dump(settings))
         if "code" in self.description:
-            self._describe(self.description, settings)
+            self._describe(self.description, settings, fingerprints)
 
-    def _describe(self, description: dict[str, Any], settings: dict[str, Any]) -> None:
+    def _describe(self, description: dict[str, Any], settings: dict[str, Any], fingerprints: Mapping[str, str]) -> None:
         named = code.record(settings.values(), self.path)
-        self._write("run.json", json.dumps(description | {"code": named}, indent=1) + "\n")
+        history = code.history(description, settings, fingerprints, self.path)
+        self._write("run.json", json.dumps(description | {"code": named, "fingerprints": history}, indent=1) + "\n")
 
     def point_out_changed_code(self) -> None:
         code.point_out_changes(self.description.get("code", {}), self.path)

@@ -66,12 +66,13 @@ class Loop:
         """Trains to the budget, or saves and returns at the step `pause`. Gives the seeds that failed."""
         config, most, finished = self._config, 1, False
         end = min(config.steps, pause or config.steps)
-        with Display(config.steps, self._progress.step, shown) as display:
+        with Display(config, self._progress, shown) as display:
             try:
                 while self._live:
-                    step, left = self._progress.step, self._generations_left()
+                    step, left = self._progress.step, self._generations_to(config.episodes)
                     finished = step >= config.steps or left <= 0
-                    due = self._logged_before(step - step % (config.eval.every or 1))
+                    by_episodes = self._ends_an_interval_of_episodes()
+                    due = self._logged_before(step if by_episodes else step - step % (config.eval.every or 1))
                     if finished or due or self._unsaved:
                         self._begin()
                     self._evaluate(due, display)
@@ -83,7 +84,7 @@ class Loop:
                         self._stop.signal, self._listener_error is not None, overdue, most
                     )
                     over = finished or step >= end
-                    checkpoint_due = step >= next_multiple(self._saved_step, config.checkpoint.every)
+                    checkpoint_due = by_episodes or step >= next_multiple(self._saved_step, config.checkpoint.every)
                     if over or raised or overdue_anywhere or checkpoint_due:
                         self._save()
                     if raised:
@@ -92,7 +93,7 @@ class Loop:
                         break
                     if signal:
                         raise Interrupted(signal)
-                    most = self._train(end, min(most, left), display)
+                    most = self._train(end, min(most, left, self._generations_to_evaluation()), display)
             except Interrupted:
                 self._save()
                 raise
@@ -110,11 +111,20 @@ class Loop:
     def _logged_before(self, step: int) -> Seeds:
         return {place: journal for place, journal in self._live.items() if journal.progress.logged_step < step}
 
-    def _generations_left(self) -> int:
-        """Under a budget in episodes."""
-        if self._config.episodes is None:
+    def _generations_to(self, episodes: int | None) -> int:
+        """How many more bring the count of episodes to that."""
+        if episodes is None:
             return MOST_ITERATIONS
-        return -((self._progress.episodes - self._config.episodes) // self._trainer.episodes_per_iteration)
+        return -((self._progress.episodes - episodes) // self._trainer.episodes_per_iteration)
+
+    def _generations_to_evaluation(self) -> int:
+        every = self._config.eval.every_episodes
+        return self._generations_to(every and next_multiple(self._progress.episodes, every))
+
+    def _ends_an_interval_of_episodes(self) -> bool:
+        """Whether the last generation reached a multiple of `eval.every_episodes`."""
+        every, played = self._config.eval.every_episodes, self._progress.episodes
+        return bool(every and played >= every and played % every < self._trainer.episodes_per_iteration)
 
     def _train(self, end: int, most: int, display: Display) -> int:
         """Runs one chunk, and returns how many iterations the next should have."""
@@ -132,7 +142,7 @@ class Loop:
         seconds = Program.working_clock() - started
         self._unsaved = True
         self._each(lambda place, journal: self._count(journal.progress, reports[place], seconds), self._live)
-        display.advanced(self._progress.step, (self._progress.step - step) / seconds)
+        display.advanced(self._progress, (self._progress.step - step) / seconds)
         return int(np.clip(len(reports[0].steps) * _CHUNK_SECONDS / seconds, 1, MOST_ITERATIONS))
 
     def _count(self, progress: Progress, reports: Report, seconds: float) -> None:

@@ -11,17 +11,19 @@ import jax
 from shoal.analysis import curves
 from shoal.api import suitability
 from shoal.api.environments import check_fit, collector_for, start_audit
-from shoal.api.jobs import borrowing, planning
+from shoal.api.jobs import planning
 from shoal.api.jobs.runs import Run
 from shoal.api.jobs.staging import Staged
 from shoal.api.opponents import Opponents
 from shoal.api.random_play import RandomPlay, check_descriptors
 from shoal.api.requests import Request
+from shoal.api.warm_start import Parent
 from shoal.contracts.types import Weights
 from shoal.envs.registry import Source
 from shoal.networks import images
 from shoal.networks.architecture import Architecture
-from shoal.settings import rosters, schedules, syntax
+from shoal.settings import rosters, schedules, schema, syntax
+from shoal.settings.algo import DECAY_HORIZONS
 from shoal.storage import loggers
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.support import imports
@@ -59,18 +61,19 @@ class Job:
         available = find_devices(request.config.devices, saved.get("devices"))
         cache.enable_cache()
         self._given, self._source = request.given, factory or request.config.environment
-        self._parent = request.config.init.run and RunFolder(request.config.init.run)
+        self._parent: Parent | None = None
         self.stop, self._opponents = StopRequest(), opponents or Opponents()
         self._staged = Staged(request, self._source)
-        self._env = self._staged.plain
+        self._env, self._evaluated = self._staged.plain, self._staged.evaluated.env
         self._circumstances = available, saved, jax.process_count(), company or request.config.num_seeds > 1
         try:
             self.plan = self.plan_for(request)
             self._algorithm, self.config = self.plan.algorithm, self.plan.algorithm.config
-            suitability.check_changeable(self._algorithm, schedules.of_section(self.config.schedule, "algo"))
+            moving = schedules.of_section(self.config.schedule, "algo")
+            suitability.check_changeable(self._algorithm, moving.keys() - DECAY_HORIZONS.keys())
             check_descriptors(self._env, self._algorithm.rollout)
             shown = building.shown(self._algorithm)
-            self._collector = collector_for(self._env, self._source, self.config, shown)
+            self._collector = collector_for(self._evaluated, self._source, schema.for_evaluation(self.config), shown)
             self._stages = self._stage_collectors() or {0: self._training_collector()}
         except BaseException:
             self._env.close()
@@ -83,7 +86,7 @@ class Job:
         return planning.plan(request, self._staged, *self._circumstances, self._opponents)
 
     def _training_collector(self) -> Collector:
-        if self._algorithm.policy is building.shown(self._algorithm):
+        if self._algorithm.policy is building.shown(self._algorithm) and self._evaluated is self._env:
             return self._collector
         return collector_for(self._env, self._source, self.config, self._algorithm.policy)
 
@@ -116,8 +119,7 @@ class Job:
         yield from [rosters.describe(self.config)] if self._algorithm.spec.teams else ()
         yield from contract.misspelt_methods(kind)
         yield from schedules.notices(self.config.schedule, self._given, self.config.steps)
-        if self.config.algo.applies_to(kind):
-            yield from self.config.algo.notices(self.config)
+        yield from self.config.algo.notices(self.config)
 
     @cached_property
     def _trainer(self) -> Trainer:
@@ -146,9 +148,9 @@ class Job:
         with contextlib.ExitStack() as stack:
             stack.enter_context(compiling.numerics(self.config))
             pending, trainer = [journal for run in runs for journal in run.pending()], self._trainer
-            if self._parent and not trainer.borrowed and not all(map(_has_checkpoint, pending)):
-                checkpoint = self.config.init.checkpoint
-                trainer.borrowed = borrowing.borrow(self._parent, checkpoint, self._env.spec, trainer.weights)
+            if (init := self.config.init).run and not self._parent and not all(map(_has_checkpoint, pending)):
+                self._parent = Parent.find(str(init.run), init.checkpoint, init.checksum, runs[0].folder.path)
+                trainer.borrowed = self._parent.borrow(self.plan.settings, self._env.spec, trainer.weights)
             self._check_memory(1)
             folders = [folder for run in runs for folder in run.folders()]
             stack.enter_context(self.stop)
@@ -181,7 +183,7 @@ class Job:
         def write_folders() -> None:
             before_writing()
             for run in runs:
-                run.write()
+                run.write(self._parent)
 
         driver = cohorts.Cohorts(self._trainer, self._evaluator, self.stop, self._while_compiling, write_folders, shown)
         waiting = [journal for run in runs for journal in run.journals]

@@ -13,6 +13,7 @@ from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import EnvSpec, Steps
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.envs.registry import Source
+from shoal.networks import images
 from shoal.settings import completing, rosters, schema
 from shoal.settings.sections import Config
 from shoal.storage.run import RunFolder
@@ -30,6 +31,8 @@ class Plan:
     settings: dict[str, Any]
     """Every one that applies, as a definite value: what the run folder stores."""
     opponents: Opponents
+    source: Source
+    """The environment's id, or its factory."""
 
 
 def make_algorithm(algorithm: str | type, env: Source, settings: Mapping[str, Any] | None = None) -> Any:
@@ -71,8 +74,11 @@ def plan(
     suitability.check_actions(request, spec)
     spec = dataclasses.replace(spec, turns=suitability.takes_turns(request, env))
     suitability.check_greedy(request)
-    suitability.check_info(config, env)
-    if config.episodes and "steps" not in request.given:
+    suitability.check_info(config, staged.evaluated.env)
+    config = schema.updated(config, images.default_encoders(config, spec) | staged.evaluation_settings())
+    counts_steps = not config.episodes or "steps" in request.given
+    if config.episodes and not counts_steps:
+        _check_pool(config)
         config = schema.updated(config, {"steps": config.episodes * spec.time_limit})
     config, spec = _with_teams(config, spec, env)
     opponents = opponents or Opponents()
@@ -95,7 +101,9 @@ def plan(
         "env.time_limit": env.spec.time_limit,
         "env.team_reward": env.team_reward,
     }
-    config = schema.updated(config, draft.derived() | found | completing.open_values(config, spec.metrics))
+    config = schema.updated(
+        config, draft.derived() | found | completing.open_values(config, spec.metrics, counts_steps)
+    )
     config = config.model_copy(update={"schedule": config.schedule | staged.derived()})
     algorithm = build(config)
     algorithm.check()
@@ -110,7 +118,16 @@ def plan(
         devices,
         {key: stored[key] for key in stored if key in saved or not completing.reason_unused(key, unused)},
         opponents,
+        staged.source,
     )
+
+
+def _check_pool(config: Config) -> None:
+    if config.selfplay.pool and not config.selfplay.every:
+        raise UsageError(
+            "Versions join selfplay.pool at intervals of steps, and a budget in episodes does not say how many steps "
+            "there will be. Give selfplay.every, or steps."
+        )
 
 
 def _with_teams(config: Config, spec: EnvSpec, env: Any) -> tuple[Config, EnvSpec]:
@@ -133,7 +150,7 @@ def _unused(algorithm: Algorithm, env: Any) -> dict[str, str]:
     if not algorithm.replays:
         unused["checkpoint.replay"] = f"{config.algorithm} has no replay (its `replays` is false)"
     if isinstance(algorithm.rollout, Steps):
-        unused["episodes"] = f"{config.algorithm} does not play whole episodes"
+        unused |= dict.fromkeys(["episodes", "eval.every_episodes"], f"{config.algorithm} does not play whole episodes")
     return unused
 
 

@@ -13,6 +13,8 @@ import jax
 import numpy as np
 
 from shoal.api.jobs.planning import Plan
+from shoal.api.provenance import fingerprints
+from shoal.api.warm_start import Parent
 from shoal.settings.sections import Config
 from shoal.storage import checkpoints, loggers
 from shoal.storage.run import RunFolder
@@ -49,6 +51,7 @@ class Run:
                 Journal(RunFolder(self.folder.path / f"seed-{each.seed}"), each, listener) for each in configs
             ]
         self._written, self._opponents = False, plan.opponents
+        self._fingerprints = fingerprints(self.settings, plan.source)
 
     def pending(self) -> list[Journal]:
         return [journal for journal in self.journals if not is_complete(journal.folder, self.config)]
@@ -71,17 +74,19 @@ class Run:
             elif folder.writes:
                 folder.check_free()
 
-    def write(self) -> None:
+    def write(self, parent: Parent | None = None) -> None:
         """Creates the folders, or brings their settings up to date. Nothing is refused after this."""
         if self._written or not self.folder.writes:
             return
         for folder, settings in self.folders().items():
             if self._continuing and folder.exists():
                 folder.reopen()
-                folder.write_settings(settings)
+                folder.write_settings(settings, self._fingerprints)
             else:
-                folder.create(settings, self._spec, self._provenance())
+                folder.create(settings, self._spec, self._provenance(), self._fingerprints)
             self._opponents.keep(self.config, folder.path)
+            if parent:
+                parent.keep(folder.path)
         self._written = True
 
     def _provenance(self) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from shoal.api import requests
+from shoal.api import extending, requests, warm_start
 from shoal.api.jobs import results
 from shoal.api.jobs.job import Job
 from shoal.api.jobs.results import MAY_CHANGE, Result
@@ -16,13 +17,14 @@ from shoal.api.trust import require_trust
 from shoal.envs.registry import Source
 from shoal.settings import schema, syntax
 from shoal.settings.sections import Config
+from shoal.storage import code, files
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.storage.sweeps import SweepFolder
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError
-from shoal.training.machine.cluster import Cluster, wait_for_all
+from shoal.training.machine.cluster import Cluster, check_agreement, wait_for_all
 
 
 def train(
@@ -48,7 +50,7 @@ def train(
         config: A YAML file of settings. `settings` wins over it.
         out: The run folder. By default, a new one under `runs/`.
         resume: The same call starts the run, continues it, or finds it complete.
-        on_metrics: Is given each line of metrics, with its `seed`.
+        on_metrics: Is given each line of metrics, with its `seed`. If it raises, the run is saved at that line first.
         trust: Import the code that `config` names, if that is in a run folder, and the code of frozen opponents.
         coordinator: `HOST:PORT` of process 0, to join several processes into one run.
         num_processes: How many there are.
@@ -65,11 +67,12 @@ def train(
     imports.refuse_while_importing()
     if resume and out is None:
         raise UsageError("--resume needs --out, to know which run to continue.")
+    revision = None if out is None else RunFolder(out).revision()
     continuing = resume and out is not None and RunFolder(out).exists()
     if out is not None and not continuing:
         RunFolder(out).check_free()
     given = requests.gather(algorithm, env, settings, config, trust)
-    request = requests.request(given)
+    request = requests.request(given, new=not continuing)
     if out is not None and continuing:
         request = _with_its_defaults(request, RunFolder(out), trust)
     if cluster := Cluster.find(coordinator, num_processes, process_id):
@@ -85,8 +88,8 @@ def train(
         if request.tuned:
             values = syntax.as_words({key: value for key, value in request.tuned.items() if key in job.plan.settings})
             say(f"Tuned for this environment (tuned=false skips them): {values}")
-        if not _says_complete(folder, job.config):
-            _carry_out(job, Run(job.plan, request.given, folder.path, continuing, on_metrics))
+        if not (continuing and _says_complete(folder, job.config)):
+            _carry_out(job, Run(job.plan, request.given, folder.path, continuing, on_metrics), revision)
     return results.read(folder, path)
 
 
@@ -120,22 +123,21 @@ def resume(
         from shoal.api.sweeps.command import resume_sweep  # It is slow to import, for its pages.
 
         return resume_sweep(Path(run), changes, env, on_metrics, trust)
-    saved = folder.settings()
+    revision, saved = folder.revision(), folder.settings()
     for key in syntax.without(changes, "steps", "episodes", *MAY_CHANGE):
         raise UsageError(
             f"{key} cannot change when a run is resumed. To build on its weights, train with init.run={run}."
         )
-    if changes.keys() & {"steps", "episodes"} and saved.get("episodes"):
-        # A new budget replaces the old one, whichever unit that was in.
-        changes = {"steps": changes.get("episodes", 0) * saved["env.time_limit"], "episodes": None} | changes
     require_trust(syntax.without(saved, "environment") if env else saved, folder.path, trust)
     moved = {"environment": env} if isinstance(env, str) else {}
-    request = requests.request(syntax.without(saved, "devices") | changes | moved, tune=False)
+    request = requests.request(syntax.without(saved, "devices") | moved, tune=False)
+    changes = extending.with_budget(folder, changes, request.kind.Settings)
+    request = requests.further_request(request.given | changes, tune=False)
     if not _says_complete(folder, request.config):
         opponents = Opponents(trust, folder.path)
         with contextlib.closing(Job(request, saved, env if callable(env) else None, opponents=opponents)) as job:
             job.check_continuation(folder)
-            _carry_out(job, Run(job.plan, request.given, folder.path, True, on_metrics))
+            _carry_out(job, Run(job.plan, request.given, folder.path, True, on_metrics), revision)
     return results.read(folder, Path(run))
 
 
@@ -148,9 +150,11 @@ def explain(
         return schema.explain(job.plan.settings, request.kind.Settings)
 
 
-def _carry_out(job: Job, run: Run) -> None:
+def _carry_out(job: Job, run: Run, revision: bytes | None) -> None:
+    """Trains a run that was planned from this `revision` of its folder."""
     config, devices = job.config, run.settings["devices"]
-    with job.holding([run]):
+    with files.explaining_full_disk(run.folder.path, run.folder.exists), job.holding([run]):
+        run.folder.check_unchanged(revision)
         say(f"Training {config.algorithm} on {config.environment} in {run.folder.path}, on {devices} device(s).")
         for notice in job.notices():
             say(notice)
@@ -174,6 +178,20 @@ def _join(cluster: Cluster, config: Config, out: str | Path | None) -> None:
     if out is None:
         raise UsageError(f"Several processes need the same --out, on a file system that they share. {remedy}")
     cluster.join(config.devices)
+    check_agreement(_shared_facts(config, RunFolder(out)))
+
+
+def _shared_facts(config: Config, folder: RunFolder) -> dict[str, str]:
+    """What must be the same in every process of one run."""
+    settings = schema.flat(config)
+    facts = {key: "an object" if imports.is_unnamed(value) else syntax.show(value) for key, value in settings.items()}
+    for name, entry in code.record(settings.values(), folder.path).items():
+        facts[f"the checksum of {name}"] = entry["sha256"][:12]
+    return facts | {
+        "the run folder": str(folder.path),
+        "its list of checkpoints": str(checkpoint_steps(folder.path)),
+        "shoal's version": metadata.version("shoal-rl"),
+    }
 
 
 def _with_its_defaults(request: requests.Request, folder: RunFolder, trust: bool) -> requests.Request:
@@ -186,14 +204,18 @@ def _with_its_defaults(request: requests.Request, folder: RunFolder, trust: bool
     later_schedules = {key: None for key in request.tuned if key.startswith("schedule.") and key not in saved}
     defaults = syntax.without(folder.defaults(), "devices", *request.given)
     require_trust(defaults, folder.path, trust, vouched=[schema.flat(request.config)])
-    kept = requests.further_request(defaults | later_schedules | request.given)
+    start = warm_start.as_stored(request.given, saved)
+    kept = requests.further_request(defaults | later_schedules | request.given | start, new=False)
     return dataclasses.replace(kept, given=request.given)
 
 
 def _refuse_changes(folder: RunFolder, settings: dict[str, Any]) -> None:
     saved = syntax.without(folder.settings(), *MAY_CHANGE)
     # A setting that the folder lacks was added by a later release, or belongs to the environment.
-    keys = [*saved, *(key for key in settings if key.startswith(("env.", "schedule.")) and key not in saved)]
+    keys = [
+        *saved,
+        *(key for key in settings if key.startswith(("env.", "eval.env.", "schedule.")) and key not in saved),
+    ]
     changed = [
         f"{key}={syntax.show(saved.get(key))}, not {syntax.show(settings.get(key))}"
         for key in keys

@@ -15,7 +15,7 @@ from shoal.api.policies.trained import Trained
 from shoal.api.studies.intervening import Experiment, Plan, Shapes
 from shoal.api.trust import require_trust
 from shoal.contracts.info import FullInfo
-from shoal.envs import registry
+from shoal.envs import registry, true_scores
 from shoal.envs.registry import Source
 from shoal.settings import completing, rosters, syntax
 from shoal.settings.sections import READING
@@ -52,21 +52,25 @@ class Trial:
         imports.forget_edited()
         trained, changes = Trained.read(RunFolder(run), checkpoint, policy, trust), syntax.flatten(settings or {})
         players = {key: requests.storable(key, value) for key, value in changes.items() if rosters.names_player(key)}
-        for key in syntax.without(changes, "env", *_MAY_CHANGE, *players):
-            may = ", ".join(["env.*", *_MAY_CHANGE, "teams.NAME.policy", "eval.opponent"])
+        for key in syntax.without(changes, *filter(syntax.is_for_env, changes), *_MAY_CHANGE, *players):
+            may = ", ".join(["env.*", "eval.env.*", *_MAY_CHANGE, "teams.NAME.policy", "eval.opponent"])
             raise UsageError(f"{key} cannot change once a policy is trained. Only {may} can.")
         self.trained, self.loaded = trained, with_players(RunFolder(run), trained, players, trust)
         self.algorithm, saved, changes = self.loaded._algorithm, dict(trained.settings), changes | players
         if env is None:
             require_trust({"environment": saved["environment"]}, Path(run), trust)
-            if "env.time_limit" not in RunFolder(run).description["given"]:
-                saved.pop("env.time_limit", None)  # It was the environment's own, which other `env.*` may change.
+            for key in {"env.time_limit", "eval.env.time_limit"} - set(RunFolder(run).description["given"]):
+                saved.pop(key, None)  # It was the environment's own, which other `env.*` may change.
         else:
             _point_out_dropped(syntax.without(saved, *READING), RunFolder(run).description["given"], changes)
             reading = {key: saved[key] for key in READING if key in saved}
-            saved = syntax.without(saved, "env", "workers") | reading | {"environment": name_of(env)}
+            saved = (
+                syntax.without(saved, *filter(syntax.is_for_env, saved), "workers")
+                | reading
+                | {"environment": name_of(env)}
+            )
         changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}
-        self.request = requests.request(saved | changes, tune=False)
+        self.request = requests.request(_as_evaluated(saved) | _as_evaluated(changes), tune=False)
         self.config = self.request.config
         suitability.check_greedy(self.request)
         self.seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
@@ -74,6 +78,8 @@ class Trial:
         with contextlib.ExitStack() as stack:
             stack.enter_context(compiling.numerics(self.config))
             self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
+            if env is not None:
+                self._score_whole_games(changes)
             stack.callback(self.env.close)
             check_fit(self.loaded.spec, self.env.spec, self.config.environment)
             completing.refuse_unused(changes, suitability.unused_by(self.env))
@@ -82,6 +88,15 @@ class Trial:
             self.collector = collector_for(self.env, self.source, self.config, self.loaded._policy)
             stack.callback(self.collector.close)
             self._open = stack.pop_all()
+
+    def _score_whole_games(self, asked: dict[str, Any]) -> None:
+        """In another environment, which the run's `eval.env.*` does not speak of."""
+        wanted = true_scores.settings_for(self.env, self.source, self.config) if self.config.eval.true_scores else {}
+        if wanted := syntax.without(wanted, *_as_evaluated(asked)):
+            self.env.close()
+            self.request = requests.further_request(self.request.given | wanted, tune=False)
+            self.config = self.request.config
+            self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
 
     def evaluator(self, **options: Any) -> Evaluator:
         """All of a trial's evaluators share one program, so their controls may differ only in numbers."""
@@ -112,7 +127,14 @@ class Trial:
         self._open.close()
 
 
+def _as_evaluated(settings: dict[str, Any]) -> dict[str, Any]:
+    """With each `eval.env.KEY` as `env.KEY`."""
+    replacing = {key.removeprefix("eval."): value for key, value in settings.items() if key.startswith("eval.env.")}
+    replaced = tuple(f"{key}." for key in replacing)
+    return {key: settings[key] for key in settings if not key.startswith(("eval.env.", *replaced))} | replacing
+
+
 def _point_out_dropped(saved: dict[str, Any], given: list[str], changes: dict[str, Any]) -> None:
     """Such a setting may have shaped what the policy saw."""
-    if dropped := [key for key in saved if key.startswith("env.") and key in given and key not in changes]:
+    if dropped := [key for key in saved if syntax.is_for_env(key) and key in given and key not in changes]:
         say(f"Note: another environment does not get the run's {', '.join(dropped)}. Give again any that should hold.")

@@ -4,10 +4,13 @@ import sys
 from collections.abc import Mapping
 from typing import Self
 
+import rich.progress
 from rich.console import Console
-from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, ProgressColumn, TextColumn, TimeRemainingColumn
 
+from shoal.settings.sections import Config
 from shoal.support.console import say
+from shoal.training.tracking.progress import Progress
 
 
 class Bar:
@@ -15,7 +18,7 @@ class Bar:
 
     def __init__(self, *columns: ProgressColumn, shown: bool = True) -> None:
         self._drawn = shown and sys.stderr.isatty()
-        self._bar = Progress(
+        self._bar = rich.progress.Progress(
             BarColumn(), *columns, console=Console(stderr=True), disable=not self._drawn, refresh_per_second=2
         )
 
@@ -30,11 +33,14 @@ class Bar:
 
 
 class Display(Bar):
-    def __init__(self, total: int, step: int, shown: bool) -> None:
-        texts = ("{task.completed:,.0f}/{task.total:,.0f} steps", "return {task.fields[score]}", "{task.fields[speed]}")
+    def __init__(self, config: Config, progress: Progress, shown: bool) -> None:
+        self._unit = "episodes" if config.episodes else "steps"
+        count = "{task.completed:,.0f}/{task.total:,.0f} " + self._unit
+        texts = (count, "return {task.fields[score]}", "{task.fields[speed]}")
         super().__init__(*map(TextColumn, texts), TimeRemainingColumn(), shown=shown)
         self._shown, self._warned = shown, set[str]()
-        self._task = self._bar.add_task("", total=total, completed=step, score="-", speed="compiling")
+        total = config.episodes or config.steps
+        self._task = self._bar.add_task("", total=total, completed=self._spent(progress), score="-", speed="compiling")
 
     def warn(self, warnings: Mapping[str, str], seed: int | None) -> None:
         """Of each kind once, however many seeds show it."""
@@ -42,8 +48,11 @@ class Display(Bar):
             self._warned.add(kind)
             say(f"Warning: {'' if seed is None else f'on seed {seed}, '}{warnings[kind]}")
 
-    def advanced(self, step: int, speed: float) -> None:
-        self._bar.update(self._task, completed=step, speed=f"{speed:,.0f} steps/s")
+    def _spent(self, progress: Progress) -> int:
+        return progress.episodes if self._unit == "episodes" else progress.step
+
+    def advanced(self, progress: Progress, speed: float) -> None:
+        self._bar.update(self._task, completed=self._spent(progress), speed=f"{speed:,.0f} steps/s")
 
     def evaluated(self, step: int, score: float, speed: float) -> None:
         self._bar.update(self._task, score=f"{score:.4g}")

@@ -1,0 +1,58 @@
+"""`init.run`: which weights a run begins with, and in what network."""
+
+import shutil
+
+import numpy as np
+import pytest
+from support import PLUMBING, TESTS, TRIVIAL, cli, contents, lines, toy, train
+
+import shoal
+
+RELU = TESTS / "fixtures/v2/dqn"
+WALK = "stored_envs:Walk"
+
+
+def test_the_network_takes_its_form_from_the_parent():
+    config = shoal.make_algorithm("ppo", WALK, {"init.run": RELU}).config
+    assert (config.net.activation, config.net.hidden, config.algo.normalise_observations) == ("relu", (4,), False)
+    assert (config.critic.activation, config.critic.hidden) == ("relu", (4,))
+
+
+def test_a_promised_core_is_not_dropped_for_a_parent_without_one(tmp_path):
+    with pytest.raises(shoal.UsageError, match=r"actor\.core.* is missing"):
+        train("rec_ppo", WALK, f"init.run={RELU}", tmp_path / "run")
+
+
+def test_a_form_that_the_weights_would_fit_and_misread_is_refused(tmp_path):
+    status, _, message = cli("train", "ppo", WALK, f"init.run={RELU}", "net.activation=tanh", "--out", tmp_path / "run")
+    assert status == 2 and "net.activation=relu" in message and not contents(tmp_path)
+
+
+def test_the_stored_settings_name_the_same_weights_from_any_folder_and_for_good(copy_of, tmp_path, monkeypatch):
+    parent = copy_of(name="parent")
+    monkeypatch.chdir(tmp_path)
+    command = (TRIVIAL, toy("Cue"), f"{PLUMBING[2]} init.run=parent", "child")
+    child = train(*command).path.absolute()
+    assert lines(child)[0]["train/size"] > lines(parent)[-1]["train/size"]
+
+    def repeated(name):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        return lines(shoal.train(config=child / "config.yaml", out="run").path)
+
+    shoal.resume(parent, {"steps": 48})
+    assert repeated("beside a newer checkpoint") == lines(child)
+    shutil.rmtree(parent)
+    train(TRIVIAL, toy("Cue"), f"{PLUMBING[2]} seed=1", parent)
+    assert repeated("beside another run of that name") == lines(child)
+
+    shutil.copy(child / "config.yaml", tmp_path / "alone.yaml")
+    with pytest.raises(shoal.UsageError, match="no longer holds the weights"):
+        shoal.train(config=tmp_path / "alone.yaml", out=tmp_path / "alone")
+
+    shutil.rmtree(parent)
+    monkeypatch.chdir(tmp_path)
+    expected = lines(child)
+    shutil.rmtree(child / "checkpoints")
+    (child / "summary.json").unlink()
+    np.testing.assert_equal(lines(train(*command, resume=True).path), expected)
