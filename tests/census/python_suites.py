@@ -187,6 +187,8 @@ def _encoded(space, value):
         return tuple(map(_encoded, space, value))
     if isinstance(space, gymnasium.spaces.Discrete):
         return np.eye(space.n)[int(value) - space.start]
+    if isinstance(space, gymnasium.spaces.MultiDiscrete):
+        return np.concatenate([_encoded(part, code) for part, code in zip(space, value, strict=True)])
     return np.float32(value)
 
 

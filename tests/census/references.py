@@ -326,6 +326,8 @@ class JaxMarl(Reference):
         if self._task == "storm":
             parts = zip(observation["inventory"].T, observation["observations"], strict=True)
             observation = list(parts)
+        if self._task == "switch_riddle":  # Two codes of two values each.
+            observation = {agent: np.eye(2)[np.asarray(codes)] for agent, codes in observation.items()}
         return Seen(
             [observation[agent] for agent in self._players],
             masks=masks and [masks[agent] for agent in self._players],

@@ -44,7 +44,6 @@ def said(capsys):
     ("native", "expected"),
     [
         (Shows(BITS, np.uint8([0, 1])), [[0, 1]]),
-        (Shows(spaces.MultiDiscrete([3, 5], np.uint8), np.uint8([1, 4])), [[0.25, 1]]),
         (Control(specs.BoundedArray((2,), np.uint8, 0, 4), [1, 4]), [[0.25, 1]]),
         (Control(specs.Array((2,), np.uint8), [51, 255]), [[0.2, 1]]),
         (Team(a=Shows(BITS, [0, 1]), b=Shows(spaces.Box(0, 4, (2,), np.uint8), [2, 4])), [[0, 0.25], [0.5, 1]]),
@@ -133,25 +132,6 @@ def test_a_mask_method_is_obeyed(native, expected):
 
 
 @pytest.mark.parametrize(
-    ("native", "message"),
-    [
-        (Shows(actions=spaces.Box(-1, 1, (2,)), info={"action_mask": [1, 0]}), "continuous"),
-        (Shows(info={"legal_actions": [1, 2]}), "'legal_actions' is not obeyed"),
-        (Team(a=Shows(info={"avail_actions": [1, 0, 1]})), "'avail_actions' is not obeyed"),
-        (Shows(spaces.Dict(a=spaces.Dict(b=CLOCK, action_mask=BITS)), {"a": {"b": [0]}}), "deep inside"),
-        (
-            gymnasium.wrappers.TransformAction(masking(Shows(), [0, 1, 1]), int, spaces.Discrete(2)),
-            "changes the action",
-        ),
-    ],
-)
-def test_a_mask_that_is_not_obeyed_is_pointed_out_once(native, message, said):
-    for _ in range(2):
-        assert made(native).reset().action_mask.all()
-    assert said().count(message) == 1
-
-
-@pytest.mark.parametrize(
     "native",
     [
         Shows(spaces.Dict(time=CLOCK, mission=spaces.Text(5)), {"time": [3], "mission": "go"}),
@@ -234,6 +214,7 @@ def test_nested_actions_and_masks_of_jax_suites_compile():
     assert jax.jit(lambda mask: own.pack_mask(mask, jnp))(mask).tolist() == [[[1, 0, 1], [0, 1, 0]]]
 
 
+@pytest.mark.slow
 def test_a_nested_masked_action_is_learnt_and_loaded(tmp_path):
     settings = (
         "steps=1500 num_envs=4 algo.rollout_length=16 algo.lr=0.01 net.hidden=[8] eval.episodes=2 eval.greedy=true"

@@ -77,7 +77,7 @@ def _play(name: str, settings: dict[str, Any]) -> tuple[Any, Outcome, Audit, lis
     warnings: list[str] = []
     with contextlib.closing(make_env(name, settings)) as env:
         rosters.check_members(env.spec.teams or {}, env.spec.num_agents)
-        play = RandomPlay(Audit(env.spec, False, env.limit_is_default, warnings.append), BUDGET)
+        play = RandomPlay(Audit(env.spec, None, env.limit_is_default, warnings.append), BUDGET)
         if isinstance(env, PythonEnv):
             try:
                 outcome = play.in_python(env, lambda: make_env(name, settings))

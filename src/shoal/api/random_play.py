@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import random
 import time
@@ -13,10 +14,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from shoal.api.rounding import Rounding
 from shoal.contracts import spaces
 from shoal.contracts.info import Descriptors, InfoRequest, LastInfo, descriptor
 from shoal.contracts.layout import OutsideSpace
-from shoal.contracts.types import Behaviour, Steps, TimeStep, Transition, WholeEpisodes
+from shoal.contracts.one_hot import OneHot
+from shoal.contracts.types import Behaviour, EnvSpec, Steps, TimeStep, Transition, WholeEpisodes
+from shoal.envs.in_python import python_wrappers
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.ops import trees
 from shoal.support.console import say
@@ -26,6 +30,12 @@ from shoal.training.playing.audit import Audit
 from shoal.training.playing.compiled_collector import CompiledCollector
 
 _PROGRESS_SECONDS = 3
+_STEPS_IN_DOUBT = 5000
+"""The most that are played, beyond the budget, to see whether any step gives a mask."""
+_SECOND_LOOK = 8, 50
+"""Episodes, and steps of each, that are played beyond the budget to see how far large observations change."""
+_HORIZON_STEPS, _HORIZON_SECONDS = 10_000, 2
+"""How long an episode is played beyond shoal's default time limit, to see whether it has a length of its own."""
 
 
 class Budget(NamedTuple):
@@ -65,13 +75,21 @@ class RandomPlay:
 
     def in_jax(self, batch: CompiledCollector, behaviour: Behaviour) -> Outcome:
         """It runs the program that evaluation uses, and so compiles nothing of its own."""
-        outcome, clock = Outcome.start(batch.width), None
+        outcome, clock, rounding = Outcome.start(batch.width), None, Rounding()
         for stretch in batch.play_at_random(behaviour):
             clock = clock or _Clock(self.budget.seconds)
             steps = jax.tree.map(np.asarray, _without_policy(stretch))
-            self._add(outcome, slice(None), trees.take(steps, slice(self.budget.steps - outcome.lengths.max())))
+            steps = trees.take(steps, slice(self.budget.steps - outcome.lengths.max()))
+            seen = steps.before
+            alive = self._add(outcome, slice(None), steps)[..., None] & seen.alive
+            _check_codes(batch.env, seen.observation, alive)
+            for name, leaf in spaces.leaves(seen.observation, "observation"):
+                rounding.see(name, 0, leaf[alive])
+            for name, leaf in spaces.leaves({} if seen.global_state is None else seen.global_state, "global state"):
+                rounding.see(name, 0, leaf[alive.any(-1)])
             if not outcome.running.any() or outcome.lengths.max() >= self.budget.steps or clock.is_out():
                 break
+        self._judge(rounding, batch.env, batch.env.shows_integers)
         self.audit.conclude()
         return outcome
 
@@ -84,9 +102,10 @@ class RandomPlay:
                     "Make a new one at each call."
                 )
             outcome, clock, checksums = Outcome.start(self.budget.episodes), _Clock(self.budget.seconds), []
+            rounding = Rounding()
             for slot in range(self.budget.episodes):
                 for step in itertools.islice(
-                    _episode(env, slot + 1, LastInfo(info) if info else None), self.budget.steps
+                    _episode(env, slot + 1, LastInfo(info) if info else None, rounding), self.budget.steps
                 ):
                     self._add(outcome, slice(slot, slot + 1), jax.tree.map(lambda x: np.asarray(x)[None, None], step))
                     checksums += [_checksum(step)] if slot == 0 else []
@@ -99,10 +118,17 @@ class RandomPlay:
                     raise unknown("eval.info key", key, env.info_keys())
             if env.inner.seedable and not outcome.non_finite:
                 self._check_repeats(env, other, checksums)
+            if not outcome.non_finite:
+                _settle_masks(env)
+                _look_again(env, rounding)
+                self._judge(rounding, env)
+                if not (outcome.terminated or (~outcome.running & (outcome.lengths < env.spec.time_limit)).any()):
+                    _check_horizon(other)
         self.audit.conclude()
         return outcome
 
-    def _add(self, outcome: Outcome, slots: slice, steps: Transition) -> None:
+    def _add(self, outcome: Outcome, slots: slice, steps: Transition) -> np.ndarray:
+        """Returns, for each step, whether it is part of an episode and finite."""
         running, so_far = outcome.running[slots], outcome.lengths[slots]
         broken = ~collector.finite(collector.from_environment(steps), steps.first.shape, np)
         real = collector.in_episode(running, steps.after.done | broken)
@@ -127,6 +153,16 @@ class RandomPlay:
         outcome.running[slots] &= ~(steps.after.done | broken).any(0)
         outcome.terminated |= bool((real & steps.after.terminated).any())
         self.audit.see_cuts(outcome.lengths[slots][(real & steps.after.truncated).any(0)])
+        return sound
+
+    def _judge(self, rounding: Rounding, env: Any, was_integers: bool = False) -> None:
+        """A constant in float32 may be just that. If it `was_integers`, shoal itself has rounded what may change."""
+        remedy = "Subtract its offset in the environment, so that it is near 0."
+        for loss in rounding.losses():
+            if loss.change or was_integers:
+                env.reading.refuse("rounding", f"The {loss} Networks would not see it change.", remedy)
+            elif loss.came_rounded:
+                self.audit.warn(loss.name, f"the {loss} If it should change, that is rounded away. {remedy}")
 
     def _check_repeats(self, env: PythonEnv, other: PythonEnv, first: list[int]) -> None:
         """Plays the first episode again, while another instance plays too."""
@@ -136,13 +172,10 @@ class RandomPlay:
         together = zip(first, _episode(env, 1), beside, strict=False)
         if all(_checksum(step) == known and not clock.is_out() for known, step, _ in together):
             return
-        if stateful := [name for name in _wrappers(env) if "Normalize" in name]:
-            cause = (
-                f"{stateful[0]} keeps running statistics, which differ between instances and are not saved. Remove "
-                "it, and use algo.normalise_observations or algo.scale_returns."
-            )
-        elif _generators() != untouched:
+        if _generators() != untouched:
             cause = "It uses a global random generator, which instances share. Give each its own, seeded at the reset."
+        elif stateful := [name for name in _wrappers(env) if "Normalize" in name]:
+            return python_wrappers.refuse_statistics(stateful[0], env.reading)
         else:
             cause = "Its reset ignores the seed, or state outlives an episode or is shared between instances."
         self.audit.warn(
@@ -162,12 +195,83 @@ def check_descriptors(env: Any, rollout: Steps | WholeEpisodes) -> None:
         jax.eval_shape(lambda info: [descriptor(info, key, env.spec.num_agents) for key in keys], env.shapes[1].info)
 
 
-def _episode(env: PythonEnv, seed: int, request: InfoRequest = None) -> Iterator[Any]:
+def _check_codes(env: Any, observation: Any, alive: np.ndarray) -> None:
+    """Compiled code cannot raise, so a code outside its space has only left its flags unset."""
+    layout = env.spec.layout
+    if not (layout and layout.alike and env.reading.one_hot_codes):
+        return
+    declared = spaces.leaves(layout.observations[0], "observation")
+    for (name, space), (_, flags) in zip(declared, spaces.leaves(observation), strict=True):
+        if isinstance(space, spaces.ArraySpec):
+            continue
+        if np.count_nonzero(flags[alive]) < alive.sum() * len(OneHot.of(space).sizes):
+            raise UsageError(
+                f"The environment's {name} holds a value outside its space, {space}. Correct it, or its space."
+            )
+
+
+def _settle_masks(env: PythonEnv) -> None:
+    """Plays on while only resets have given masks, until a step gives one or the environment is refused."""
+    steps = itertools.chain.from_iterable(_episode(env, seed) for seed in itertools.count(1))
+    for _ in range(_STEPS_IN_DOUBT):
+        if not env.masks.in_doubt or collector.stuck(next(steps).before).any():
+            return
+
+
+def _look_again(env: PythonEnv, rounding: Rounding) -> None:
+    """One short episode may show too little of a large value's range."""
+    episodes, steps = _SECOND_LOOK
+    for seed in range(2, episodes + 2):
+        if not (losses := list(rounding.losses())):
+            return
+        # What stays the same within an episode shows its range at the resets.
+        length = steps if any(loss.change for loss in losses) else 1
+        for step in itertools.islice(_episode(env, seed, None, rounding), length):
+            if collector.stuck(step.before).any():
+                break
+
+
+def _check_horizon(env: PythonEnv) -> None:
+    """Refuses to cut, at a limit that nobody chose, episodes that have a greater length of their own."""
+    limit = env.spec.time_limit
+    if not env.limit_is_default or "horizon" in env.reading.waive:
+        return
+    env.spec = dataclasses.replace(env.spec, time_limit=_HORIZON_STEPS + 1)
+    length, truncated = _own_ending(env, 1)
+    # An ending that depends on the actions may come far sooner for a trained policy.
+    if length > limit and (truncated or _own_ending(env, 2) == (length, False)):
+        env.reading.refuse(
+            "horizon",
+            f"The environment ends an episode after {length:,} steps, but states no time limit, so shoal would cut "
+            f"episodes at {limit:,}.",
+            f"Set env.time_limit={length}, or a limit of your choice.",
+        )
+
+
+def _own_ending(env: PythonEnv, seed: int) -> tuple[int, bool]:
+    """An episode's length, or 0 if it cannot be found soon, and whether the environment truncated it."""
+    started = time.monotonic()
+    with contextlib.suppress(UsageError, TrainingError):  # Training would never get that far.
+        for length, step in enumerate(itertools.islice(_episode(env, seed), _HORIZON_STEPS), 1):
+            if step.after.done:
+                return length, bool(step.after.truncated)
+            # One that is too slow to pass the limit in time is given up early.
+            allowed = _HORIZON_SECONDS * min(1, 0.1 + length / EnvSpec.time_limit)
+            if time.monotonic() - started > allowed or collector.stuck(step.before).any():
+                break
+    return 0, False
+
+
+def _episode(env: PythonEnv, seed: int, request: InfoRequest = None, rounding: Rounding | None = None) -> Iterator[Any]:
     rng = np.random.default_rng(seed)
 
     def call(method: str, argument: Any, time: int) -> TimeStep:
         try:
-            return env.call(method, argument, request)
+            timestep = env.call(method, argument, request)
+            if rounding and not timestep.terminated:  # A terminal observation may hold anything.
+                for name, values in env.unrounded():
+                    rounding.see(name, seed, values[None])
+            return timestep
         except UsageError:
             raise
         except OutsideSpace as error:

@@ -5,7 +5,7 @@ not import JAX: `xp` is NumPy or `jax.numpy`.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from numbers import Number
@@ -13,10 +13,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from shoal.contracts.one_hot import OneHot
 from shoal.contracts.spaces import (
     ActionSpace,
     ArraySpec,
     Box,
+    Codes,
     Discrete,
     MultiDiscrete,
     Reshaped,
@@ -35,30 +37,44 @@ class OutsideSpace(ValueError):
     """An observation or a mask does not fit the space that its environment declares."""
 
 
-def _encoded_spec(space: ArraySpec | Discrete) -> ArraySpec:
-    return ArraySpec((space.n,)) if isinstance(space, Discrete) else space
+def encoded_spec(space: ArraySpec | Codes) -> ArraySpec:
+    """What one part of an observation is inside shoal."""
+    return space if isinstance(space, ArraySpec) else ArraySpec(OneHot.of(space).shape)
 
 
 def _unscaled(tree: Any) -> Any:
     return map_leaves(lambda leaf: replace(leaf, byte_scale=255) if isinstance(leaf, ArraySpec) else leaf, tree)
 
 
-def _encode(space: ArraySpec | Discrete, value: Any, xp: Any, checked: bool) -> Any:
+def encode(space: ArraySpec | Codes, value: Any, xp: Any, checked: bool) -> Any:
+    """One part of an observation as shoal holds it. If `checked`, a value outside its space is an error."""
     checked = checked and (xp is np or isinstance(value, np.ndarray | Number))  # A traced value cannot be read.
-    if isinstance(space, Discrete):
-        hot = xp.arange(space.start, space.start + space.n) == xp.asarray(value).reshape(())
-        if checked and not np.count_nonzero(hot):
-            raise OutsideSpace(
-                f"an observation is {value}, but its space, Discrete({space.n}, start={space.start}), "
-                f"holds only the integers from {space.start} to {space.start + space.n - 1}"
-            )
-        return hot.astype("float32")
+    if not isinstance(space, ArraySpec):
+        one_hot = OneHot.of(space)
+        flags = one_hot.encode(value, xp)
+        if checked and np.count_nonzero(flags) < len(one_hot.sizes):
+            raise OutsideSpace(_outside_codes(space, value))
+        return flags
     if checked and space.dtype == "uint8":
         _check_bytes(np.asarray(value), space.byte_scale)
     array = xp.array(value, space.dtype)  # A copy, since environments reuse their buffers.
     if array.shape != space.shape and not array.size == math.prod(space.shape) == 1:
         raise OutsideSpace(f"an observation has shape {array.shape}, but its space says {space.shape}")
     return array.reshape(space.shape)
+
+
+def _outside_codes(space: Codes, value: Any) -> str:
+    one_hot = OneHot.of(space)
+    index, code, start, size = next(
+        (index, code, start, size)
+        for index, (code, start, size) in enumerate(zip(np.ravel(value), one_hot.starts, one_hot.sizes, strict=True))
+        if code not in start + np.arange(size)
+    )
+    what = "an observation" if isinstance(space, Discrete) else f"entry {index} of a MultiDiscrete observation"
+    return (
+        f"{what} is {code}, but its space, Discrete({size}, start={start}), "
+        f"holds only the integers from {start} to {start + size - 1}"
+    )
 
 
 def _check_bytes(value: np.ndarray, scale: int) -> None:
@@ -72,6 +88,14 @@ def _check_bytes(value: np.ndarray, scale: int) -> None:
             )
     if scale < 255 and value.max(initial=0) > scale:
         notice(f"An observation of bytes exceeds {scale}, the bound that scales it. Declare its true bound.")
+
+
+def floats_in(space: Any, value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """By dotted name, the parts of `value` that are float32 inside shoal, other than codes."""
+    parts = map_leaves(lambda _, part: np.asarray(part), space, value)
+    for (path, leaf), (_, part) in zip(leaves(space, name), leaves(parts), strict=True):
+        if isinstance(leaf, ArraySpec) and leaf.dtype == "float32":
+            yield path, part
 
 
 def _padded(array: Any, shape: Sequence[int], xp: Any) -> Any:
@@ -197,7 +221,7 @@ class Layout:
     @cached_property
     def observation(self) -> Any:
         """One agent's observation inside shoal. Unequal observations are flattened and padded with zeros."""
-        encoded = [map_leaves(_encoded_spec, space) for space in self.observations]
+        encoded = [map_leaves(encoded_spec, space) for space in self.observations]
         if self.alike:
             return map_leaves(lambda *specs: max(specs, key=lambda spec: spec.byte_scale), *encoded)
         return ArraySpec((max(sum(math.prod(leaf.shape) for _, leaf in leaves(spec)) for spec in encoded),))
@@ -207,7 +231,7 @@ class Layout:
         """For unequal agents: what each number of each one's flat observation has been divided by."""
         scales = np.ones((len(self.agents), *self.observation.shape), np.float32)
         for row, space in zip(scales, self.observations if self.conventions > 1 else (), strict=False):
-            parts = [part for _, part in leaves(map_leaves(_encoded_spec, space))]
+            parts = [part for _, part in leaves(map_leaves(encoded_spec, space))]
             own = [np.full(math.prod(part.shape), part.byte_scale if part.dtype == "uint8" else 1) for part in parts]
             row[: sum(map(len, own))] = np.concatenate(own)
         return scales
@@ -266,7 +290,7 @@ class Layout:
             if value is None:
                 return map_leaves(lambda spec: xp.zeros(spec.shape, spec.dtype), self.observation)
             try:
-                encoded = map_leaves(lambda leaf, part: _encode(leaf, part, xp, checked), space, proper(value))
+                encoded = map_leaves(lambda leaf, part: encode(leaf, part, xp, checked), space, proper(value))
             except OutsideSpace:
                 raise
             except KeyError as error:
@@ -282,9 +306,22 @@ class Layout:
             flat = xp.concatenate([leaf.ravel().astype("float32") for _, leaf in leaves(encoded)])
             return _padded(flat, self.observation.shape, xp)
 
+        def pack_rows(space: Any, rows: Any) -> Any:
+            if isinstance(space, ArraySpec):
+                return xp.asarray(rows, space.dtype)
+            return xp.array([encode(space, row, xp, checked) for row in rows])
+
         if self.kind == "stacked":
-            return map_leaves(lambda spec, part: xp.asarray(part, spec.dtype), self.observation, proper(raw))
+            return map_leaves(pack_rows, self.observations[0], proper(raw))
         return map_leaves(lambda *parts: xp.array(parts), *map(pack, self.observations, self._by_agent(raw)))
+
+    def numbers_in(self, raw: Any) -> Iterator[tuple[str, Any]]:
+        """By name, the parts of an observation that `pack_observation` makes float32, as the environment gave them."""
+        for agent, space, value in zip(self.agents, self.observations, self._by_agent(raw), strict=True):
+            if value is not None:
+                proper = field(value, self.inside, value) if self.inside else value
+                name = "observation" if self.kind == "single" else f"observation.{agent}"
+                yield from floats_in(space, proper, name)
 
     def mask_in(self, raw: Any) -> Any:
         """The `action_mask` field of an observation or an info dictionary, in the environment's layout."""
@@ -296,11 +333,7 @@ class Layout:
         checked = self.conventions > 1
 
         def pack(action: Any, space: ActionSpace, own: np.ndarray, mask: Any) -> Any:
-            if mask is None:
-                return own
-            if isinstance(space, Box):
-                if xp is np:
-                    notice("The environment gives an action mask, but its actions are continuous, so it is not obeyed.")
+            if mask is None or isinstance(space, Box):
                 return own
             try:
                 if isinstance(space, Discrete):

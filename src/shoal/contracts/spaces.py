@@ -137,7 +137,7 @@ def action_dtype(space: ActionSpace) -> str:
 
 @dataclass(frozen=True)
 class Reshaped:
-    """Choices that an environment takes as an array with several axes."""
+    """Choices that an environment takes, or shows, as an array with several axes."""
 
     choices: MultiDiscrete
     shape: tuple[int, ...]
@@ -150,6 +150,10 @@ def choices(sizes: Any, start: Any) -> Discrete | MultiDiscrete | Reshaped:
         return Discrete(int(sizes), int(start))
     flat = MultiDiscrete(tuple(sizes.ravel().tolist()), tuple(start.ravel().tolist()))
     return flat if sizes.ndim == 1 else Reshaped(flat, sizes.shape)
+
+
+Codes = Discrete | MultiDiscrete | Reshaped
+"""The spaces of observations whose integers stand for categories, and which networks get one-hot."""
 
 
 def integers(low: Any, high: Any) -> Discrete | MultiDiscrete | Reshaped:

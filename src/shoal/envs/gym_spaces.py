@@ -6,28 +6,33 @@ import numpy as np
 
 from shoal.contracts import spaces
 from shoal.contracts.layout import notice
-from shoal.contracts.spaces import ArraySpec, Box, Discrete, MultiDiscrete
+from shoal.contracts.spaces import ArraySpec, Box, Codes, Discrete, MultiDiscrete
+from shoal.envs import masks
+from shoal.envs.reading import Reading
 from shoal.support.errors import UsageError
 from shoal.support.libraries import is_instance
 
 _FLOAT32 = np.dtype("float32")
+_MOST_FLAGS = 2**17
 
 
 def declares_mask(space: Any) -> bool:
     return is_instance(space, "Dict") and "action_mask" in space.spaces
 
 
-def observation(space: Any) -> Any:
+def observation(space: Any, reading: Reading) -> Any:
     """One agent's entry in `Layout.observations`. A dictionary's action mask and text are left out."""
     if is_instance(space, "Dict"):
         parts = {key: part for key, part in space.spaces.items() if key != "action_mask"}
         if not _is_text(space):
             parts = without_text(parts, _is_text)
-        return {key: _inner(part) for key, part in parts.items()}
+        return {key: _inner(part, reading) for key, part in parts.items()}
     if is_instance(space, "Tuple"):
-        return tuple(map(_inner, space.spaces))
+        return tuple(_inner(part, reading) for part in space.spaces)
     if is_instance(space, "Discrete"):
         return Discrete(int(space.n), int(getattr(space, "start", 0)))
+    if reading.one_hot_codes and (found := codes(space)):
+        return found
     if any(is_instance(space, kind) for kind in ("Box", "MultiDiscrete", "MultiBinary")):
         return ArraySpec.of(np.atleast_1d(space.shape).tolist(), space.dtype, highest(space))
     raise UsageError(
@@ -36,10 +41,28 @@ def observation(space: Any) -> Any:
     )
 
 
-def _inner(space: Any) -> Any:
+def codes(space: Any) -> Codes | None:
+    """What the space of an observation is to shoal, if it is discrete or multi-discrete. Jumanji's specs count too."""
+    if is_instance(space, "Discrete"):
+        return Discrete(int(space.n), int(getattr(space, "start", 0)))
+    if is_instance(space, "MultiDiscrete"):
+        sizes = _sizes(space)
+    elif is_instance(space, "DiscreteArray") or is_instance(space, "MultiDiscreteArray"):
+        sizes = np.asarray(space.num_values, np.int64)
+    else:
+        return None
+    if (flags := sizes.sum(dtype=float)) > _MOST_FLAGS:
+        raise UsageError(
+            f"A multi-discrete observation would be {flags:,.0f} numbers when it is one-hot, and the most is "
+            f"{_MOST_FLAGS:,}. If it holds amounts and not categories, declare a Box, or set env.one_hot_codes=false."
+        )
+    return spaces.choices(sizes, getattr(space, "start", 0))
+
+
+def _inner(space: Any, reading: Reading) -> Any:
     if declares_mask(space):
-        notice("An action_mask deep inside the observation is not obeyed. Move it to the top of the observation.")
-    return observation(space)
+        masks.refuse_misplaced(reading)
+    return observation(space, reading)
 
 
 def _is_text(space: Any) -> bool:

@@ -17,7 +17,8 @@ from shoal.contracts import spaces
 from shoal.contracts.types import EnvSpec
 from shoal.envs import mujoco_log
 from shoal.envs.in_python.python_env import PythonEnv
-from shoal.settings.sections import CONVENTIONS
+from shoal.envs.reading import Reading
+from shoal.settings.sections import CONVENTIONS, READING
 from shoal.support import imports, libraries
 from shoal.support.errors import UsageError, describe, located, unknown
 
@@ -126,7 +127,9 @@ def accepts(environment: Source, option: str) -> bool:
 def make(environment: Source, settings: dict[str, Any], conventions: int = CONVENTIONS) -> Any:
     """A `JaxEnv` or a `PythonEnv`. `settings` are the `env.*` settings, and `conventions` is the setting."""
     mujoco_log.redirect()
-    env = _adapted(environment, settings, conventions)
+    options = dict(settings)
+    own = {name: options.pop(name) for name in settings if f"env.{name}" in READING}
+    env = _adapted(environment, options, Reading(conventions, **own))
     if conventions == 1 or env.team_reward:  # All agents are then one team.
         env.spec = dataclasses.replace(env.spec, teams=None)
     if conventions == 1:  # Every byte was divided by 255, whatever its bound.
@@ -136,56 +139,59 @@ def make(environment: Source, settings: dict[str, Any], conventions: int = CONVE
     return env
 
 
-def _adapted(environment: Source, settings: dict[str, Any], conventions: int) -> Any:
-    options = {key: settings[key] for key in settings if key not in ("one_hot_codes", "hide_privileged", "waive")}
+def _adapted(environment: Source, options: dict[str, Any], reading: Reading) -> Any:
     time_limit, team_reward = options.pop("time_limit", None), options.pop("team_reward", None)
     with _blamed(environment if isinstance(environment, str) else imports.reference_to(environment)):
         if isinstance(environment, str) and is_suite_id(environment):
             suite, _, task = environment.partition("/")
-            native, rebuild = _from_suite(suite, task, options, time_limit)
+            native, rebuild = _from_suite(suite, task, options, time_limit, reading)
             team_reward = suite == "lbf" if team_reward is None else team_reward
         else:
             native, rebuild = _call(_factory(environment), options)
         kind = _kind_of(native)
         if kind in _PYTHON:
-            return _python_env(kind, native, rebuild, time_limit, bool(team_reward), conventions)
-        return _jax_env(kind, native, time_limit, bool(team_reward), conventions)
+            return _python_env(kind, native, rebuild, time_limit, bool(team_reward), reading)
+        return _jax_env(kind, native, time_limit, bool(team_reward), reading)
 
 
-def _from_suite(suite: str, task: str, options: dict[str, Any], time_limit: int | None) -> tuple[Any, Rebuild | None]:
+def _from_suite(
+    suite: str, task: str, options: dict[str, Any], time_limit: int | None, reading: Reading
+) -> tuple[Any, Rebuild | None]:
     adapter = _adapter(SUITES[suite].adapter)
     if suite == "envpool":  # A vector environment is made again for each number of rows.
         return _call(adapter.factory(task, options, time_limit), {})
     if suite == "zebrafish" and time_limit:  # Its predator and its stimuli must fit in the episode.
         options = options | {"time_limit": time_limit}
+    if SUITES[suite].adapter == "jaxmarl":  # Some of its tasks take options that they then ignore.
+        return getattr(adapter, f"make_{suite}")(task, options, reading), None
     return getattr(adapter, f"make_{suite}")(task, options), None
 
 
 def _python_env(
-    kind: str, native: Any, rebuild: Rebuild | None, time_limit: int | None, team_reward: bool, conventions: int
+    kind: str, native: Any, rebuild: Rebuild | None, time_limit: int | None, team_reward: bool, reading: Reading
 ) -> PythonEnv:
-    if conventions > 1 and kind == "gymnasium" and type(native.unwrapped).__module__ == "gymnax.wrappers.gym":
-        native = _adapter("gymnax").single_episode(native, conventions)  # It would show the reset's observation.
+    if not reading.first_release and kind == "gymnasium" and type(native.unwrapped).__module__ == "gymnax.wrappers.gym":
+        native = _adapter("gymnax").single_episode(native, reading)  # It would show the reset's observation.
     try:
         if kind == "dm_env":
             seeded = rebuild if rebuild and rebuild.seeded else None
-            adapted = _adapter(kind).DmEnv(native, seeded, conventions, time_limit)
+            adapted = _adapter(kind).DmEnv(native, seeded, reading, time_limit)
         elif kind == "vector":
-            adapted = _adapter(kind).adapt(native, rebuild, conventions)
+            adapted = _adapter(kind).adapt(native, rebuild, reading)
         else:
-            adapted = _adapter(kind).adapt(native, time_limit, conventions)
-        return PythonEnv(adapted, time_limit, team_reward)
+            adapted = _adapter(kind).adapt(native, time_limit, reading)
+        return PythonEnv(adapted, time_limit, team_reward, reading)
     except BaseException:
         native.close()
         raise
 
 
-def _jax_env(kind: str | None, native: Any, time_limit: int | None, team_reward: bool, conventions: int) -> Any:
+def _jax_env(kind: str | None, native: Any, time_limit: int | None, team_reward: bool, reading: Reading) -> Any:
     complete = _adapter("jax_env").JaxEnv
     if kind is None:
-        return complete(native, time_limit, team_reward, conventions)
+        return complete(native, time_limit, team_reward, reading)
     with _adapter("wrappers").blamed(_head(native)):
-        return complete(_adapter(kind).adapt(native, time_limit, conventions), time_limit, team_reward, conventions)
+        return complete(_adapter(kind).adapt(native, time_limit, reading), time_limit, team_reward, reading)
 
 
 def _factory(environment: Source) -> Callable[..., Any]:

@@ -35,8 +35,8 @@ def _type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-def _declared(name: str, value: Value, batch: str = "batch") -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, _type(value.dtype), [batch, *map(int, value.shape)])
+def _declared(name: str, value: Value) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, _type(value.dtype), ["batch", *map(int, value.shape)])
 
 
 class Graph:
@@ -47,15 +47,12 @@ class Graph:
         self._names = (f"_{number}" for number in itertools.count())
         self._batch_size = ""
 
-    def input(self, name: str, shape: Sequence[int], dtype: Any, default: np.ndarray | None = None) -> Value:
-        """The first one sets the batch size. One with a `default` may be left out."""
+    def input(self, name: str, shape: Sequence[int], dtype: Any) -> Value:
+        """Declares an input with a leading batch axis. The first one sets the batch size."""
         value = Value(name, tuple(shape), np.dtype(dtype))
-        self._inputs.append(_declared(name, value, "batch" if default is None else "batch_or_1"))
+        self._inputs.append(_declared(name, value))
         self._batch_size = self._batch_size or self.raw("Shape", [name], start=0, end=1)
-        if default is None:
-            return value
-        self._constants[(name,)] = numpy_helper.from_array(np.asarray(default, dtype)[None], name)
-        return self.expand(value, shape)
+        return value
 
     def name_of(self, operand: Operand) -> str:
         if isinstance(operand, Value):

@@ -13,16 +13,18 @@ from jax.interpreters import partial_eval
 import shoal
 from shoal.api import outputs
 from shoal.api.policies.loading import LoadedPolicy, of_one_team
-from shoal.api.policies.signature import Arrays, Signature, carry_by_name
+from shoal.api.policies.signature import RARELY_READ, Arrays, Signature, carry_by_name
 from shoal.api.policies.trial import Trial
 from shoal.contracts.spaces import Box
 from shoal.contracts.types import TimeStep
 from shoal.envs.registry import Source
 from shoal.ops import trees
-from shoal.support.console import say
+from shoal.storage.checkpoints import Checkpoint, Damaged
+from shoal.storage.run import readable_steps
 from shoal.support.errors import UsageError, describe
 from shoal.teams.lineup import Lineup
 from shoal.teams.team import Team
+from shoal.training.playing.host_collector import HostCollector
 
 _TRIED_STEPS = 256
 _MOST_TIES = 0.01
@@ -43,7 +45,7 @@ def export(
     """Writes a run's greedy policy as an ONNX file, which plays without Python or JAX.
 
     Normalisation, the action mask, memory and the bounds of actions are all inside the file. Its inputs are
-    `observation`, `mask` if the environment gives one, and the carry's arrays. Its outputs are `action` and
+    `observation`, `mask` if the environment ever gives one, and the carry's arrays. Its outputs are `action` and
     `next_NAME` for each of the carry's. Each has a leading batch axis of any size.
 
     Args:
@@ -80,13 +82,26 @@ def export(
             )
         timesteps = [seen_by.view(each) if team else each for each in _first_episodes(trial)]
         narrowed = any((each.action_mask != loaded.spec.full_mask).any() for each in timesteps)
-        masked = not isinstance(loaded.spec.action, Box) and (narrowed or trial.env.gives_mask)
+        masked = not isinstance(loaded.spec.action, Box) and (narrowed or _gives_mask(trial, Path(run)))
     signature = Signature(loaded, masked)
     with jax.default_device(jax.devices("cpu")[0]):  # An accelerator rounds its products more coarsely.
         model = _translated(signature, signature.inputs(timesteps[0], loaded.initial_carry()), loaded)
         _compare(model, signature, loaded, timesteps)
     outputs.write_all([(target, model)])
     return Path(out)
+
+
+def _gives_mask(trial: Trial, run: Path) -> bool:
+    """A JAX environment shows it when traced. A Python one may give a mask only now and then, late in an episode."""
+    if trial.env.gives_mask or not isinstance(trial.collector, HostCollector):
+        return bool(trial.env.gives_mask)
+    for step in readable_steps(run):
+        with contextlib.suppress(Damaged):  # The one that is exported is sound.
+            if Checkpoint(run, step).notes().get("met_mask"):
+                return True
+    # That note leaves out the last evaluation, and a run of an earlier format has none.
+    episodes = trial.evaluator().play(trial.loaded.params, trial.seeds)
+    return any(trial.collector.met_mask for _ in episodes)
 
 
 def _first_episodes(trial: Trial) -> list[TimeStep]:
@@ -123,12 +138,9 @@ def _translated(signature: Signature, example: Arrays, policy: LoadedPolicy) -> 
     traced, graph, operands = jax.make_jaxpr(step)(*example.values()), Graph(), []
     jaxpr, used = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(names))
     for (name, array), is_used, shape in zip(example.items(), used, traced.in_avals, strict=True):
-        default = signature.defaults.get(name)
-        if is_used or default is None:
-            value = graph.input(name, array.shape, array.dtype, default)
+        if is_used or name not in RARELY_READ:
+            value = graph.input(name, array.shape, array.dtype)
             operands += [graph.cast(value, shape.dtype)] * is_used
-        if is_used and default is not None:
-            say(f"This policy also reads `{name}`. Give that input at each step, or it will not act as it was trained.")
     try:
         results = translate(graph, traced.replace(jaxpr=jaxpr), operands)
     except Untranslatable as reason:
@@ -155,7 +167,7 @@ def _compare(model: bytes, signature: Signature, policy: LoadedPolicy, timesteps
     options.log_severity_level = 4  # Its errors are raised too.
     try:
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        taken = [each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())]
+        taken = [each.name for each in session.get_inputs()]
         first, every = (session.run(list(expected), {name: inputs[name][:n] for name in taken}) for n in (1, None))
     except Exception as error:
         raise UsageError(

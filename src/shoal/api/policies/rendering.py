@@ -41,12 +41,16 @@ def render(run: str, out: Path, experiment: Experiment, **options: Any) -> float
             except Exception as error:
                 if isinstance(error, OSError) and error.errno in outputs.NO_SPACE:
                     raise outputs.write_failure(drawn, error, "Nothing was written.") from error
-                raise UsageError(
-                    f"{trial.config.environment} has no renderer that works here ({describe(error)})."
-                    + (" MuJoCo needs OpenGL: set MUJOCO_GL=egl or osmesa." if "mujoco" in sys.modules else "")
-                ) from error
+                raise _no_renderer(trial.config.environment, error) from error
             outputs.write_all([(out, drawn.read_bytes())])
     return episode.scores["return"]
+
+
+def _no_renderer(environment: str, error: Exception) -> UsageError:
+    cause = str(error) if isinstance(error, UsageError) else describe(error)
+    needs_opengl = "mujoco" in sys.modules and not isinstance(error, NotImplementedError | UsageError)
+    remedy = " MuJoCo needs OpenGL: set MUJOCO_GL=egl or osmesa." if needs_opengl else ""
+    return UsageError(f"{environment} has no renderer that works here ({cause}).{remedy}")
 
 
 def _draw_jax(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:

@@ -8,11 +8,14 @@ import numpy as np
 
 from shoal.api.policies.loading import LoadedPolicy
 from shoal.contracts import spaces
-from shoal.contracts.spaces import Discrete
+from shoal.contracts.one_hot import OneHot
+from shoal.contracts.spaces import ArraySpec
 from shoal.contracts.types import Carry, TimeStep, Tree
 from shoal.support.errors import UsageError
 
 Arrays = dict[str, Any]
+RARELY_READ = ("reward", "acting")
+"""Inputs that a file has only if its policy reads them."""
 
 
 def _named(tree: Tree, name: str) -> Arrays:
@@ -32,15 +35,8 @@ class Signature:
         self._policy, self._masked, self._layout = policy, masked, policy.spec.layout
         layout = self._layout
         self._single = bool(layout and layout.kind == "single")
-        raw = layout and layout.alike and layout.kind != "stacked"
         self._scales = layout.byte_scales if layout and not layout.alike else None
-        self._spaces = layout.observations[0] if layout and raw else policy.spec.observation
-
-    @property
-    def defaults(self) -> Arrays:
-        """For the inputs that few policies read."""
-        agents = self._policy.spec.num_agents
-        return self._own({"reward": np.zeros(agents, np.float32), "acting": np.ones(agents, bool)})
+        self._spaces = layout.observations[0] if layout and layout.alike else policy.spec.observation
 
     def _own(self, team: Tree) -> Tree:
         return jax.tree.map(lambda rows: rows[0], team) if self._single else team
@@ -49,8 +45,8 @@ class Signature:
         """From a time step as shoal holds it."""
 
         def raw(space: Any, rows: np.ndarray) -> np.ndarray:
-            if isinstance(space, Discrete):
-                return np.asarray(rows).argmax(-1) + space.start
+            if not isinstance(space, ArraySpec):
+                return OneHot.of(space).decode(rows)
             return rows if self._scales is None else rows * self._scales
 
         seen = _named(spaces.map_leaves(raw, self._spaces, timestep.observation), "observation")
@@ -74,8 +70,8 @@ class Signature:
             return inputs[name][None] if self._single else inputs[name]
 
         def packed(space: Any, name: str) -> Any:
-            if isinstance(space, Discrete):
-                return jax.nn.one_hot(team(name) - space.start, space.n)
+            if not isinstance(space, ArraySpec):
+                return jax.vmap(lambda codes: OneHot.of(space).encode(codes, jnp))(team(name))
             return team(name) if self._scales is None else team(name) / self._scales
 
         paths = [path for path, _ in spaces.leaves(self._spaces, "observation")]

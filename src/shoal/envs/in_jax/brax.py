@@ -17,7 +17,8 @@ from shoal.contracts.spaces import Box
 from shoal.contracts.types import TimeStep, Tree
 from shoal.envs.animation import save_gif
 from shoal.envs.in_jax import wrappers
-from shoal.envs.in_jax.jax_adapter import Adapter, any_key, observation_spec
+from shoal.envs.in_jax.jax_adapter import Adapter, any_key
+from shoal.envs.reading import Reading
 from shoal.envs.registry import keywords_of, refuse_unknown
 from shoal.support.errors import unknown
 
@@ -67,8 +68,8 @@ class Physics(Adapter):
     Their tasks take actions in [-1, 1], and rescale them where the motors need it.
     """
 
-    def __init__(self, env: Any, time_limit: int | None, conventions: int) -> None:
-        super().__init__(conventions)
+    def __init__(self, env: Any, time_limit: int | None, reading: Reading) -> None:
+        super().__init__(reading)
         self.env = env
         self._reset = jax.jit(env.reset)
         start = jax.eval_shape(self._reset, any_key())
@@ -78,13 +79,9 @@ class Physics(Adapter):
                 "an automatic reset beneath it is out of shoal's reach, and would lose the final observation",
                 "Keep what it wraps in `self.env`, or build that with auto_reset=False.",
             )
-        seen = spaces.plain(start.obs)
-        # Playground's robots give the policy a `state`, and keep a `privileged_state` for the critic.
-        self._privileged = isinstance(seen, dict) and seen.keys() == {"state", "privileged_state"}
-        observation = observation_spec(seen["state"] if self._privileged else seen)
+        self._views = views = reading.views(self.observation_spec(start.obs))
         action = Box(-np.ones(env.action_size), np.ones(env.action_size))
-        inside = "state" if self._privileged else None
-        self.describe(Layout("single", ("agent",), (observation,), (action,), inside), time_limit)
+        self.describe(Layout("single", ("agent",), (views.policy,), (action,), views.inside), time_limit)
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         return self._convert(self._reset(key))
@@ -99,7 +96,7 @@ class Physics(Adapter):
             state.reward,
             terminated=done if self.first_release else done & ~timed_out(state),
             truncated=done,
-            global_state=state.obs["privileged_state"] if self._privileged else None,
+            global_state=self._views.of_critic(spaces.plain(state.obs)),
             info=state.metrics,
         )
 
@@ -111,13 +108,13 @@ class Brax(Physics):
         save_gif(image.render_array(self.env.sys, [state.pipeline_state for state in states]), path, float(self.env.dt))
 
 
-def adapt(native: Any, time_limit: int | None, conventions: int) -> Brax:
-    if conventions == 1:  # Only the outermost wrappers were removed.
+def adapt(native: Any, time_limit: int | None, reading: Reading) -> Brax:
+    if reading.first_release:  # Only the outermost wrappers were removed.
         own_limit = None
         while isinstance(native, AutoResetWrapper | VmapWrapper | EpisodeWrapper):
             own_limit = native.episode_length if isinstance(native, EpisodeWrapper) else own_limit
             native = native.env
-        return Brax(native, time_limit or own_limit, conventions)
+        return Brax(native, time_limit or own_limit, reading)
     env, limit = single_episode(native, time_limit)
     stock = wrappers.is_stock(type(wrappers.layers(env)[-1]))
-    return Brax(env, limit or (_USUAL_LIMIT if stock else None), conventions)
+    return Brax(env, limit or (_USUAL_LIMIT if stock else None), reading)

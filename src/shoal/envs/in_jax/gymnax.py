@@ -11,14 +11,17 @@ import jax.numpy as jnp
 from gymnax.environments.environment import Environment
 from jaxtyping import Array
 
+from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
-from shoal.contracts.spaces import ArraySpec, Discrete
+from shoal.contracts.spaces import ArraySpec
 from shoal.contracts.types import TimeStep, Tree
 from shoal.envs import gym_spaces
 from shoal.envs.in_jax import wrappers
-from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, observation_spec
+from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged
+from shoal.envs.reading import Reading
 from shoal.envs.registry import downloading, keywords_of, refuse_unknown
 from shoal.support.errors import UsageError, unknown
+from shoal.support.libraries import is_instance
 
 _RESTATED = ("discount", "terminated", "truncated", "final_observation")
 """What a step's info repeats of the time step."""
@@ -52,22 +55,24 @@ class _WithoutReset(Environment):
         return observation, state, reward, terminated, truncated, {**(info or {}), **ending}
 
 
-def single_episode(env: Any, conventions: int) -> Any:
-    return wrappers.rebuilt(env, lambda layer: wrappers.without_reset(layer, _WithoutReset, conventions > 1))
+def single_episode(env: Any, reading: Reading) -> Any:
+    return wrappers.rebuilt(env, lambda layer: wrappers.without_reset(layer, _WithoutReset, reading))
 
 
 class Gymnax(Adapter):
-    def __init__(self, native: Any, time_limit: int | None, conventions: int) -> None:
-        super().__init__(conventions)
+    def __init__(self, native: Any, time_limit: int | None, reading: Reading) -> None:
+        super().__init__(reading)
         env, params = native if isinstance(native, tuple) else (native, native.default_params)
-        self.env = single_episode(env, conventions)
+        self.env = single_episode(env, reading)
         self.params = params.replace(max_steps_in_episode=time_limit) if time_limit else params
         seen = jax.eval_shape(lambda key: self.env.reset(key, self.params)[0], any_key())
-        observation = observation_spec(seen, self._declared)
-        if observation == ArraySpec(()) and isinstance(declared := gym_spaces.observation(self._declared()), Discrete):
-            observation = declared
+        observation = self.observation_spec(seen, self._declared)
+        if observation == ArraySpec(()) and is_instance(self._declared(), "Discrete"):  # Whatever `one_hot_codes` is.
+            observation = gym_spaces.codes(self._declared())
+        self._views = views = reading.views(observation)
         action = gym_spaces.action(self.env.action_space(self.params))
-        self.describe(Layout("single", ("agent",), (observation,), (action,)), int(self.params.max_steps_in_episode))
+        layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside)
+        self.describe(layout, int(self.params.max_steps_in_episode))
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         observation, state = self.env.reset(key, self.params)
@@ -99,7 +104,8 @@ class Gymnax(Adapter):
         mask = self.layout.mask_in(info) if mask is None else mask
         return TimeStep(
             self.layout.pack_observation(observation, jnp),
-            action_mask=None if mask is None or self.first_release else self.layout.pack_mask(mask, jnp),
+            action_mask=None if self.first_release else self.packed_mask(mask),
+            global_state=self._views.of_critic(spaces.plain(observation)),
             info=info,
         )
 

@@ -4,12 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
+from shoal.contracts.one_hot import OneHot
 from shoal.contracts.spaces import ArraySpec
 from shoal.contracts.types import EnvSpec, Tree
+from shoal.envs import gym_spaces
+from shoal.envs.reading import Reading
 from shoal.envs.rivals import Teams
 from shoal.support.errors import UsageError
 
@@ -24,13 +28,15 @@ class Adapter:
     """Those who wait have one legal action, which does nothing. So an algorithm that knows no turns can play too."""
     self_play = False
     """Whether one policy should play every seat, unless the user says otherwise."""
+    shows_integers = False
+    """Whether it has made wide integers of the observation float32, which rounds large ones."""
 
-    def __init__(self, conventions: int) -> None:
-        self.conventions, self.first_release = conventions, conventions == 1
+    def __init__(self, reading: Reading) -> None:
+        self.reading, self.first_release = reading, reading.first_release
 
     def describe(self, layout: Layout, time_limit: int | None, teams: Teams = None) -> None:
         """Sets the spec. The `time_limit` is the user's or the suite's, if either gave one."""
-        self.layout = layout = layout.under(self.conventions)
+        self.layout = layout = layout.under(self.reading.conventions)
         self.limit_is_default = time_limit is None
         self.spec = EnvSpec(
             len(layout.agents),
@@ -40,6 +46,37 @@ class Adapter:
             layout=layout,
             teams=teams,
         )
+
+    def observation_spec(self, seen: Tree, declared: Callable[[], Any] | None = None, codes: bool = True) -> Tree:
+        """Some tasks declare a shape that they do not return, so a traced observation is the authority.
+
+        The `declared` space need not exist. It gives the bounds of bytes and, with `codes`, says which parts are codes.
+        """
+
+        def describe(part: Tree, space: Any) -> Tree:
+            parts = getattr(space, "spaces", space)
+            if isinstance(part, dict):
+                return {name: describe(value, spaces.field(parts, name, None)) for name, value in part.items()}
+            if isinstance(part, tuple):
+                parts = parts if isinstance(parts, list | tuple) and len(parts) == len(part) else [None] * len(part)
+                return tuple(map(describe, part, parts))
+            found = gym_spaces.codes(space) if codes and self.reading.one_hot_codes else None
+            if found and OneHot.of(found).raw_shape == part.shape:
+                return found
+            return ArraySpec.of(part.shape, part.dtype, getattr(space, "high", getattr(space, "maximum", 255)))
+
+        seen = spaces.plain(seen)
+        self.shows_integers |= has_wide_integers(seen)
+        try:
+            space = declared() if declared else None
+        except Exception:  # A task that declares none raises whatever it likes.
+            space = None
+        return describe(seen, space)
+
+    def packed_mask(self, raw: Any) -> Any:
+        """The team's mask, from the suite's own layout. It is `None` if there is none that can be obeyed."""
+        obeyed = jax.tree.leaves(raw) and not isinstance(self.layout.action, spaces.Box)
+        return self.layout.pack_mask(raw, jnp) if obeyed else None
 
     def shares_reward(self) -> bool:
         """Whether each agent's reward is a copy of the team's."""
@@ -51,27 +88,8 @@ def any_key() -> Array:
     return jax.random.PRNGKey(0)
 
 
-def observation_spec(seen: Tree, declared: Callable[[], Any] | None = None) -> Tree:
-    """Some tasks declare a shape that they do not return, so a traced observation is the authority.
-
-    The `declared` space gives only the bounds of bytes, and need not exist.
-    """
-
-    def describe(part: Tree, space: Any) -> Tree:
-        parts = getattr(space, "spaces", space)
-        if isinstance(part, dict):
-            return {name: describe(value, spaces.field(parts, name, None)) for name, value in part.items()}
-        if isinstance(part, tuple):
-            parts = parts if isinstance(parts, list | tuple) and len(parts) == len(part) else [None] * len(part)
-            return tuple(map(describe, part, parts))
-        return ArraySpec.of(part.shape, part.dtype, getattr(space, "high", getattr(space, "maximum", 255)))
-
-    seen = spaces.plain(seen)
-    try:
-        space = declared() if declared and any(leaf.dtype == "uint8" for leaf in jax.tree.leaves(seen)) else None
-    except (NotImplementedError, KeyError, AttributeError):
-        space = None
-    return describe(seen, space)
+def has_wide_integers(observation: Tree) -> bool:
+    return any(jnp.result_type(leaf) in ("int32", "uint32", "int64", "uint64") for leaf in jax.tree.leaves(observation))
 
 
 def merged(*infos: Tree) -> dict[str, Any]:

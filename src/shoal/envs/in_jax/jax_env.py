@@ -13,9 +13,10 @@ from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
 from shoal.contracts.spaces import ArraySpec
 from shoal.contracts.types import Env, EnvSpec, TimeStep, Tree
-from shoal.envs.in_jax.jax_adapter import Adapter
+from shoal.envs import masks
+from shoal.envs.in_jax.jax_adapter import Adapter, has_wide_integers
+from shoal.envs.reading import Reading
 from shoal.ops import trees
-from shoal.settings.sections import CONVENTIONS
 from shoal.support.errors import UsageError
 
 
@@ -25,22 +26,33 @@ class JaxEnv:
     `terminated` and `truncated` are never both true. `info` is flat, and has the same keys at a reset as later.
     """
 
-    def __init__(self, env: Env, time_limit: int | None, team_reward: bool, conventions: int = CONVENTIONS) -> None:
-        self.inner = env
-        self.team_reward = team_reward
+    def __init__(self, env: Env, time_limit: int | None, team_reward: bool, reading: Reading) -> None:
+        self.inner, self.team_reward, self.reading = env, team_reward, reading
+        self.shows_integers = isinstance(env, Adapter) and env.shows_integers
+        """Whether wide integers of the observation are made float32, which rounds large ones."""
         self.spec: EnvSpec = dataclasses.replace(env.spec, time_limit=time_limit or env.spec.time_limit)
         self.limit_is_default = isinstance(env, Adapter) and env.limit_is_default
         """Whether the time limit is shoal's own, because neither the user nor the suite gave one."""
         self._shared = team_reward and isinstance(env, Adapter) and env.shares_reward()
         # Inside shoal, choices count from 0. An adapter's already do, and the first release ignored a `start`.
         first_choice = np.int32(getattr(env.spec.action, "start", 0))
-        shifted = conventions > 1 and first_choice.any()
+        shifted = not reading.first_release and first_choice.any()
+
+        gives_mask: dict[str, bool] = {}
+
+        def completed(method: str, state: Tree, timestep: TimeStep) -> tuple[Tree, TimeStep]:
+            whole = self._completed(timestep)
+            # An episode of one step needs no mask after its first.
+            always_ends = any(flag is True or flag is np.True_ for flag in (timestep.terminated, timestep.truncated))
+            gives_mask[method] = timestep.action_mask is not None or (always_ends and gives_mask.get("reset", False))
+            self.shows_integers |= has_wide_integers(spaces.plain(timestep.observation))
+            return state, whole
 
         def step(state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
-            return self._completed(*env.step(state, action + first_choice if shifted else action, key))
+            return completed("step", *env.step(state, action + first_choice if shifted else action, key))
 
         # Under `jit`, the environment's Python runs once however many programs include it.
-        self._reset = jax.jit(lambda key: self._completed(*env.reset(key)))
+        self._reset = jax.jit(lambda key: completed("reset", *env.reset(key)))
         self._step = jax.jit(step)
 
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
@@ -55,11 +67,13 @@ class JaxEnv:
         _same_shapes("global state", start[1].global_state, timestep.global_state)
         if (start[1].acting is None) != (timestep.acting is None):
             raise UsageError("In a game of turns, both `reset` and `step` must say who is `acting`.")
+        if not gives_mask["step"]:
+            self._refuse_unobeyed(timestep, gives_mask["reset"])
         self.shapes = ((state, jax.ShapeDtypeStruct((), jnp.int32)), timestep)
         """Of what `reset` and `step` return."""
         self.spec = _with_observations(self.spec, timestep)
         if shifted:
-            self.spec = _counting_from_zero(self.spec, conventions)
+            self.spec = _counting_from_zero(self.spec, reading.conventions)
         for metric in set(self.spec.metrics) - set(timestep.info):
             raise UsageError(
                 f"The environment's spec lists the metric '{metric}', but `step` puts no such key in info."
@@ -83,15 +97,26 @@ class JaxEnv:
     def gives_mask(self) -> bool:
         """Whether the legal actions can change."""
 
-        def masks(state: Tree, action: Array, key: Array) -> list[Array]:
+        def legal(state: Tree, action: Array, key: Array) -> list[Array]:
             return [self._reset(key)[1].action_mask, self._step(state, action, key)[1].action_mask]
 
-        return any(partial_eval.dce_jaxpr(jax.make_jaxpr(masks)(*self._arguments).jaxpr, [True, True])[1])
+        return any(partial_eval.dce_jaxpr(jax.make_jaxpr(legal)(*self._arguments).jaxpr, [True, True])[1])
 
     def close(self) -> None:
         """A JAX environment holds nothing."""
 
-    def _completed(self, state: Tree, timestep: TimeStep) -> tuple[Tree, TimeStep]:
+    def _refuse_unobeyed(self, step: TimeStep, given_at_reset: bool) -> None:
+        """Looks for legal moves elsewhere, in a time step that has no `action_mask`."""
+        continuous = isinstance(self.spec.action, spaces.Box)
+        if given_at_reset and not continuous and self.spec.time_limit > 1:
+            masks.refuse_reset_only(self.reading)
+        paths = [path for path, _ in spaces.leaves(step.observation)] + list(step.info)
+        if any("action_mask" in path.split(".") for path in paths):
+            masks.refuse_continuous(self.reading) if continuous else masks.refuse_misplaced(self.reading)
+        by_first_name = {path.partition(".")[0]: value for path, value in step.info.items()}
+        masks.refuse_other_names(self.reading, self.spec.action, step.observation, by_first_name)
+
+    def _completed(self, timestep: TimeStep) -> TimeStep:
         if not isinstance(timestep, TimeStep):
             raise UsageError("`reset` and `step` must return (state, shoal.TimeStep), in that order.")
         agents, full_mask = self.spec.num_agents, self.spec.full_mask
@@ -104,7 +129,7 @@ class JaxEnv:
         alive = jnp.ones(agents, bool) if timestep.alive is None else jnp.asarray(timestep.alive, bool)
         mask = full_mask if timestep.action_mask is None else timestep.action_mask
         info = dict(spaces.leaves(spaces.plain(timestep.info or {})))
-        return state, TimeStep(
+        return TimeStep(
             observation,
             jnp.broadcast_to(self._pooled(reward) if self.team_reward else reward, (agents,)),
             _expect("terminated flag", jnp.asarray(timestep.terminated, bool), ()),

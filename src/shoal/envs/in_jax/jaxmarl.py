@@ -9,8 +9,8 @@ from jaxmarl.environments.smax import smax_env
 
 from shoal.envs.in_jax import jaxmarl_adapters as adapters
 from shoal.envs.in_jax import wrappers
+from shoal.envs.reading import Reading
 from shoal.envs.registry import keywords_of, refuse_unknown
-from shoal.support.console import say
 from shoal.support.errors import UsageError, unknown
 
 _BRAX_TASKS = ("ant_4x2", "halfcheetah_6x1", "hopper_3x1", "humanoid_9|8", "walker2d_2x3")
@@ -36,7 +36,7 @@ _FAMILIES: dict[str, type[adapters.JaxMarl]] = {
 _FIRST_FAMILIES = ("EnemySMAX", "SimpleMPE", "MABraxEnv")
 
 
-def make_jaxmarl(task: str, options: dict[str, Any]) -> Any:
+def make_jaxmarl(task: str, options: dict[str, Any], reading: Reading) -> Any:
     if task in _BRAX_TASKS:
         import brax  # noqa: F401  JaxMARL does not require it, and without it would call the task unknown.
     elif task not in jaxmarl.registered_envs:
@@ -51,7 +51,9 @@ def make_jaxmarl(task: str, options: dict[str, Any]) -> Any:
     if isinstance(env, tasks.SimpleMPE):  # It takes any keyword without a word, and stores those that it knows.
         named = keywords_of(type(env))
         refuse_unknown(options, sorted({*named, *vars(env)}))
-        _warn_ignored([name for name in options if name not in named and vars(env)[name] is not options[name]])
+        _refuse_ignored(
+            reading, [name for name in options if name not in named and vars(env)[name] is not options[name]]
+        )
     return env
 
 
@@ -72,28 +74,29 @@ def _kitchen(task: str, options: dict[str, Any]) -> Any:
     return env
 
 
-def make_smax(task: str, options: dict[str, Any]) -> Any:
+def make_smax(task: str, options: dict[str, Any], reading: Reading) -> Any:
     if task not in smax_env.MAP_NAME_TO_SCENARIO:
         raise unknown("SMAX map", task, smax_env.MAP_NAME_TO_SCENARIO)
     refuse_unknown(options, [*keywords_of(tasks.HeuristicEnemySMAX), *keywords_of(tasks.SMAX)])
-    _warn_ignored([name for name in options if name in _DECIDED_BY_MAP])
+    _refuse_ignored(reading, [name for name in options if name in _DECIDED_BY_MAP])
     return jaxmarl.make("HeuristicEnemySMAX", scenario=smax_env.map_name_to_scenario(task), **options)
 
 
-def _warn_ignored(names: list[str]) -> None:
+def _refuse_ignored(reading: Reading, names: list[str]) -> None:
     for name in names:
-        say(f"Warning: env.{name} has no effect, because the task decides that itself.")
+        cause = f"env.{name} has no effect, because the task decides that itself."
+        reading.refuse("unused_option", cause, "Remove it.")
 
 
-def adapt(native: Any, time_limit: int | None, conventions: int) -> adapters.JaxMarl:
+def adapt(native: Any, time_limit: int | None, reading: Reading) -> adapters.JaxMarl:
     # The first release told only three families apart, and did not look inside a wrapper.
-    families, stack = (_FIRST_FAMILIES, [native]) if conventions == 1 else (_FAMILIES, wrappers.layers(native))
+    families, stack = (_FIRST_FAMILIES, [native]) if reading.first_release else (_FAMILIES, wrappers.layers(native))
     for layer in stack:
         bases = {base.__name__ for base in type(layer).__mro__ if wrappers.is_stock(base)}
         if "CTRolloutManager" in bases:
             raise wrappers.refusal(layer, "it batches and pads, which shoal does itself")
         for name in families:
             if name in bases:
-                return _FAMILIES[name](native, layer, time_limit, conventions)
-    task = native if conventions == 1 else wrappers.innermost(native, tasks.MultiAgentEnv)
-    return adapters.JaxMarl(native, task, time_limit, conventions)
+                return _FAMILIES[name](native, layer, time_limit, reading)
+    task = native if reading.first_release else wrappers.innermost(native, tasks.MultiAgentEnv)
+    return adapters.JaxMarl(native, task, time_limit, reading)

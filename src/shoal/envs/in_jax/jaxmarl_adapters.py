@@ -16,7 +16,8 @@ from shoal.contracts.layout import Layout
 from shoal.contracts.types import EnvSpec, TimeStep, Tree
 from shoal.envs import gym_spaces, rivals
 from shoal.envs.in_jax import wrappers
-from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, observation_spec, refuse_longer
+from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, refuse_longer
+from shoal.envs.reading import Reading
 
 
 class _WithoutReset(MultiAgentEnv):
@@ -32,20 +33,21 @@ class JaxMarl(Adapter):
     knows_endings = False
     """Whether `terminated` can tell a real ending on the last step from a time-out."""
 
-    def __init__(self, native: Any, task: Any, time_limit: int | None, conventions: int) -> None:
-        super().__init__(conventions)
+    def __init__(self, native: Any, task: Any, time_limit: int | None, reading: Reading) -> None:
+        super().__init__(reading)
         self.task = task
         self._task_state = wrappers.state_finder(native, task, _start)
         self._patient: Any = None
         self._timeout: float = math.inf
-        self.env = wrappers.rebuilt(native, lambda layer: wrappers.without_reset(layer, _WithoutReset, conventions > 1))
+        self.env = wrappers.rebuilt(native, lambda layer: wrappers.without_reset(layer, _WithoutReset, reading))
         limit = self.apply_limit(time_limit)
 
         seen, state = jax.eval_shape(self.env.reset, any_key())
         seen = jax.eval_shape(self.by_agent, seen)
         players = self.players()
         observations = [
-            observation_spec(seen[name], functools.partial(self.declared, agent)) for name, agent in players.items()
+            self.observation_spec(seen[name], functools.partial(self.declared, agent))
+            for name, agent in players.items()
         ]
         actions = tuple(gym_spaces.action(self.env.action_space(agent)) for agent in players.values())
         self._legal_moves = self.find_legal_moves(native, state)
@@ -156,7 +158,7 @@ class JaxMarl(Adapter):
             mask = self.layout.mask_in(observation)
         return TimeStep(
             self.layout.pack_observation(observation, jnp),
-            action_mask=self.layout.pack_mask(mask, jnp),
+            action_mask=self.packed_mask(mask),
             global_state=observation.get("world_state"),
             info=merged(self.shown(state), info or {}),
         )

@@ -13,6 +13,7 @@ from jumanji.wrappers import MultiToSingleWrapper
 
 from shoal.envs.in_jax import jumanji_adapters as adapters
 from shoal.envs.in_jax import wrappers
+from shoal.envs.reading import Reading
 from shoal.envs.registry import keywords_of, refuse_unknown
 from shoal.support.errors import UsageError, unknown
 
@@ -84,12 +85,12 @@ def make_rware(task: str, options: dict[str, Any]) -> RobotWarehouse:
     return RobotWarehouse(WarehouseGenerator(**scenario | options), time_limit=500)
 
 
-def adapt(native: Any, time_limit: int | None, conventions: int) -> adapters.Jumanji:
+def adapt(native: Any, time_limit: int | None, reading: Reading) -> adapters.Jumanji:
     stack = wrappers.layers(native)
-    if conventions == 1:  # Only these two were teams, and only with no wrapper.
+    if reading.first_release:  # Only these two were teams, and only with no wrapper.
         is_team = isinstance(native, LevelBasedForaging | RobotWarehouse)
     else:
         agents = getattr(native, "num_agents", getattr(native, "_num_vehicles", None))
         joined = any(isinstance(layer, MultiToSingleWrapper) for layer in stack)
         is_team = getattr(native.action_spec, "shape", ())[:1] == (agents,) and not joined
-    return (adapters.Team if is_team else adapters.Solo)(native, time_limit, conventions)
+    return (adapters.Team if is_team else adapters.Solo)(native, time_limit, reading)

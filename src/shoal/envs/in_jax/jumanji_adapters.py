@@ -13,20 +13,21 @@ from jumanji.wrappers import AutoResetWrapper, VmapWrapper
 
 from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
+from shoal.contracts.one_hot import OneHot
 from shoal.contracts.spaces import Discrete, MultiDiscrete
 from shoal.contracts.types import EnvSpec, TimeStep, Tree
 from shoal.envs import dm_specs
 from shoal.envs.in_jax import wrappers
-from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, observation_spec, refuse_longer
-from shoal.support.console import say
+from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, refuse_longer
+from shoal.envs.reading import Reading
 from shoal.support.libraries import is_instance
 
 
 class Jumanji(Adapter):
     """`env` is the whole stack of wrappers, and `task` is the layer that holds the rules."""
 
-    def __init__(self, native: Any, time_limit: int | None, conventions: int) -> None:
-        super().__init__(conventions)
+    def __init__(self, native: Any, time_limit: int | None, reading: Reading) -> None:
+        super().__init__(reading)
         self.task = wrappers.innermost(native, Environment)
         self.env = native if self.first_release else wrappers.rebuilt(native, _single_episode)
         self._patient: Any = None
@@ -63,7 +64,9 @@ class Jumanji(Adapter):
         self.env.animate(states, save_path=str(path))
 
     def spec_of(self, seen: Tree) -> Tree:
-        return observation_spec(seen, lambda: self.env.observation_spec)
+        # The suite's own tasks declare counters as discrete, and a position that starts outside its space.
+        is_own = wrappers.is_stock(type(self.task).step)
+        return self.observation_spec(seen, lambda: self.env.observation_spec, codes=not is_own)
 
     def _apply_limit(self, time_limit: int | None) -> int | None:
         """Makes the task last until the user's limit, and returns the limit that holds."""
@@ -114,7 +117,8 @@ class Solo(Jumanji):
         layout = Layout("single", ("agent",), (self.spec_of(seen),), (action,))
         self._masked = bool(self._combined) or mask == layout.action.full_mask.shape
         if mask is not None and not self._masked and not self.first_release:
-            say(f"Warning: the action mask is not obeyed. Its shape, {mask}, does not fit the actions, {action}.")
+            cause = f"The action mask is not obeyed, because its shape, {mask}, does not fit the actions, {action}."
+            self.reading.refuse("mask", cause, "Give it a flag for each option of each choice.")
         # Some of the suite's tasks play on when nothing is legal, and decide for themselves what an action then does.
         self._plays_on = not self.first_release and any(
             base.__module__.startswith("jumanji.environments") for base in type(self.task).__mro__
@@ -128,11 +132,11 @@ class Solo(Jumanji):
         return action
 
     def read(self, timestep: Any) -> TimeStep:
-        mask = self.layout.pack_mask(self.layout.mask_in(timestep.observation) if self._masked else None, jnp)
+        mask = self.packed_mask(self.layout.mask_in(timestep.observation)) if self._masked else None
         return TimeStep(
             self.layout.pack_observation(timestep.observation, jnp),
             jnp.sum(timestep.reward),
-            action_mask=_never_empty(mask) if self._plays_on else mask,
+            action_mask=_never_empty(mask) if self._plays_on and mask is not None else mask,
         )
 
 
@@ -152,8 +156,11 @@ class Team(Jumanji):
         inside = "agents_view" if isinstance(fields, dict) and "agents_view" in fields else None
         own = ("searcher_views", "positions") if self._is("SearchAndRescue") else ("action_mask",)
 
-        def row(leaf: spaces.ArraySpec) -> spaces.ArraySpec:
-            return spaces.ArraySpec(leaf.shape[1:], leaf.dtype, leaf.byte_scale)
+        def row(leaf: spaces.ArraySpec | spaces.Codes) -> spaces.ArraySpec | spaces.Codes:
+            if isinstance(leaf, spaces.ArraySpec):
+                return spaces.ArraySpec(leaf.shape[1:], leaf.dtype, leaf.byte_scale)
+            codes = OneHot.of(leaf)
+            return spaces.choices(np.reshape(codes.sizes, codes.raw_shape).max(0), 0)
 
         if inside:
             fields = spaces.map_leaves(row, fields[inside])
@@ -170,18 +177,18 @@ class Team(Jumanji):
 
     def read(self, timestep: Any) -> TimeStep:
         layout, observation = self.layout, timestep.observation
-        mask, alive = layout.pack_mask(layout.mask_in(observation), jnp), None
+        mask, alive = self.packed_mask(layout.mask_in(observation)), None
         if self._is("MMST"):  # An agent that has finished, or is hemmed in, has no legal move.
             mask, alive = _never_empty(mask), mask.any(-1)
         elif jnp.ndim(timestep.discount) and not self._is("LevelBasedForaging"):
             alive = (timestep.discount > 0) | timestep.last()
         if not layout.inside:
-            observation = spaces.map_leaves(
-                lambda spec, part: jnp.broadcast_to(part, (len(layout.agents), *spec.shape)),
-                layout.observation,
-                observation,
-            )
+            observation = spaces.map_leaves(self._for_each_agent, layout.observations[0], observation)
         return TimeStep(layout.pack_observation(observation, jnp), timestep.reward, alive=alive, action_mask=mask)
+
+    def _for_each_agent(self, space: spaces.ArraySpec | spaces.Codes, part: Array) -> Array:
+        shape = space.shape if isinstance(space, spaces.ArraySpec) else OneHot.of(space).raw_shape
+        return jnp.broadcast_to(part, (len(self.layout.agents), *shape))
 
 
 def _never_empty(mask: Array) -> Array:

@@ -13,7 +13,8 @@ from shoal.contracts.layout import Layout
 from shoal.contracts.spaces import Discrete
 from shoal.contracts.types import TimeStep, Tree
 from shoal.envs import rivals
-from shoal.envs.in_jax.jax_adapter import Adapter, any_key, observation_spec
+from shoal.envs.in_jax.jax_adapter import Adapter, any_key
+from shoal.envs.reading import Reading
 from shoal.envs.registry import refuse_unknown
 from shoal.support.errors import unknown
 
@@ -29,12 +30,12 @@ class Pgx(Adapter):
     drawn_as = ".svg"
     self_play = True
 
-    def __init__(self, native: pgx.Env, time_limit: int | None, conventions: int) -> None:
-        super().__init__(conventions)
+    def __init__(self, native: pgx.Env, time_limit: int | None, reading: Reading) -> None:
+        super().__init__(reading)
         self.env, count = native, native.num_players
         start = jax.eval_shape(native.init, any_key())
         seats = tuple(f"player_{seat}" for seat in range(count))
-        spaces = (observation_spec(start.observation),) * count, (Discrete(len(start.legal_action_mask)),) * count
+        spaces = (self.observation_spec(start.observation),) * count, (Discrete(len(start.legal_action_mask)),) * count
         self.describe(Layout("named" if count > 1 else "single", seats, *spaces), time_limit, rivals.each_alone(seats))
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:

@@ -13,6 +13,7 @@ from shoal.contracts.types import EnvSpec, Tree
 from shoal.envs.animation import save_gif
 from shoal.envs.in_jax import wrappers
 from shoal.envs.in_jax.brax import Physics, single_episode
+from shoal.envs.reading import Reading
 from shoal.envs.registry import downloading, refuse_unknown
 from shoal.settings import syntax
 from shoal.support.errors import unknown
@@ -35,11 +36,11 @@ class Playground(Physics):
         save_gif(self.env.render(states), path, float(self.env.dt))
 
 
-def adapt(native: Any, time_limit: int | None, conventions: int) -> Playground:
+def adapt(native: Any, time_limit: int | None, reading: Reading) -> Playground:
     config = getattr(wrappers.innermost(native, MjxEnv), "_config", {})
     length, repeat = config.get("episode_length"), config.get("action_repeat", 1)
-    if conventions == 1:  # No wrapper was removed, and no action was repeated.
-        return Playground(native, time_limit or length, conventions)
+    if reading.first_release:  # No wrapper was removed, and no action was repeated.
+        return Playground(native, time_limit or length, reading)
     timer = next((layer for layer in wrappers.layers(native) if isinstance(layer, EpisodeWrapper)), None)
     if timer:
         length, repeat = timer.episode_length, timer.action_repeat
@@ -49,7 +50,7 @@ def adapt(native: Any, time_limit: int | None, conventions: int) -> Playground:
     if time_limit and time_limit != own_limit and "episode_length" in config:
         native = _with_length(native, time_limit * repeat)
     env, limit = single_episode(native, time_limit)
-    return Playground(env, limit or own_limit, conventions)
+    return Playground(env, limit or own_limit, reading)
 
 
 def _with_length(env: Any, length: int) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from shoal.contracts.types import Tree
-from shoal.support.console import say
+from shoal.envs.reading import Reading
 from shoal.support.errors import UsageError, describe
 
 _SUITES = ("brax", "gymnax", "jaxmarl", "jumanji", "mujoco_playground")
@@ -76,19 +76,23 @@ def removed(wrapper: Any) -> Any:
     return layers(wrapper)[1]
 
 
-def without_reset(layer: Any, plain: type, overridable: bool) -> Any:
+def without_reset(layer: Any, plain: type, reading: Reading) -> Any:
     """For suites whose base class has a `step` that calls `step_env` and then resets.
 
     `plain` extends that base class with a `step` that does not reset. It goes beneath the layer's own class, where
-    `super().step` finds it, or above that class unless it is `overridable`.
+    `super().step` finds it, or in the first release above that class.
     """
-    kind, base = type(layer), plain.__bases__[0]
+    kind, base, overridable = type(layer), plain.__bases__[0], not reading.first_release
     if not isinstance(layer, base) or inspect.getattr_static(layer, "step_env") is vars(base)["step_env"]:
         return layer
     step = inspect.getattr_static(layer, "step")
     extends = "step" not in vars(layer) and {"super", "step"} <= set(_names_used(step))
     if overridable and not extends and not is_stock(step):
-        say(f"Warning: shoal calls {kind.__name__}.step_env, and not its own `step`, which is taken to reset episodes.")
+        reading.refuse(
+            "own_step",
+            f"shoal calls {kind.__name__}.step_env, so whatever else its own `step` does would be left out.",
+            "Move that into `step_env`, or have `step` call `super().step`, and leave resets to shoal.",
+        )
     members = {"__module__": kind.__module__} | ({} if extends else {"step": vars(plain)["step"]})
     layer = replaced(layer)
     vars(layer).pop("step", None)

@@ -11,31 +11,35 @@ from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
 from shoal.contracts.spaces import ArraySpec, Discrete
 from shoal.contracts.types import TimeStep
-from shoal.envs import dm_specs, gym_spaces
+from shoal.envs import dm_specs, gym_spaces, masks
 from shoal.envs.in_python import python_limits, python_wrappers
+from shoal.envs.reading import Reading
 from shoal.support.errors import UsageError
 
 
 class DmEnv:
-    global_state = None
-
     def __init__(
         self,
         native: dm_env.Environment,
         rebuild: Callable[..., dm_env.Environment] | None,
-        conventions: int,
+        reading: Reading,
         time_limit: int | None = None,
     ) -> None:
         self._rebuild, self.seedable = rebuild, rebuild is not None
-        self._current, self._asked, self._action_spec = conventions > 1, time_limit, native.action_spec()
+        self._reading, self._current = reading, not reading.first_release
+        self._asked, self._action_spec = time_limit, native.action_spec()
         observation, action = _observation(spaces.plain(native.observation_spec())), dm_specs.action(self._action_spec)
-        self.layout = Layout("single", ("agent",), (observation,), (action,)).under(conventions)
+        if any(".action_mask" in path for path, _ in spaces.leaves(observation)):
+            masks.refuse_misplaced(reading)
+        self._views = views = reading.views(observation)
+        self.global_state = views.of_critic(observation)
+        self.layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside).under(reading.conventions)
         self._adopt(native)
 
     def _adopt(self, native: dm_env.Environment) -> None:
         self.env, stack = native, python_wrappers.layers(native) if self._current else []
         self.time_limit = python_limits.settle(stack, python_limits.dm_control, self._asked)
-        self._mask_giver = python_wrappers.mask_giver(stack, _action_spec)
+        self._mask_giver = python_wrappers.mask_giver(stack, _action_spec, self._reading)
 
     def reset(self, seed: int | None) -> TimeStep:
         if seed is not None and self._rebuild:
@@ -43,10 +47,7 @@ class DmEnv:
             self.env.close()
             self._adopt(fresh)
         observation = self.env.reset().observation
-        mask = self._mask(observation, True)
-        if mask is None:
-            python_wrappers.point_out_masks(self.layout.action, observation)
-        return TimeStep(observation, action_mask=mask)
+        return TimeStep(observation, action_mask=self._mask(observation, True), global_state=self._state(observation))
 
     def step(self, action: Any) -> TimeStep:
         step = self.env.step(dm_specs.cast(action, self._action_spec))
@@ -57,8 +58,8 @@ class DmEnv:
             )
         terminated = step.last() and not np.any(step.discount)
         reward = 0.0 if step.reward is None else step.reward
-        mask = self._mask(step.observation, not terminated)
-        return TimeStep(step.observation, reward, terminated, step.last(), action_mask=mask)
+        mask, state = self._mask(step.observation, not terminated), self._state(step.observation)
+        return TimeStep(step.observation, reward, terminated, step.last(), action_mask=mask, global_state=state)
 
     def info(self, timestep: TimeStep) -> Any:
         return self.env.get_info() if hasattr(self.env, "get_info") else {}
@@ -67,7 +68,12 @@ class DmEnv:
         mask = self.layout.mask_in(observation)
         if mask is None and playable and self._mask_giver is not None:
             return python_wrappers.mask_from(self._mask_giver)
+        if mask is None and playable:
+            masks.refuse_other_names(self._reading, self.layout.action, observation)
         return mask
+
+    def _state(self, observation: Any) -> Any:
+        return self.global_state and self._views.of_critic(spaces.plain(observation))
 
 
 def _action_spec(layer: Any) -> Any:

@@ -15,7 +15,8 @@ _SHOALS_OWN = ("num_envs", "batch_size", "seed", "env_seed", "max_episode_steps"
 def factory(task: str, options: dict[str, Any], time_limit: int | None) -> Callable[..., Any]:
     if task not in envpool.list_all_envs():
         raise unknown("EnvPool task", task, envpool.list_all_envs(), "envpool.list_all_envs() names them.")
-    refuse_unknown(options, [key for key in envpool.make_spec(task).config._fields if key not in _SHOALS_OWN])
+    known = [key for key in envpool.make_spec(task).config._fields if key not in _SHOALS_OWN]
+    refuse_unknown(options, [*known, "render_mode"])
     limit = {"max_episode_steps": time_limit} if time_limit else {}
 
     def make(num_envs: int, seed: int = 0) -> Any:

@@ -11,8 +11,9 @@ import numpy as np
 from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
 from shoal.contracts.types import TimeStep
-from shoal.envs import gym_spaces
+from shoal.envs import gym_spaces, masks
 from shoal.envs.in_python import python_limits, python_wrappers
+from shoal.envs.reading import Reading
 from shoal.support.errors import UsageError, unknown
 from shoal.support.libraries import is_instance
 
@@ -50,12 +51,14 @@ def _not_installed(task: str, extra: str) -> UsageError:
 
 
 class Gymnasium:
-    global_state = None
     seedable = True
 
-    def __init__(self, native: gymnasium.Env, time_limit: int | None, conventions: int) -> None:
-        self.env, current, stack = native, conventions > 1, python_wrappers.layers(native, native.unwrapped)
-        observation, action = gym_spaces.observation(native.observation_space), gym_spaces.action(native.action_space)
+    def __init__(self, native: gymnasium.Env, time_limit: int | None, reading: Reading) -> None:
+        self.env, self._reading = native, reading
+        current, stack = not reading.first_release, python_wrappers.layers(native, native.unwrapped)
+        python_wrappers.refuse_running_statistics(stack, reading)
+        observation = gym_spaces.observation(native.observation_space, reading)
+        action = gym_spaces.action(native.action_space)
         self.time_limit: int | None = None
         if current:
             if is_instance(native.unwrapped, "MiniGridEnv", "minigrid"):
@@ -65,25 +68,27 @@ class Gymnasium:
             for layer in stack:
                 if isinstance(layer, gymnasium.wrappers.TimeLimit):
                     self.time_limit = layer._max_episode_steps = time_limit or layer._max_episode_steps
-        self.layout = Layout("single", ("agent",), (observation,), (action,)).under(conventions)
+        self._views = views = reading.views(observation)
+        self.global_state = views.of_critic(observation)
+        self.layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside).under(reading.conventions)
         self._mask_declared = current and gym_spaces.declares_mask(native.observation_space)
-        self._mask_giver = python_wrappers.mask_giver(stack, _action_space) if current else None
-        self._resets = python_wrappers.ResetWatch(native, current)
+        self._mask_giver = python_wrappers.mask_giver(stack, _action_space, reading) if current else None
+        self._mapper = python_wrappers.unheeding_mapper(stack)
+        self._resets = python_wrappers.ResetWatch(native, reading)
 
     def reset(self, seed: int | None) -> TimeStep:
         observation, info = self.env.reset(seed=seed)
         self._resets.called = False
-        mask = self._mask(observation, info, True)
-        if mask is None:
-            python_wrappers.point_out_masks(self.layout.action, observation, info)
-        return TimeStep(observation, action_mask=mask, info=info)
+        mask, state = self._mask(observation, info, True), self._views.of_critic(observation)
+        return TimeStep(observation, action_mask=mask, global_state=state, info=info)
 
     def step(self, action: Any) -> TimeStep:
         observation, reward, terminated, truncated, info = self.env.step(gym_spaces.cast(action, self.env.action_space))
         if self._resets.called:
             self._resets.report(truncated and not terminated)
         mask = self._mask(observation, info, not terminated)
-        return TimeStep(observation, reward, terminated, truncated, action_mask=mask, info=info)
+        state = self._views.of_critic(observation) if self.global_state else None
+        return TimeStep(observation, reward, terminated, truncated, action_mask=mask, global_state=state, info=info)
 
     def info(self, timestep: TimeStep) -> Any:
         return timestep.info
@@ -92,11 +97,17 @@ class Gymnasium:
         mask = None if isinstance(observation, np.ndarray) else self.layout.mask_in(observation)
         if mask is None and (type(info) is not dict or "action_mask" in info):
             mask = self.layout.mask_in(info)
+        if mask is not None and self._mapper is not None:
+            python_wrappers.refuse_mask_beneath(self._mapper, self._reading)
         if mask is None and playable:
             if self._mask_giver is not None:
                 return python_wrappers.mask_from(self._mask_giver)
             if self._mask_declared:
                 raise python_wrappers.missing_mask()
+            if type(info) is dict and "legal_action_mask" in info and "mask" not in self._reading.waive:
+                return info["legal_action_mask"]  # As EnvPool's board games call it.
+            if info or type(observation) is not np.ndarray:
+                masks.refuse_other_names(self._reading, self.layout.action, observation, info)
         return mask
 
 

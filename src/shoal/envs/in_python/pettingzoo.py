@@ -1,6 +1,7 @@
 """PettingZoo's two APIs. An agent that has left stays in the arrays, dead, with zeros for its observation."""
 
 import importlib
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 
 from shoal.contracts.layout import Layout, OutsideSpace
-from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.spaces import ArraySpec, Codes
 from shoal.contracts.types import TimeStep
-from shoal.envs import gym_spaces, rivals
+from shoal.envs import gym_spaces, masks, rivals
 from shoal.envs.in_python import python_limits, python_wrappers
+from shoal.envs.reading import Reading
 from shoal.support.errors import UsageError
 
 Each = dict[Any, Any]
@@ -49,9 +51,9 @@ class PettingZoo:
 
     seedable, turns = True, False
 
-    def __init__(self, native: Any, time_limit: int | None, conventions: int) -> None:
-        self.env, agents = native, native.possible_agents
-        current, stack = conventions > 1, python_wrappers.layers(native)
+    def __init__(self, native: Any, time_limit: int | None, reading: Reading) -> None:
+        self.env, self._reading, agents = native, reading, native.possible_agents
+        current, stack = not reading.first_release, python_wrappers.layers(native)
         if current:
             _refuse_hidden_endings(stack)
             self.time_limit = python_limits.settle(stack, self._limit, time_limit)
@@ -71,19 +73,24 @@ class PettingZoo:
         self.layout = Layout(
             "named",
             tuple(agents),
-            tuple(map(gym_spaces.observation, spaces)),
+            tuple(gym_spaces.observation(space, reading) for space in spaces),
             actions,
             "observation" if wrapped else None,
-        ).under(conventions)
+        ).under(reading.conventions)
         self.teams = self._teams(type(native.unwrapped).__module__)
-        self._mask_giver = python_wrappers.mask_giver(stack, self._action_spaces) if current else None
-        self._resets = python_wrappers.ResetWatch(native, current)
+        self._mask_giver = python_wrappers.mask_giver(stack, self._action_spaces, reading) if current else None
+        self._resets = python_wrappers.ResetWatch(native, reading)
         native.reset(seed=0)
+        self.global_state = self._state_space()
+
+    def _state_space(self) -> ArraySpec | Codes | None:
         try:
-            state, high = native.state(), gym_spaces.highest(getattr(native, "state_space", None))
-            self.global_state: ArraySpec | None = ArraySpec.of(state.shape, state.dtype, high)
+            state, declared = self.env.state(), getattr(self.env, "state_space", None)
+            numbers = ArraySpec.of(state.shape, state.dtype, gym_spaces.highest(declared))
         except Exception:  # Environments without a state raise whatever they like.
-            self.global_state = None
+            return None
+        holds_codes = self._reading.one_hot_codes and getattr(declared, "shape", None) == state.shape
+        return (gym_spaces.codes(declared) if holds_codes else None) or numbers
 
     def _limit(self, layer: Any) -> python_limits.Limit | None:
         return python_limits.attribute(layer, "max_cycles")
@@ -112,10 +119,7 @@ class PettingZoo:
         self._resets.called = False
         if self._new_limit:  # A reset may build a new game inside, as cooperative_pong's does.
             python_limits.settle(python_wrappers.layers(self.env), self._limit, self._new_limit)
-        timestep = self._timestep(observations, infos, set(self.env.agents))
-        if all(mask is None for mask in timestep.action_mask.values()):
-            python_wrappers.point_out_masks(self.layout.action, *observations.values(), *infos.values())
-        return timestep
+        return self._timestep(observations, infos, set(self.env.agents))
 
     def step(self, action: dict[Any, Any]) -> TimeStep:
         observations, rewards, terminations, truncations, infos = self._step(action)
@@ -140,24 +144,56 @@ class PettingZoo:
             raise OutsideSpace(f"it gave no observation for the living agent {agent!r}")
         seen, told = self.layout.mask_in(observations), self.layout.mask_in(infos)
         moving = alive & {self.env.agent_selection} if self.turns else alive
-        masks = {agent: told[agent] if seen[agent] is None else seen[agent] for agent in moving}
+        legal = {agent: told[agent] if seen[agent] is None else seen[agent] for agent in moving}
         if moving and self._mask_giver is not None:
             given = python_wrappers.mask_from(self._mask_giver)
             if self.turns and not isinstance(given, Mapping):
                 given = dict.fromkeys(moving, given)
             if not isinstance(given, Mapping):
                 raise OutsideSpace("its action_masks() must give a dictionary with a mask for each agent")
-            masks = {agent: given.get(agent) if mask is None else mask for agent, mask in masks.items()}
-        if any(masks[agent] is None for agent in self._mask_declared & moving):
-            raise python_wrappers.missing_mask()
+            legal = {agent: given.get(agent) if mask is None else mask for agent, mask in legal.items()}
+        for agent in (agent for agent in moving if legal[agent] is None):
+            if agent in self._mask_declared:
+                raise python_wrappers.missing_mask()
+            masks.refuse_other_names(self._reading, self.layout.action, observations[agent], infos.get(agent))
         return TimeStep(
             observations,
             alive=np.array([agent in alive for agent in self.layout.agents]),
-            action_mask=masks,
-            global_state=self.global_state and np.array(self.env.state(), self.global_state.dtype),
+            action_mask=legal,
+            global_state=self.global_state and self.env.state(),
             info=infos,
             acting=np.array([agent in moving for agent in self.layout.agents]) if self.turns else None,
         )
+
+
+class _Accounts:
+    """Holds one episode's `rewards`, which shoal reads after each move, to what `last()` pays an agent at its turn."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+        self._earned: defaultdict[Any, float] = defaultdict(float)
+        self._paid: defaultdict[Any, float] = defaultdict(float)
+        self._turnover = 0.0
+        """The sum of every reward's size, which bounds the rounding of a game that adds in float32."""
+
+    def earn(self, rewards: Each) -> None:
+        for agent, reward in rewards.items():
+            amount = np.asarray(reward, float).item()
+            self._earned[agent] += amount
+            self._turnover += abs(amount)
+
+    def settle(self, agent: Any, paid: Any) -> None:
+        """A game whose `last()` never pays has only the one account."""
+        self._paid[agent] += np.asarray(paid, float).item()
+        earned, paid = self._earned[agent], self._paid[agent]
+        if any(self._paid.values()) and abs(earned - paid) > 1e-5 * self._turnover:
+            self._reading.refuse(
+                "last_reward",
+                "The game's `rewards`, which shoal reads after each move, do not add up to what `last()` pays.",
+                f"So far {agent!r} has {earned:g} from the one and {paid:g} from the other. In `step`, zero the "
+                "mover's `_cumulative_rewards`, set `rewards` to what this move earns, and call "
+                "`_accumulate_rewards()` last.",
+            )
 
 
 class TakingTurns(PettingZoo):
@@ -172,21 +208,32 @@ class TakingTurns(PettingZoo):
 
     def _reset(self, seed: int | None) -> tuple[Each, Each]:
         self.env.reset(seed=seed)
+        self._accounts = _Accounts(self._reading)
         return self._observations(), dict(self.env.infos)
 
     def _step(self, action: Each) -> tuple[Each, Each, Each, Each, Each]:
         env = self.env
-        env.step(self._cast(action, env.agent_selection))
+        self._move(self._cast(action, env.agent_selection))
         observations, rewards, infos = self._observations(), dict(env.rewards), dict(env.infos)
         terminations, truncations = dict(env.terminations), dict(env.truncations)
         ended = {agent for agent in env.agents if terminations[agent] or truncations[agent]}
         # While the game goes on, an agent that is out takes one empty turn to leave it.
         while env.agent_selection in ended and not ended.issuperset(env.agents):
             ended.remove(env.agent_selection)
-            env.step(None)
+            self._move(None)
             rewards |= {agent: rewards.get(agent, 0) + more for agent, more in env.rewards.items()}
             observations, infos = observations | self._observations(), infos | env.infos
+        if ended.issuperset(env.agents):  # Each would be paid at one last, empty turn.
+            for agent in env.agents:
+                self._accounts.settle(agent, getattr(env, "_cumulative_rewards", {}).get(agent, 0))
         return observations, rewards, terminations, truncations, infos
+
+    def _move(self, action: Any) -> None:
+        env = self.env
+        if hasattr(env, "_cumulative_rewards"):  # Without it, `last` fails.
+            self._accounts.settle(env.agent_selection, env.last(observe=False)[1])
+        env.step(action)
+        self._accounts.earn(env.rewards)
 
     def _observations(self) -> Each:
         return {agent: self.env.observe(agent) for agent in self.env.agents}
@@ -201,5 +248,5 @@ def _refuse_hidden_endings(stack: list[Any]) -> None:
             )
 
 
-def adapt(native: AECEnv | ParallelEnv, time_limit: int | None, conventions: int) -> PettingZoo:
-    return (TakingTurns if isinstance(native, AECEnv) else PettingZoo)(native, time_limit, conventions)
+def adapt(native: AECEnv | ParallelEnv, time_limit: int | None, reading: Reading) -> PettingZoo:
+    return (TakingTurns if isinstance(native, AECEnv) else PettingZoo)(native, time_limit, reading)

@@ -9,9 +9,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from shoal.contracts import spaces
 from shoal.contracts.info import AlsoCurrentInfo, Descriptors, InfoRequest, LastInfo, descriptor, locate
-from shoal.contracts.layout import Layout, OutsideSpace, notice
+from shoal.contracts.layout import Layout, OutsideSpace, encode, encoded_spec, floats_in, notice
 from shoal.contracts.types import EnvSpec, TimeStep
+from shoal.envs.masks import MaskWatch
+from shoal.envs.reading import Reading
 from shoal.support.errors import describe
 
 Request = InfoRequest | AlsoCurrentInfo
@@ -28,6 +31,7 @@ class Adapter(Protocol):
     layout: Layout
     time_limit: int | None
     global_state: Any
+    """Its space, or `None`."""
     seedable: bool
 
     def reset(self, seed: int | None) -> TimeStep: ...
@@ -57,21 +61,21 @@ def _flat(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 class PythonEnv:
     """Adds the time limit and the team reward. `reset(seed)` and `step(action)` give time steps of NumPy arrays."""
 
-    def __init__(self, adapter: Adapter, time_limit: int | None, team_reward: bool) -> None:
-        self.inner, self.team_reward, self._time = adapter, team_reward, 0
+    def __init__(self, adapter: Adapter, time_limit: int | None, team_reward: bool, reading: Reading) -> None:
+        self.inner, self.team_reward, self.reading, self._time = adapter, team_reward, reading, 0
         layout, self._closed = adapter.layout, False
         limit = time_limit or adapter.time_limit or EnvSpec.time_limit
         self.limit_is_default = not (time_limit or adapter.time_limit)
         self._asked_limit = limit if limit != (adapter.time_limit or EnvSpec.time_limit) else 0
-        self.gives_mask = False
-        """Whether it did at its last reset."""
+        self.masks = MaskWatch(reading, layout.action)
+        self._raw = TimeStep(None)
         self._last_info: dict[str, Any] = {}
         self.spec = EnvSpec(
             len(layout.agents),
             layout.action,
             limit,
             observation=layout.observation,
-            global_state=adapter.global_state,
+            global_state=adapter.global_state and spaces.map_leaves(encoded_spec, adapter.global_state),
             layout=layout,
             teams=getattr(adapter, "teams", None),
             turns=getattr(adapter, "turns", False),
@@ -83,11 +87,14 @@ class PythonEnv:
         """Whether it is one row of a vector environment."""
         return hasattr(self.inner, "resets_rows")
 
+    @property
+    def gives_mask(self) -> bool:
+        """Whether it has given one so far."""
+        return self.masks.has_given
+
     def reset(self, seed: int | None = None, info: bool = True) -> TimeStep:
-        self._time, raw = 0, self.inner.reset(seed)
-        masks = raw.action_mask.values() if isinstance(raw.action_mask, dict) else [raw.action_mask]
-        self.gives_mask = any(mask is not None for mask in masks)
-        return self._completed(raw, info)
+        self._time = 0
+        return self._completed(self.inner.reset(seed), info)
 
     def step(self, action: np.ndarray, info: bool = True) -> TimeStep:
         self._time += 1
@@ -136,6 +143,12 @@ class PythonEnv:
                 numbers[name] = np.asarray(value, np.float32)
         return {key: descriptor(numbers, key, self.spec.num_agents) for key in keys}
 
+    def unrounded(self) -> Iterator[tuple[str, Any]]:
+        """By name, the arrays of the latest observation and global state, before they were made float32."""
+        yield from self.inner.layout.numbers_in(self._raw.observation)
+        if self._raw.global_state is not None:
+            yield from floats_in(self.inner.global_state, self._raw.global_state, "global state")
+
     def info_keys(self) -> list[str]:
         """Those that `LastInfo` has met in this episode."""
         return list(self._last_info)
@@ -164,19 +177,28 @@ class PythonEnv:
         reward = np.asarray(raw.reward, np.float32)
         if reward.size != agents and self._time:
             raise ValueError(f"its reward has shape {reward.shape}, but should be one number for each agent")
-        if raw.global_state is not None and raw.global_state.shape != self.spec.global_state.shape:
-            raise ValueError(f"its state has shape {raw.global_state.shape}, but had {self.spec.global_state.shape}")
         terminated, pooled = bool(raw.terminated), self.team_reward and agents > 1
         if raw.truncated and not terminated and self._time < self._asked_limit:
             notice(f"The environment truncates episodes itself before env.time_limit={self._asked_limit}.")
-        return TimeStep(
+        truncated = not terminated and (raw.truncated or self._time >= self.spec.time_limit)
+        self._raw = raw
+        timestep = TimeStep(
             layout.pack_observation(raw.observation, terminal=terminated),
             reward.flatten() if reward.size == agents and not pooled else np.full(agents, reward.sum(), np.float32),
             np.True_ if terminated else np.False_,
-            np.True_ if not terminated and (raw.truncated or self._time >= self.spec.time_limit) else np.False_,
+            np.True_ if truncated else np.False_,
             self._everyone if raw.alive is None else raw.alive,
             self._full_mask if raw.action_mask is None else layout.pack_mask(raw.action_mask),
-            raw.global_state,
+            None if raw.global_state is None else self._packed_state(raw.global_state),
             raw.info if info else None,
             raw.acting,
         )
+        masks = list(raw.action_mask.values()) if layout.kind == "named" else [raw.action_mask]
+        self.masks.see(masks, first=not self._time, last=terminated or truncated)
+        return timestep
+
+    def _packed_state(self, state: Any) -> Any:
+        try:
+            return spaces.map_leaves(lambda space, part: encode(space, part, np, False), self.inner.global_state, state)
+        except ValueError as error:
+            raise ValueError(f"its state does not keep the form {self.inner.global_state}") from error

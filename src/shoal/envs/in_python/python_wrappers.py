@@ -1,15 +1,13 @@
 """What the adapters of Python suites look for in a stack of wrappers: masks, and the ends of episodes."""
 
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
-from shoal.contracts.layout import OutsideSpace, notice
-from shoal.contracts.spaces import ActionSpace, Box, field
+from shoal.contracts.layout import OutsideSpace
+from shoal.envs.reading import Reading
 from shoal.support.errors import UsageError
 
 _INNER = ("aec_env", "env", "_env", "_environment")
-_OTHER_MASKS = ("action_masks", "avail_actions", "available_actions", "legal_actions", "legal_moves", "mask")
 
 
 def layers(env: Any, innermost: Any = None) -> list[Any]:
@@ -32,24 +30,61 @@ def has(layer: Any, name: str) -> bool:
     return name in own(layer) or hasattr(type(layer), name)
 
 
-def mask_giver(stack: list[Any], actions: Any) -> Any:
+def mask_giver(stack: list[Any], actions: Any, reading: Reading) -> Any:
     """The layer with sb3-contrib's `action_masks`, if any. `actions` gives a layer's action space."""
     giver = next((layer for layer in stack if has(layer, "action_masks")), None)
     if giver is None or giver is stack[0]:
         return giver
-    if actions(giver) == actions(stack[0]):
-        for layer in itertools.takewhile(lambda layer: layer is not giver, stack):
-            if callable(getattr(type(layer), "action", None)):
-                notice(
-                    f"{type(giver).__name__}.action_masks() is obeyed as it is, but {type(layer).__name__} changes "
-                    "actions. If it renumbers them, give it an action_masks() of its own."
-                )
-        return giver
-    notice(
-        f"{type(giver).__name__}.action_masks() is not obeyed, since a wrapper changes the action space. "
-        "Give that wrapper an action_masks() of its own."
-    )
+    method, remedy = f"{type(giver).__name__}.action_masks()", "Give that wrapper an action_masks() of its own."
+    if actions(giver) != actions(stack[0]):
+        reading.refuse("mask", f"{method} is not obeyed, since a wrapper changes the action space.", remedy)
+        return None
+    for layer in filter(_maps_actions, itertools.takewhile(lambda layer: layer is not giver, stack)):
+        reading.refuse("mask", f"{_renumbers(layer)} {method} may forbid the wrong ones.", remedy)
+    return giver
+
+
+def unheeding_mapper(stack: list[Any]) -> Any:
+    """The wrapper that changes actions, if no layer from there outwards could change a mask in step with them."""
+    for layer in stack:
+        methods = (getattr(type(layer), name, None) for name in ("reset", "step", "observation"))
+        if not all(method is None or method.__module__.startswith("gymnasium.") for method in methods):
+            return None
+        if "Transform" in type(layer).__name__ and hasattr(type(layer), "observation"):
+            return None
+        if _maps_actions(layer):
+            return layer
     return None
+
+
+def refuse_mask_beneath(mapper: Any, reading: Reading) -> None:
+    cause = f"{_renumbers(mapper)} the action_mask from beneath it may forbid the wrong ones."
+    reading.refuse("mask", cause, "Renumber the mask too, in that wrapper's `reset` and `step`.")
+
+
+def _maps_actions(layer: Any) -> bool:
+    """A sticky action is the environment's own noise, and renumbers nothing."""
+    return callable(getattr(type(layer), "action", None)) and type(layer).__name__ != "StickyAction"
+
+
+def _renumbers(layer: Any) -> str:
+    return f"The wrapper {type(layer).__name__} changes actions, so"
+
+
+def refuse_running_statistics(stack: list[Any], reading: Reading) -> None:
+    """Gymnasium's `NormalizeObservation` and `NormalizeReward`, single or vector, unless they are frozen."""
+    for layer in stack:
+        if has(layer, "update_running_mean") and layer.update_running_mean:
+            refuse_statistics(type(layer).__name__, reading)
+
+
+def refuse_statistics(wrapper: str, reading: Reading) -> None:
+    reading.refuse(
+        "statistics",
+        f"{wrapper} keeps running statistics, which differ between instances and are not saved, so scores would be "
+        "those of another task.",
+        "Remove it: algo.normalise_observations and algo.scale_returns do the same, and are saved with the policy.",
+    )
 
 
 def mask_from(giver: Any) -> Any:
@@ -61,22 +96,15 @@ def missing_mask() -> OutsideSpace:
     return OutsideSpace("an observation lacks the field 'action_mask', which its space declares")
 
 
-def point_out_masks(action: ActionSpace, *containers: Any) -> None:
-    """Other libraries' names for legal moves hold flags in some and indices in others, so none is guessed at."""
-    for name in () if isinstance(action, Box) else _OTHER_MASKS:
-        if any(field(each, name, None) is not None for each in containers if isinstance(each, Mapping | tuple)):
-            notice(f"The environment's '{name}' is not obeyed as a mask. If it is one, name it 'action_mask'.")
-
-
 class ResetWatch:
     """Stands in for the innermost `reset`, to tell when a wrapper from outside the suite calls it during a step."""
 
-    def __init__(self, env: Any, active: bool) -> None:
-        self.called = False
+    def __init__(self, env: Any, reading: Reading) -> None:
+        self.called, self._reading = False, reading
         wrappers = [type(layer) for layer in layers(env, env.unwrapped) if layer is not env.unwrapped]
         foreign = [kind for kind in wrappers if not kind.step.__module__.startswith(("gymnasium.", "pettingzoo."))]
         self._suspects = " or ".join(kind.__name__ for kind in foreign)
-        if active and foreign:
+        if foreign and not reading.first_release:
             self._reset, env.unwrapped.reset = env.unwrapped.reset, self
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -84,12 +112,10 @@ class ResetWatch:
         return self._reset(*arguments, **keywords)
 
     def report(self, truncated: bool) -> None:
-        """After a step that reset. The final observation is lost, but only a truncation's value depends on it."""
-        message = (
-            f"The wrapper {self._suspects} resets the environment during a step, which hides how an episode ended. "
-            "Remove it: shoal resets environments itself."
-        )
+        """After a step that reset. The final observation is lost, and a truncation's value depends on it."""
+        cause = f"The wrapper {self._suspects} resets the environment during a step, which hides how an episode ended."
+        remedy = "Remove it: shoal resets environments itself."
         self.called = False
         if truncated:
-            raise UsageError(message)
-        notice(message)
+            raise UsageError(f"{cause} {remedy}")
+        self._reading.refuse("inner_reset", cause, remedy)

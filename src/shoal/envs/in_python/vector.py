@@ -15,9 +15,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from shoal.contracts import spaces
 from shoal.envs import gym_spaces
+from shoal.envs.in_python import python_wrappers
 from shoal.envs.in_python.gymnasium import Gymnasium
 from shoal.envs.in_python.pool import Call, InProcess, Pending
 from shoal.envs.in_python.python_env import PythonEnv, Request
+from shoal.envs.reading import Reading
 from shoal.envs.registry import Rebuild
 from shoal.support.errors import TrainingError, UsageError, located
 from shoal.support.libraries import is_instance
@@ -86,6 +88,13 @@ class _Vector:
             return limit if (limit := inner.config["max_episode_steps"]) < 2**31 - 1 else None
         holders = (inner, inner.get_attr("spec")[0] if self._holds_envs else None, inner.spec)
         return next(filter(None, (getattr(each, "max_episode_steps", None) for each in holders)), None)
+
+    def refuse_running_statistics(self, reading: Reading) -> None:
+        """In a wrapper of the whole, or of each environment that it holds."""
+        inner, flag = self.native.unwrapped, "update_running_mean"
+        python_wrappers.refuse_running_statistics(python_wrappers.layers(self.native, inner), reading)
+        if self._holds_envs and all(inner.call("has_wrapper_attr", flag)) and any(inner.get_attr(flag)):
+            python_wrappers.refuse_statistics("Each row's NormalizeObservation or NormalizeReward", reading)
 
     def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
         inner = self.native.unwrapped
@@ -159,6 +168,10 @@ class _Row(gymnasium.Env):
     def step(self, action: Any) -> Any:
         return self.vector.step(self._index, action)
 
+    def render(self) -> Any:
+        frames = self.vector.native.render()
+        return None if frames is None else frames[self._index]
+
     def close(self) -> None:
         if self._index == 0:
             self.vector.native.close()
@@ -167,13 +180,15 @@ class _Row(gymnasium.Env):
 class VectorRow(Gymnasium):
     env: _Row
 
-    def __init__(self, vector: _Vector, index: int, conventions: int) -> None:
-        super().__init__(_Row(vector, index), None, conventions)
+    def __init__(self, vector: _Vector, index: int, reading: Reading) -> None:
+        super().__init__(_Row(vector, index), None, reading)
         self.time_limit, self.seedable, self.resets_rows = vector.time_limit, vector.seedable, vector.resets_rows
 
 
-def adapt(native: VectorEnv, rebuild: Rebuild, conventions: int) -> VectorRow:
-    return VectorRow(_Vector(native, rebuild, 1), 0, conventions)
+def adapt(native: VectorEnv, rebuild: Rebuild, reading: Reading) -> VectorRow:
+    vector = _Vector(native, rebuild, 1)
+    vector.refuse_running_statistics(reading)
+    return VectorRow(vector, 0, reading)
 
 
 class Together(InProcess):
@@ -196,7 +211,7 @@ class Together(InProcess):
 def _rows(build: Callable[[], PythonEnv], count: int) -> list[PythonEnv]:
     single = build()
     single.close()
-    rebuild, conventions = single.inner.env.vector.rebuild, single.inner.layout.conventions
+    rebuild, reading = single.inner.env.vector.rebuild, single.reading
     vector = _Vector(rebuild(num_envs=count), rebuild, count)
-    rows = (VectorRow(vector, index, conventions) for index in range(count))
-    return [PythonEnv(row, single.spec.time_limit, single.team_reward) for row in rows]
+    rows = (VectorRow(vector, index, reading) for index in range(count))
+    return [PythonEnv(row, single.spec.time_limit, single.team_reward, reading) for row in rows]

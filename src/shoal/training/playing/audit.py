@@ -16,9 +16,9 @@ class Audit:
     """Its methods take steps with axes `time env`, and for each whether it is `real`: part of an episode."""
 
     def __init__(
-        self, spec: EnvSpec, standardised: bool, default_limit: bool, report: Callable[[str], None] = say
+        self, spec: EnvSpec, standardised: bool | None, default_limit: bool, report: Callable[[str], None] = say
     ) -> None:
-        """`default_limit` says that nobody chose the time limit."""
+        """`standardised` is `None` if no algorithm is chosen. `default_limit` says that nobody chose the time limit."""
         self._spec, self._standardised, self._default_limit, self._report = spec, standardised, default_limit, report
         self._warned: set[str] = set()
         self._largest: dict[str, float] = {}
@@ -70,13 +70,16 @@ class Audit:
                 f"the largest reward so far is {self.largest_reward:.2g}. PPO and evolution rescale rewards, but "
                 "other algorithms need a scale near 1.",
             )
+        remedy = "or set algo.normalise_observations=true."
+        if self._standardised is None:
+            remedy = "unless your algorithm has algo.normalise_observations=true, as PPO does."
         for name, spec in () if self._standardised else spaces.leaves(self._spec.observation, "observation"):
-            largest, remedy = self._largest.get(name, 0), "or set algo.normalise_observations=true."
+            largest = self._largest.get(name, 0)
             if spec.dtype == "uint8" and 0 < largest <= spec.byte_scale / _DIM_BYTES:
                 self.warn(
                     name,
                     f"the bytes of the {name} are divided by {spec.byte_scale}, but the largest so far is "
-                    f"{largest:g}. Declare their true bound, give them as floats, {remedy}",
+                    f"{largest:g}. Declare their true bound or give them as floats, {remedy}",
                 )
             elif 0 < largest < _TINY or largest > _HUGE:
                 self.warn(

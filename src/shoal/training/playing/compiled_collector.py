@@ -116,13 +116,13 @@ class CompiledCollector:
         """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
         wide = not kernels.on_cpu() and env.spec.full_mask.size <= _FEW_OPTIONS
         self.spec, self.width = env.spec, 512 if wide else 32
-        self._env, self._policy, self._drops = env, policy, drops
+        self.env, self._policy, self._drops = env, policy, drops
         self._noise_shape = (_LONGEST_STRETCH, self.width, *env.spec.full_mask.shape)
         self._begin = Program(self._begin_playing)
         self._stretch = Program(self._play_stretch)
 
     def init(self, key: Array, count: int) -> PerEnv:
-        state, timestep = trees.zeros(self._env.shapes, (count,))
+        state, timestep = trees.zeros(self.env.shapes, (count,))
         zeros, false = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
         blank = _Episode(state, timestep._replace(info=None), jnp.zeros((count, 2), jnp.uint32), zeros)
         return PerEnv(
@@ -244,7 +244,7 @@ class CompiledCollector:
         return trees.repeat(self._policy.initial_carry(), count)
 
     def _reset(self, key: Array, info: bool = False) -> _Episode:
-        state, timestep = jax.vmap(lambda key: self._env.reset(keys.for_reset(key)))(key)
+        state, timestep = jax.vmap(lambda key: self.env.reset(keys.for_reset(key)))(key)
         return _Episode(state, timestep if info else timestep._replace(info=None), key, jnp.zeros(len(key), jnp.int32))
 
     def _renew(self, stream: _Stream) -> _Stream:
@@ -276,7 +276,7 @@ class CompiledCollector:
             action = jnp.where(
                 uniform.min() < 0, action, collector.random_action(self.spec, before.action_mask, uniform)
             )
-        state, after = jax.vmap(self._env.step)(state, action, jax.vmap(keys.for_step)(key, time))
+        state, after = jax.vmap(self.env.step)(state, action, jax.vmap(keys.for_step)(key, time))
         if before.info is None:
             after = after._replace(info=None)
         return _Playing(_Episode(state, after, key, time + 1), next_carry), Transition(
