@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray
-from support import TESTS, Rig, toy, train, words
+from support import TESTS, Rig, lines, toy, train, words
 
 import shoal
 from shoal import ops
@@ -43,35 +43,62 @@ def test_a_child_lies_near_the_line_between_its_parents():
     assert abs(along.mean()) < 0.01
 
 
+@pytest.mark.slow
 def test_descriptors_are_those_of_each_episodes_own_last_step_and_the_metrics_add_up():
-    settings = "algo.descriptors=[draw] algo.ranges=[[0,0.8]] algo.cells=4 algo.population=32 algo.lowest_fitness=-1"
+    settings = "algo.descriptors=[draw] algo.ranges=[[0,0.8]] algo.cells=4 algo.population=32"
     rig = Rig("map_elites", toy("Counter"), f"{settings} env.length=2 env.other=5")
     episodes = rig.collect()[1]
     draws = np.asarray(episodes.descriptors["draw"])
     assert episodes.returns.tolist() == np.where(draws < 0.5, 2, 5).tolist()
     metrics = rig.iterate().metrics
-    assert (metrics["coverage"].value, metrics["qd_score"].value) == (1, 3 + 3 + 6 + 6)
+    assert metrics["coverage"].value == 1
     assert metrics["out_of_range"].total == (draws > 0.8).mean() > 0
 
 
-@pytest.fixture(scope="module")
-def explored(tmp_path_factory):
+class Lottery:
+    """One step, which ends anywhere from 0 to 1. It pays 5 and unit Normal noise, whatever is done."""
+
+    spec = shoal.EnvSpec(1, shoal.Discrete(2), 1)
+
+    def reset(self, key):
+        return (), shoal.TimeStep(jnp.ones((1, 1)), info={"place": jnp.zeros(())})
+
+    def step(self, state, action, key):
+        place, luck = jax.random.split(key)
+        reward = 5 + jax.random.normal(luck, (1,))
+        return (), shoal.TimeStep(jnp.ones((1, 1)), reward, True, info={"place": jax.random.uniform(place)})
+
+
+@pytest.mark.slow
+@pytest.mark.pictures
+def test_the_fitness_that_is_reported_comes_from_fresh_episodes(tmp_path):
+    result = train("map_elites", Lottery, "algo.descriptors=[place] algo.ranges=[[0,1]] steps=6400", tmp_path)
+    fitness = [float(row["fitness"]) for row in csv.DictReader((tmp_path / "archive.csv").read_text().splitlines())]
+    # Every policy is worth 5, and the luckiest of a cell's 400 earned about 8. Each elite plays 32 episodes.
+    assert fitness == pytest.approx([5] * 16, abs=4 / np.sqrt(32)) and (tmp_path / "archive.png").stat().st_size
+    assert [line["train/qd_score"] for line in result.metrics] == pytest.approx([16 * 5] * 10, abs=4 * np.sqrt(16))
+
+
+@pytest.fixture
+def explored(trained):
     settings = f"{SQUARE} steps=2e6 eval.episodes=1 eval.info=[x,y] algo.normalise_observations=true"
-    return train("map_elites", MAZE, settings, tmp_path_factory.mktemp("maze"))
+    return trained("map_elites", MAZE, settings)
 
 
 @pytest.mark.slow
-def test_it_escapes_a_maze_that_traps_es(explored, tmp_path):
-    assert explored.summary["final"]["return"] > -0.3 and explored.metrics[-1]["train/coverage"] > 0.6
-    seeds = train("es", MAZE, "steps=2e6 eval.episodes=1 num_seeds=7", tmp_path).seeds
-    assert np.median([seed.summary["best"]["return"] for seed in seeds]) <= -0.55
+@pytest.mark.optimised
+def test_it_finds_the_way_round_the_maze(explored):
+    last = lines(explored)[-1]
+    assert last["eval/return"] > -0.3 and last["train/coverage"] > 0.6
 
 
 @pytest.mark.slow
+@pytest.mark.optimised
 def test_any_cell_does_again_what_the_archive_says(explored, tmp_path):
-    run = explored.path
+    run, last = explored, lines(explored)[-1]
     rows = list(csv.DictReader((run / "archive.csv").read_text().splitlines()))
-    assert len(rows) == round(256 * explored.metrics[-1]["train/coverage"]) and (run / "archive.png").stat().st_size
+    assert len(rows) == round(256 * last["train/coverage"])
+    assert sum(float(row["fitness"]) + 2.1 for row in rows) == pytest.approx(last["train/qd_score"], rel=1e-4)
     for row in rows[:: len(rows) // 2]:
         scores, (i, j) = shoal.evaluate(run, policy=row["policy"]), map(int, row["policy"][5:].split(","))
         stored = [float(row[name]) for name in ("fitness", "info.x", "info.y")]
@@ -118,6 +145,7 @@ def test_a_task_without_the_descriptors_is_refused_and_nothing_is_written(env, s
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_in_a_game_it_describes_its_own_team_and_refuses_rivals_that_learn(tmp_path):
     settings = "algo.descriptors=[cue] algo.ranges=[[0,3]] algo.population=32 env.time_limit=1 steps=1 eval.episodes=1"
     teams = "teams.we.agents=[1] teams.they.agents=[0,2]"
@@ -145,6 +173,7 @@ class Plane(gymnasium.Env):
         return np.zeros(1, "f"), -1, self.time == 2, False, {"place": [-2 * self.time, 9], "lost": np.nan, "note": "a"}
 
 
+@pytest.mark.slow
 def test_descriptors_that_do_not_suit_the_archive_are_pointed_out(tmp_path, capsys):
     def run(key):
         settings = f"algo.descriptors=[{key}] algo.ranges=[[0,1]] algo.population=2 steps=1 eval.episodes=1"

@@ -54,7 +54,7 @@ class MAPElitesSettings(AlgoSettings):
     initial_sigma: NonNegative = 0.3
     """Deviation of the first generation around the initial network."""
     lowest_fitness: float = 0.0
-    """The QD score is the sum of the elites' fitness above this. An elite below it adds nothing."""
+    """The QD score is the sum of the elites' fitness above this, in fresh episodes. One below it adds nothing."""
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         super().check_run(config, spec)
@@ -157,7 +157,6 @@ class MAPElites(Algorithm):
         low, high = jnp.array(settings.ranges).T
         metrics = ops.fitness_metrics(fitness) | {
             "coverage": Latest(archive.filled.mean()),
-            "qd_score": Latest(jnp.maximum(archive.fitness - settings.lowest_fitness, 0).sum()),
             "entered": won.mean(),
             "out_of_range": ((described < low) | (described > high)).any(-1).mean(),
             "undescribed": jnp.isnan(described).any(-1).mean(),

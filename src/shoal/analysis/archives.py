@@ -9,6 +9,11 @@ from shoal.ops.archive import Archive
 from shoal.support.sharing import without_paths
 
 
+def _held(archive: Archive) -> np.ndarray:
+    """Which cells hold an elite. Its fitness is NaN if every fresh episode of it was."""
+    return ~np.isneginf(archive.fitness)
+
+
 def save_table(archives: list[Archive], path: Path) -> None:
     """A row for each elite, the fittest first."""
     rows = [
@@ -20,7 +25,8 @@ def save_table(archives: list[Archive], path: Path) -> None:
             **{f"info.{name}": value for name, value in zip(archive.names, archive.descriptors[cell], strict=True)},
         }
         for number, archive in enumerate(archives)
-        for cell in np.argsort(-archive.fitness, kind="stable")[: archive.filled.sum()]
+        for cell in np.argsort(-archive.fitness, kind="stable")
+        if not np.isneginf(archive.fitness[cell])
     ]
     if rows:
         path.write_bytes(tables.as_csv(rows))
@@ -34,7 +40,7 @@ def save_picture(archives: list[Archive], title: str, path: Path) -> None:
     figure.suptitle(without_paths(title)[-60:], parse_math=False, fontsize=11)
     for number, archive in enumerate(archives):
         axes, grid = figure.add_subplot(1, len(archives), number + 1), archive.fitness.reshape(archive.shape)
-        best = np.ma.masked_invalid(grid.max(tuple(range(2, grid.ndim))))
+        best = np.ma.masked_invalid(np.fmax.reduce(grid, tuple(range(2, grid.ndim))))
         edges = [np.linspace(low, high, archive.cells + 1) for low, high in archive.ranges]
         if best.ndim == 1:
             axes.hlines(best, edges[0][:-1], edges[0][1:], linewidth=2)
@@ -45,5 +51,5 @@ def save_picture(archives: list[Archive], title: str, path: Path) -> None:
         axes.set_xlabel(archive.names[0], parse_math=False)
         axes.locator_params(nbins=5)
         which = f"archive {number}: " * (len(archives) > 1)
-        axes.set_title(f"{which}{archive.filled.sum():,} of {grid.size:,} cells are filled", fontsize=9)
+        axes.set_title(f"{which}{_held(archive).sum():,} of {grid.size:,} cells are filled", fontsize=9)
     figure.savefig(path, dpi=110)

@@ -1,10 +1,9 @@
-"""The sections of `shoal report`. A run's score is its last evaluation."""
+"""The sections of `shoal report`. A run's score is its last evaluation that all of its method's seeds have reached."""
 
 import itertools
-import re
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -17,41 +16,67 @@ from shoal.analysis.runs import Run
 from shoal.analysis.statistics import Estimate, bootstrap, interquartile_mean
 from shoal.analysis.tables import Best
 
-_TOO_FEW = f"too few seeds (needs {statistics.FEWEST_SEEDS})"
 _MOST_METHODS_PAIRED = 50
 
 
+class _Row(NamedTuple):
+    labels: dict[str, Any]
+    estimate: Estimate
+    groups: list[list[Run]]
+    """The seeds that it rests on, for each task and method."""
+
+
+def _is_finished(runs: list[Run]) -> bool:
+    return all(run.summary is not None for run in runs)
+
+
+def _last_step(runs: list[Run], metric: str) -> int:
+    """The last step at which all of them have a score."""
+    return int(min(run.curve(metric)[0][-1] for run in runs))
+
+
 def _scores(runs: list[Run], metric: str) -> np.ndarray:
-    return np.array([run.curve(metric)[1][-1] for run in runs])
+    """Each seed's last score. If one stopped short, all are scored where it did, since leaving it out could flatter."""
+    curves = [run.curve(metric) for run in runs]
+    if _is_finished(runs) and all(steps[-1] == run.steps[-1] for run, (steps, _) in zip(runs, curves, strict=True)):
+        return np.array([values[-1] for _, values in curves])
+    step = _last_step(runs, metric)
+    return np.array([np.interp(step, *curve) for curve in curves])
+
+
+def _interval(row: _Row) -> str:
+    if min(map(len, row.groups)) < statistics.FEWEST_SEEDS:
+        return f"too few seeds (needs {statistics.FEWEST_SEEDS})"
+    _, low, high = row.estimate
+    return "none: the seeds do not differ" if np.isnan(low) else f"{low:.4g} to {high:.4g}"
 
 
 def _section(
-    name: str,
-    title: str,
-    caption: str,
-    quantity: str,
-    rows: list[tuple[dict[str, Any], Estimate]],
-    figure: Figure | None = None,
+    name: str, title: str, caption: str, quantity: str, rows: list[_Row], figure: Figure | None = None
 ) -> Section:
-    def shown(estimate: Estimate) -> dict[str, str]:
-        interval = _TOO_FEW if np.isnan(estimate.low) else f"{estimate.low:.4g} to {estimate.high:.4g}"
-        return {quantity: f"{estimate.value:.4g}", "95% interval": interval}
-
-    numbers = [
-        labels | dict(zip((quantity, "low", "high"), map(float, estimate), strict=True)) for labels, estimate in rows
-    ]
-    table = [{key: str(value) for key, value in labels.items()} | shown(estimate) for labels, estimate in rows]
+    finished = [all(map(_is_finished, row.groups)) for row in rows]
+    numbers, table = [], []
+    for row, done in zip(rows, finished, strict=True):
+        labels = row.labels | ({} if all(finished) else {"finished": "yes" if done else "no"})
+        numbers.append(labels | dict(zip((quantity, "low", "high"), map(float, row.estimate), strict=True)))
+        shown = {quantity: f"{row.estimate.value:.4g}", "95% interval": _interval(row)}
+        table.append({key: str(value) for key, value in labels.items()} | shown)
     return Section(name, title, caption, figure, numbers, table)
 
 
 def final_scores(tasks: Tasks, metric: str) -> Section:
     rows = [
-        ({"task": task, "method": method, "seeds": len(runs)}, bootstrap(interquartile_mean, [_scores(runs, metric)]))
+        _Row(
+            {"task": task, "method": method, "seeds": len(runs), "step": _last_step(runs, metric)},
+            bootstrap(interquartile_mean, [_scores(runs, metric)]),
+            [runs],
+        )
         for task, methods in tasks.items()
         for method, runs in methods.items()
     ]
     caption = (
-        f"The interquartile mean (IQM) over seeds of each run's last {metric}, with a percentile bootstrap interval."
+        f"The interquartile mean (IQM) over seeds of the last {metric} that all of them reached, "
+        "with Student's interval from its bootstrap standard error."
     )
     return _section("scores", "Final scores", caption, "IQM", rows)
 
@@ -79,10 +104,14 @@ def aggregate(tasks: Tasks, metric: str, colours: dict[str, str]) -> Section:
         for name in everywhere:
             normalised[name].append((_scores(methods[name], metric) - every.min()) / (np.ptp(every) or 1))
     rows = [
-        ({"method": name, "runs": sum(map(len, scores))}, bootstrap(interquartile_mean, scores))
+        _Row(
+            {"method": name, "runs": sum(map(len, scores))},
+            bootstrap(interquartile_mean, scores),
+            [methods[name] for methods in tasks.values()],
+        )
         for name, scores in normalised.items()
     ]
-    figure = _intervals({name: estimate for name, (_, estimate) in zip(everywhere, rows, strict=True)}, colours)
+    figure = _intervals({row.labels["method"]: row.estimate for row in rows}, colours)
     figure.axes[0].set(xlabel="normalised IQM")
     caption = (
         "Normalisation: on each task, the lowest final score of any run in this report is 0 and the highest is 1. "
@@ -91,11 +120,17 @@ def aggregate(tasks: Tasks, metric: str, colours: dict[str, str]) -> Section:
     return _section("aggregate", title, caption, "normalised IQM", rows, figure)
 
 
-def _chance(tasks: Tasks, metric: str, method: str, other: str) -> tuple[int, Estimate] | None:
-    """On how many tasks both were run, and the probability that `method` improves on `other` there."""
+def _chance(tasks: Tasks, metric: str, method: str, other: str) -> _Row | None:
+    """The probability that `method` improves on `other`, on the tasks that both were run on, if there are any."""
     shared = [found for found in tasks.values() if method in found and other in found]
-    scores = [_scores(found[name], metric) for name in (method, other) for found in shared]
-    return (len(shared), bootstrap(statistics.probability_of_improvement, scores)) if shared else None
+    if not shared:
+        return None
+    ours, theirs = ([_scores(found[name], metric) for found in shared] for name in (method, other))
+    return _Row(
+        {"method": method, "against": other, "tasks": len(shared)},
+        statistics.improvement_with_interval(ours, theirs),
+        [found[name] for found in shared for name in (method, other)],
+    )
 
 
 def improvement(tasks: Tasks, metric: str, colours: dict[str, str], baseline: str | None) -> Section:
@@ -106,14 +141,10 @@ def improvement(tasks: Tasks, metric: str, colours: dict[str, str], baseline: st
         leaders = {_leader(found, metric) for found in tasks.values()}
         pairs = [pair for pair in pairs if leaders.intersection(pair)]
         limit = f" With over {_MOST_METHODS_PAIRED} methods, only pairs that include the best of a task are listed."
-    rows = [
-        ({"method": method, "against": other, "tasks": found[0]}, found[1])
-        for method, other in pairs
-        if (found := _chance(tasks, metric, method, other))
-    ]
+    rows = [row for method, other in pairs if (row := _chance(tasks, metric, method, other))]
     figure = None
     if baseline and rows:
-        figure = _intervals({str(labels["method"]): estimate for labels, estimate in rows}, colours)
+        figure = _intervals({row.labels["method"]: row.estimate for row in rows}, colours)
         figure.axes[0].set(xlabel=_wrapped(f"probability of improving on {baseline}"), xlim=(-0.02, 1.02))
         figure.axes[0].axvline(0.5, color="grey", linewidth=0.8, linestyle=":")
     caption = (
@@ -137,7 +168,7 @@ def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | N
     highest = {task: max(estimate.value for estimate in column.values()) for task, column in columns.items()}
     if baseline:
         chances = {name: _chance(tasks, metric, name, baseline) for name in methods if name != baseline}
-        columns["P(improvement)"] = {name: found[1] for name, found in chances.items() if found}
+        columns["P(improvement)"] = {name: row.estimate for name, row in chances.items() if row}
     table, numbers = [], []
     for name in methods:
         cells: dict[str, str] = {"method": f"{name} (baseline)" if name == baseline else name}
@@ -146,10 +177,9 @@ def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | N
             parts = map(float, column[name]) if name in column else (None,) * 3
             values |= dict(zip((heading, f"{heading} low", f"{heading} high"), parts, strict=True))
             text = _with_interval(column[name], column) if name in column else ""
-            text += " (unfinished)" * any(run.summary is None for run in tasks.get(heading, {}).get(name, ()))
+            text += " (unfinished)" * (not _is_finished(tasks.get(heading, {}).get(name, [])))
             cells[heading] = Best(text) if name in column and column[name].value == highest.get(heading) else text
-        short = [re.sub(r"^\S*/(?=[^/]+\.py:)", "", heading) for heading in cells]  # Without a file's folders.
-        table.append(dict(zip(short if len(set(short)) == len(cells) else cells, cells.values(), strict=True)))
+        table.append(cells)
         numbers.append(values)
     caption = f"IQM of the last {metric} over seeds, [95% interval]. The highest of each task is bold."
     return Section("table", "Table", caption, None, numbers, table, shown=False)
@@ -191,7 +221,7 @@ def learning_curves(
     labels = [_wrapped(f"{method} (n={len(runs)})") for method, runs in methods.items()]
     figure.legend(handles, labels, loc="outside lower center", ncols=2)
     caption = (
-        "The IQM over seeds and its 95% interval, on a grid of the steps that all of a method's seeds cover. "
+        "The IQM over seeds and its 95% interval at each step, on a grid of the steps that all of a method's seeds cover. "
         "Time is their mean to reach each step, compiling included."
     )
     return Section(f"curves-{index}", task, caption, figure, numbers)

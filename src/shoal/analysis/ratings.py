@@ -3,40 +3,64 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special, stats
+from scipy.sparse import csgraph
 
-from shoal.analysis.statistics import Estimate, bootstrap
+from shoal.analysis.statistics import TAIL, Estimate
 
+FEWEST_GAMES = 3
+"""For an interval."""
 _ROUNDS = 60
+_ELO_PER_LOGIT = 400 / np.log(10)
 
 
 def elo(won: np.ndarray, games: np.ndarray) -> np.ndarray:
-    """From how often i beat j, a draw counting half, in their `games`. `won` may have leading axes. The mean is 0.
+    """The ratings, from how often i beat j, a draw counting half, in their `games`. Their mean is 0.
 
-    P(i beats j) = 1 / (1 + 10^((R_j - R_i) / 400)). Each pair gets one more game, drawn, so that all stay finite.
+    P(i beats j) = 1 / (1 + 10^((R_j - R_i) / 400)). So that all stay finite, each entrant gets one more game, drawn,
+    which is spread over its opponents.
     """
-    apart = 1 - np.eye(len(games))
-    won, games = (won + 0.5) * apart, (games + 1) * apart
-    strength = np.zeros(won.shape[:-1])
+    won, games = won + _added(len(games)) / 2, games + _added(len(games))
+    strength = np.zeros(len(games))
     for _ in range(_ROUNDS):  # Newton's method, with steps of limited size.
-        chance = 1 / (1 + np.exp(strength[..., None, :] - strength[..., :, None]))
-        weight = games * chance * (1 - chance)
-        curvature = weight.sum(-1)[..., None] * np.eye(len(games)) - weight + 1  # The 1 holds the mean at zero.
-        step = np.linalg.solve(curvature, (won - games * chance).sum(-1)[..., None])[..., 0]
-        strength = strength + step / np.maximum(1, np.abs(step).max(-1, keepdims=True))
-    return strength * 400 / np.log(10)
+        step = np.linalg.solve(_curvature(strength, games), (won - games * _chances(strength)).sum(-1))
+        strength = strength + step / max(1, np.abs(step).max())
+    return strength * _ELO_PER_LOGIT
+
+
+def _added(count: int) -> np.ndarray:
+    return (1 - np.eye(count)) / (count - 1)
+
+
+def _chances(strength: np.ndarray) -> np.ndarray:
+    return special.expit(strength[:, None] - strength)
+
+
+def _curvature(strength: np.ndarray, games: np.ndarray) -> np.ndarray:
+    weight = games * _chances(strength) * _chances(strength).T
+    return np.diag(weight.sum(-1)) - weight + 1  # The 1 holds the mean at zero.
 
 
 def with_intervals(count: int, pairs: Sequence[tuple[int, int]], scores: Sequence[np.ndarray]) -> Estimate:
-    """Of `count` entrants. For each pair, the first one's score from 0 to 1 in each episode. All pairs play the
-    same episodes, so those are resampled for them all at once."""
-    games = np.zeros((count, count))
+    """The ratings of `count` entrants, with Student's intervals from the sandwich estimate of their variance.
+
+    For each pair, `scores` has the first one's score from 0 to 1 in each episode, or NaN if that is not counted. All
+    pairs play the same episodes, so an episode's effect is summed over them. There are no intervals if some entrants
+    won every game against the rest, since no finite lead is then too large.
+    """
+    won, games = np.zeros((2, count, count))
+    surprise = np.zeros((count, len(scores[0])))
     for (first, second), own in zip(pairs, scores, strict=True):
-        games[first, second] = games[second, first] = len(own)
-
-    def ratings(resampled: np.ndarray) -> np.ndarray:
-        won = np.zeros((*resampled[0].shape[:-1], count, count))
-        for (first, second), own in zip(pairs, resampled, strict=True):
-            won[..., first, second], won[..., second, first] = own.sum(-1), (1 - own).sum(-1)
-        return elo(won, games).T
-
-    return bootstrap(ratings, [np.stack(scores)])
+        games[first, second] = games[second, first] = np.isfinite(own).sum()
+        won[first, second], won[second, first] = np.nansum(own), np.nansum(1 - own)
+        surprise[[first, second]] += np.outer([1, -1], np.nan_to_num(own - np.nanmean(own)))
+    rating, fewest = elo(won, games), min(games[pair] for pair in pairs)
+    if fewest < FEWEST_GAMES or csgraph.connected_components(won > 0, connection="strong")[0] > 1:
+        return Estimate(rating, rating * np.nan, rating * np.nan)
+    strength = rating / _ELO_PER_LOGIT
+    # A run of like results leaves doubt, so each entrant's spread also includes one more win and one more loss.
+    doubt = _added(count) * (_chances(strength) ** 2 + _chances(strength).T ** 2)
+    spread = surprise @ surprise.T + np.diag(doubt.sum(-1)) - doubt
+    inverse = np.linalg.inv(_curvature(strength, games + _added(count)))
+    margin = stats.t.isf(TAIL, fewest - 1) * np.sqrt(np.diag(inverse @ spread @ inverse)) * _ELO_PER_LOGIT
+    return Estimate(rating, rating - margin, rating + margin)

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy import stats
 
 from shoal.analysis import ratings
 from shoal.analysis.pages import Section, shortened
-from shoal.analysis.statistics import Estimate
+from shoal.analysis.statistics import Estimate, mean_with_interval
 
 _MOST_NUMBERED = 12
 """Entrants in a matrix whose cells show their numbers."""
@@ -23,7 +22,9 @@ class Games(NamedTuple):
 
     own: np.ndarray
     rest: np.ndarray
-    """The mean return of the other agents, in each episode."""
+    """The mean return of the other agents, in each episode. Both are NaN for an episode that only repeats another."""
+    opened: bool = False
+    """Whether they began with random moves."""
 
 
 @dataclass
@@ -40,18 +41,22 @@ class Tournament:
 
     @cached_property
     def payoff(self) -> Estimate:
-        """Each entrant's mean return with each other, over seats, with Student's 95% interval over episodes."""
-        value, error = np.full((2, len(self.names), len(self.names)), np.nan)
-        for pair in np.ndindex(value.shape):
+        """Each entrant's mean return with each other, over seats, with its 95% interval over episodes."""
+        by_seat = [
+            [games.own for (*_, at), games in self.games.items() if at == seat] for seat in range(len(self.seats))
+        ]
+        extremes = {seat: (np.nanmin(seen), np.nanmax(seen)) for seat, seen in enumerate(by_seat) if seen}
+        table = np.full((len(self.names), len(self.names), 3), np.nan)
+        for pair in np.ndindex(table.shape[:2]):
             if meeting := self._meeting(*pair):
                 returns = np.mean([games.own for games in meeting.values()], 0)
-                value[pair] = returns.mean()
-                error[pair] = stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
-        return Estimate(value, value - error, value + error)
+                table[pair] = mean_with_interval(_counted(returns), *np.mean([extremes[seat] for seat in meeting], 0))
+        return Estimate(*np.moveaxis(table, -1, 0))
 
     @cached_property
     def _zero_sum(self) -> bool:
-        return len(self.seats) == 2 and all(np.allclose(each.own, -each.rest) for each in self.games.values())
+        opposed = (np.allclose(each.own, -each.rest, equal_nan=True) for each in self.games.values())
+        return len(self.seats) == 2 and all(opposed)
 
     def _scores(self, first: int, second: int) -> np.ndarray | None:
         """The first one's share of the wins in each episode. Unless the game is zero-sum, seats cannot be compared, so
@@ -96,7 +101,8 @@ class Tournament:
             ink = "black" if np.dot(image.to_rgba(value[row, column])[:3], (0.3, 0.59, 0.11)) > 0.5 else "white"
             axes.text(column, row, f"{value[row, column]:.3g}", ha="center", va="center", color=ink, fontsize=8)
         table = [
-            {"entrant": f"{label}: {name}"} | {labels[at]: _with_error(self.payoff, (row, at)) for at in range(count)}
+            {"entrant": f"{label}: {name}"}
+            | {labels[at]: _with_interval(self.payoff, (row, at)) for at in range(count)}
             for row, (name, label) in enumerate(zip(self.names, labels, strict=True))
         ]
         numbers = [
@@ -105,7 +111,7 @@ class Tournament:
             for pair in map(tuple, np.argwhere(np.isfinite(value)))
         ]
         caption = (
-            f"The mean return of each row's entrant with each column's as its {other}, over seats, with 95% intervals."
+            f"The mean return of each row's entrant with each column's as its {other}, over seats, [95% interval]."
         )
         return Section("payoff", "Cross-play" if self.cooperative else "Payoff", caption, figure, numbers, table)
 
@@ -123,7 +129,7 @@ class Tournament:
             {
                 "entrant": row["entrant"],
                 "rating": f"{row['rating']:.0f}",
-                "95% interval": f"{row['low']:.0f} to {row['high']:.0f}",
+                "95% interval": "none" if np.isnan(row["low"]) else f"{row['low']:.0f} to {row['high']:.0f}",
             }
             for row in numbers
         ]
@@ -131,24 +137,35 @@ class Tournament:
             "Elo ratings, with a mean of zero. A lead of 400 means ten wins to each loss. One number cannot show a "
             "cycle, as in rock-paper-scissors, so read the matrix too."
         )
+        if np.isnan(rated.low).any():
+            caption += (
+                f" There are no intervals, because a pair has under {ratings.FEWEST_GAMES} different games, or some "
+                "entrants won every game against the rest, which sets no limit to their lead."
+            )
         return Section("ratings", "Ratings", caption, None, numbers, table)
 
     def _by_seat(self) -> Section:
         numbers = []
         for (first, second, seat), games in sorted(self.games.items()):
-            shares = {"won": games.own > 0, "drawn": games.own == 0, "lost": games.own < 0} if self._zero_sum else {}
+            own = _counted(games.own)
+            shares = {"won": own > 0, "drawn": own == 0, "lost": own < 0} if self._zero_sum else {}
             numbers.append(
                 {"entrant": self.names[first], "as": self.seats[seat], "with": self.names[second]}
-                | {name: float(np.mean(values)) for name, values in ({"return": games.own} | shares).items()}
+                | {"games": len(own), "opening": "random" if games.opened else "own"}
+                | {name: float(np.mean(values)) for name, values in ({"return": own} | shares).items()}
             )
         table = [
-            {name: f"{cell:.3g}" if isinstance(cell, float) else _short(cell) for name, cell in row.items()}
+            {name: f"{cell:.3g}" if isinstance(cell, float) else _short(str(cell)) for name, cell in row.items()}
             for row in numbers
         ]
         return Section("seats", "Each seat", "The same games, seat by seat.", None, numbers, table)
 
     def facts(self) -> Iterator[str]:
         value = self.payoff.value
+        if any(games.opened for games in self.games.values()):
+            yield "Pairs that would play one game over and over began with random moves, the same in each seat."
+        if any(np.isnan(games.own).any() for games in self.games.values()):
+            yield "Where neither the game nor the players use chance, identical games count once. See each seat's."
         if self.cooperative:
             apart = np.nanmean(value[~np.eye(len(value), dtype=bool)])
             together = np.nanmean(value.diagonal())
@@ -161,6 +178,10 @@ def _short(name: str) -> str:
     return shortened(name, 28)
 
 
-def _with_error(estimate: Estimate, at: tuple[int, int]) -> str:
-    value, high = estimate.value[at], estimate.high[at]
-    return "" if np.isnan(value) else f"{value:.3g} ± {high - value:.2g}"
+def _counted(returns: np.ndarray) -> np.ndarray:
+    return returns[~np.isnan(returns)]
+
+
+def _with_interval(estimate: Estimate, at: tuple[int, int]) -> str:
+    value, low, high = (part[at] for part in estimate)
+    return "" if np.isnan(value) else f"{value:.3g}" if np.isnan(low) else f"{value:.3g} [{low:.3g}, {high:.3g}]"

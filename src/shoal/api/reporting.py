@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shoal.analysis import comparison, grouping, marl_eval_format, pages, sweep_page
 from shoal.analysis.runs import find_runs
 from shoal.api.outputs import check_new, export_folder, write_all
+from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import SweepFolder
 from shoal.support.errors import unknown
 
@@ -64,7 +65,15 @@ def report(
         content, remarks = marl_eval_format.document(tasks)
         files.append((document, json.dumps(content, indent=1).encode()))
         notes += remarks
+    facts = [_from_inside(note, roots) for note in notes]
     with pages.style():
-        drawn, tables = pages.render(page, f"Comparison of {metric}", notes, sections, figures)
+        drawn, tables = pages.render(page, f"Comparison of {metric}", facts, sections, figures)
     write_all(files + drawn)
     return Report(Path(out), tables, notes)
+
+
+def _from_inside(note: str, roots: list[str | Path]) -> str:
+    """The note with each run named by its place under the folder that was given, since a page holds no path."""
+    for root in (Path(root).absolute() for root in roots):
+        note = note.replace(f"{root}/", f"{root.name}/" if RunFolder(root).exists() else "")
+    return note

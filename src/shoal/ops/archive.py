@@ -25,7 +25,8 @@ class Archive:
 
     Args:
         weights: Each cell's elite, shaped like `init_weights` behind a leading axis of cells.
-        fitness: What each earned. It is minus infinity for an empty cell.
+        fitness: What each earned when it entered, and a rival must beat. It is minus infinity for an empty cell. The
+            run's table and picture show what each earns in fresh episodes.
         descriptors: What each did.
         names: Of the descriptors.
         ranges: The lowest and highest value of each. Values beyond them count in the outermost cells.

@@ -12,6 +12,7 @@ from shoal.settings.sections import Config, LogSettings
 from shoal.storage.log import Line
 from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
+from shoal.support.sharing import without_paths
 
 Listener = Callable[[Line], Any]
 
@@ -62,8 +63,10 @@ class WeightsAndBiases:
             resume="allow",
             reinit="create_new",
             name=folder.path.name,
-            group=settings["label"],
-            config=syntax.plain(settings),
+            group=without_paths(settings["label"]),
+            config=without_paths(syntax.plain(settings)),
+            # The terminal's text, the command line, the interpreter, the working folder and git's remote hold paths.
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False),
         )
         self._run.define_metric("*", step_metric="step")
 
@@ -74,28 +77,15 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-class Callback:
-    def __init__(self, function: Listener, seed: int) -> None:
-        self._function, self._seed = function, seed
-
-    def write(self, line: Line, histograms: dict[str, list[float]]) -> None:
-        self._function({"seed": self._seed} | line)
-
-    def close(self) -> None:
-        """Nothing is held."""
-
-
 def check(settings: LogSettings) -> None:
     if settings.wandb and not importlib.util.find_spec("wandb"):
         raise UsageError("log.wandb needs the package 'wandb'. In shoal's checkout, run: pip install '.[wandb]'")
 
 
-def open_all(folder: RunFolder, config: Config, resumed_at: int, listener: Listener | None) -> Iterator[Logger]:
+def open_all(folder: RunFolder, config: Config, resumed_at: int, listener: None = None) -> Iterator[Logger]:
     if not folder.writes:
         return
     if config.log.tensorboard:
         yield TensorBoard(folder, resumed_at)
     if config.log.wandb:
         yield WeightsAndBiases(folder)
-    if listener:
-        yield Callback(listener, config.seed)

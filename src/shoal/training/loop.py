@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from shoal.contracts.types import Weights
+from shoal.ops.archive import Archive, archives_in
 from shoal.storage.log import Line
 from shoal.support.console import say
 from shoal.support.errors import Interrupted, TrainingError
@@ -16,6 +17,7 @@ from shoal.training.cycle import MOST_ITERATIONS
 from shoal.training.machine import cluster
 from shoal.training.machine.devices import cores
 from shoal.training.machine.signals import StopRequest
+from shoal.training.playing.elites import qd_metric
 from shoal.training.playing.evaluation import Evaluator
 from shoal.training.programs.compiling import Program
 from shoal.training.reports import Report
@@ -61,6 +63,7 @@ class Loop:
         self._failures: dict[Journal, TrainingError] = {}
         self._listener_error: BaseException | None = None
         self._untrained = None if self._progress.step else trainer.policies()
+        self._has_archives = bool(archives_in(trainer.shapes().algorithm))
 
     def run(self, pause: int | None, shown: bool) -> dict[Journal, TrainingError]:
         """Trains to the budget, or saves and returns at the step `pause`. Gives the seeds that failed."""
@@ -160,9 +163,11 @@ class Loop:
         if not seeds:
             return
         policies, states, lines = self._policies(), functools.cache(self._trainer.states), []
+        archives = self._scored_archives(seeds)
 
         def score(place: int, journal: Journal) -> scoring.Outcome:
-            return scoring.evaluate(policies[place], self._evaluator, journal.config, journal.progress.step)
+            outcome = scoring.evaluate(policies[place], self._evaluator, journal.config, journal.progress.step)
+            return outcome._replace(line=outcome.line | qd_metric(archives.get(place, []), journal.config))
 
         def save(place: int) -> None:
             seeds[place].save(states()[place], policies[place])
@@ -177,6 +182,22 @@ class Loop:
         if lines:
             mean = np.array([line["eval/return"] for line in lines], float).mean()
             display.evaluated(lines[0]["step"], float(mean), lines[0]["steps_per_second"])
+
+    def _scored_archives(self, seeds: Seeds, at_the_end: bool = False) -> dict[int, list[Archive]]:
+        """Each seed's archives, with the fitness of fresh episodes. At the end, elites play more of those."""
+        if not self._has_archives:
+            return {}
+        states, policies = self._trainer.states(), self._trainer.policies()
+
+        def scored(place: int, journal: Journal) -> list[Archive]:
+            policy, step = next(iter(policies[place].values())), journal.progress.step
+            trained_episodes = journal.progress.episodes if at_the_end else 0
+            return [
+                self._evaluator.elites.scored(archive, policy, journal.config, step, trained_episodes)
+                for archive in archives_in(states[place].algorithm)
+            ]
+
+        return self._each(scored, seeds)
 
     def _tell_listener(self, journal: Journal, line: Line) -> None:
         """Calls `on_metrics`. What it raises waits until every seed has logged this step, and has been saved."""
@@ -193,8 +214,11 @@ class Loop:
             self._unsaved, self._saved_step, self._saved_at = False, self._progress.step, time.monotonic()
 
     def _finish(self, display: Display) -> None:
+        archives = self._scored_archives(self._live, at_the_end=True)
+
         def finish(place: int, journal: Journal) -> None:
-            journal.finish(scoring.summarise(journal.progress, journal.best_policies, self._evaluator, journal.config))
+            summary = scoring.summarise(journal.progress, journal.best_policies, self._evaluator, journal.config)
+            journal.finish(summary, archives.get(place, []))
 
         self._each(finish, self._live)
         for journal in self._live.values():

@@ -1,12 +1,14 @@
 """`versus`: entrants play each other in every seat, or in a cooperative game, with each other."""
 
 import contextlib
+import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from shoal.analysis import pages
@@ -17,7 +19,8 @@ from shoal.api.opponents import Opponents
 from shoal.api.outputs import check_new, export_folder, write_all
 from shoal.api.policies.trained import Trained
 from shoal.api.trust import require_trust
-from shoal.contracts.types import EnvSpec
+from shoal.contracts.info import FullInfo
+from shoal.contracts.types import EnvSpec, Weights
 from shoal.envs import registry
 from shoal.settings import rosters, syntax
 from shoal.settings.sections import MOST_EPISODES
@@ -25,7 +28,9 @@ from shoal.storage.run import RunFolder
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import UsageError
+from shoal.support.sharing import told_apart
 from shoal.teams.lineup import Lineup, Seating
+from shoal.teams.openings import RandomOpening
 from shoal.teams.players import Entrant, Player
 from shoal.teams.sides import teams_of
 from shoal.teams.team import Team
@@ -44,7 +49,7 @@ class Standings(NamedTuple):
         path: Of the page.
         names: Of the entrants.
         payoff: `payoff[i][j]` is the mean return of i against j, over its seats.
-        low: The lower end of its 95% interval.
+        low: The lower end of its 95% interval, or `None` if the two played under three different games.
         high: The upper end.
         ratings: Each entrant's Elo rating, or `None` for a cooperative game, or if some two could not be compared.
 
@@ -67,6 +72,7 @@ def versus(
     *,
     episodes: int = 128,
     seed: int = 0,
+    opening: int = 1,
     export: str | Path | None = None,
     trust: bool = False,
 ) -> Standings:
@@ -81,6 +87,8 @@ def versus(
         out: A new file for the page.
         episodes: For each pair in each seat.
         seed: Picks the episodes.
+        opening: Where two rivals would play the same game in every episode, each agent begins with this many random
+            moves, if they are under half of its moves. With 0, that one game stands alone.
         export: A folder for the figure as PDF and SVG, each table as LaTeX, and their numbers as CSV.
         trust: Import the code that the run folders name.
 
@@ -93,8 +101,8 @@ def versus(
         ['poker', 'random']
     """
     page, figures = check_new(out), export_folder(export)
-    if not (3 <= episodes <= MOST_EPISODES and 0 <= seed < 2**31):
-        raise UsageError(f"--episodes must be from 3 to {MOST_EPISODES:,}, and --seed a whole number from 0 up.")
+    if not (3 <= episodes <= MOST_EPISODES and 0 <= seed < 2**31 and 0 <= opening < 2**31):
+        raise UsageError(f"episodes must be from 3 to {MOST_EPISODES:,}, and seed and opening whole numbers from 0 up.")
     imports.forget_edited()
     cache.enable_cache()
     names, opponents = _names([runs] if isinstance(runs, str | Path) else runs), Opponents(trust)
@@ -111,8 +119,8 @@ def versus(
     ]
     for note in strangers:
         say(f"Warning: {note}")
-    with contextlib.closing(_Arena(first, keys.episode_seeds(seed, episodes))) as arena:
-        tournament = arena.hold(names, entrants)
+    with contextlib.closing(_Arena(first, keys.episode_seeds(seed, episodes), opening)) as arena:
+        tournament = arena.hold(list(told_apart(names).values()), entrants)
     facts = [
         f"{episodes:,} episodes for each pair in each seat ({', '.join(tournament.seats)}).",
         *tournament.facts(),
@@ -148,9 +156,21 @@ def _names(given: Iterable[Any]) -> list[str]:
     return [*names, rosters.RANDOM] if len(names) == 1 else names
 
 
+class _Played(NamedTuple):
+    """A pair's episodes. Each is one game in each seat, all from the same seed."""
+
+    own: np.ndarray
+    """With axes `seat episode`."""
+    rest: np.ndarray
+    is_new: np.ndarray
+    """Whether each episode's games differ from those of every earlier one."""
+    fewest_moves: float
+    """For each agent, on average, in the shortest game."""
+
+
 class _Arena:
-    def __init__(self, host: Trained, seeds: np.ndarray) -> None:
-        self._config, self._spec, self._seeds = host.config, host.spec, seeds
+    def __init__(self, host: Trained, seeds: np.ndarray, opening: int) -> None:
+        self._config, self._spec, self._seeds, self._opening = host.config, host.spec, seeds, opening
         if host.spec.num_agents == 1:
             raise UsageError(f"{host.config.environment} has only one agent. Compare its runs with `shoal report`.")
         self._env = registry.make(host.config.environment, host.config.env.model_dump(), host.config.conventions)
@@ -171,7 +191,7 @@ class _Arena:
             for seat, played in self._meet(players[first], players[second]).items():
                 games[first, second, seat] = played
                 if mirrored:
-                    games[second, first, 1 - seat] = Games(played.rest, played.own)
+                    games[second, first, 1 - seat] = played._replace(own=played.rest, rest=played.own)
         if not games:
             raise UsageError("No two of these entrants can fill the seats between them. Add random.")
         return Tournament(names, [seat.name for seat in self._seats], games, cooperative=not self._spec.teams)
@@ -206,15 +226,34 @@ class _Arena:
         lineup = Lineup(
             self._spec, {name: each._replace(source=name) for name, each in named.items()}, seatings, joined=True
         )
-        collector = collector_for(self._env, self._config.environment, self._config, lineup)
+        collector = collector_for(self._env, self._config.environment, self._config, RandomOpening(lineup))
+        weights = {name: each.weights for name, each in named.items()}
         with contextlib.closing(collector), compiling.numerics(self._config):
             scoring = Scoring(lineup.scored, {_REST: ~lineup.scored})
             evaluator = Evaluator(collector, greedy=True, checks_masks=self._config.conventions > 1, scoring=scoring)
-            scores = evaluator.scores(
-                {name: each.weights for name, each in named.items()}, self._seeds.repeat(len(seats))
-            )
-        own, rest = (scores[name].reshape(-1, len(seats)).T for name in ("return", team_score(_REST)))
-        return dict(zip(seats, map(Games, own, rest), strict=True))
+            played = self._play(evaluator, RandomOpening.weights(weights, 0), len(seats))
+            # Games that chance repeats are evidence of how often they arise. Copies of the only possible one are not.
+            repeats = played.is_new.sum() == 1
+            opened = repeats and bool(self._spec.teams) and 0 < 2 * self._opening < played.fewest_moves
+            if opened:
+                played = self._play(evaluator, RandomOpening.weights(weights, self._opening), len(seats))
+        own, rest = (np.where(played.is_new | (not repeats), each, np.nan) for each in (played.own, played.rest))
+        return {seat: Games(own[index], rest[index], opened) for index, seat in enumerate(seats)}
+
+    def _play(self, evaluator: Evaluator, weights: Weights, seats: int) -> _Played:
+        returns, records, moves = [], [], []
+        for game in evaluator.play(weights, self._seeds.repeat(seats), FullInfo()):
+            assert game.steps is not None
+            before, action = game.steps.before, game.steps.action
+            # What an agent would have done while it waited is no part of the game.
+            chosen = (action.T * before.choosing.T).T
+            course = jax.tree.leaves((before.observation, chosen, game.steps.after.reward))
+            records.append(hashlib.sha256(b"".join(part.tobytes() for part in course)).hexdigest())
+            returns.append((game.scores["return"], game.scores[team_score(_REST)]))
+            moves.append(before.choosing.sum(0).mean())
+        firsts = np.unique(np.reshape(records, (-1, seats)), axis=0, return_index=True)[1]
+        own, rest = np.reshape(returns, (-1, seats, 2)).T
+        return _Played(own, rest, np.isin(np.arange(len(self._seeds)), firsts), min(moves))
 
 
 def _each_agent(spec: EnvSpec) -> Iterator[Team]:

@@ -1,5 +1,6 @@
 """Complete episodes with fixed seeds. Training, `eval` and `record` all play them here, so that they agree."""
 
+import functools
 import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from shoal.training.playing.collector import (
     in_episode,
     stuck,
 )
+from shoal.training.playing.elites import Elites
 from shoal.training.programs.compiling import Program
 
 _MOST_KEPT_BYTES = 2**28
@@ -66,6 +68,7 @@ class Evaluator:
         info: tuple[str, ...] = (),
         audit: Audit | None = None,
         scoring: Scoring | None = None,
+        rollout: Any = None,
     ) -> None:
         """A non-finite number from the environment is an error if `strict`, and else gives that episode a NaN return.
 
@@ -75,7 +78,7 @@ class Evaluator:
         self._collector, self._strict, self._poll = collector, strict and not drops, poll
         self._drops, self._checks_masks, self._info, self._audit = drops, checks_masks, info, audit
         self._control = (control or Control())._replace(noise=None if greedy else np.float32(1))
-        self._scoring = scoring
+        self._scoring, self._rollout = scoring, rollout
         self._teams = {team_score(team): marked for team, marked in scoring.teams.items()} if scoring else {}
         self._auditing = threading.Lock()  # Seeds are evaluated on several threads.
 
@@ -90,8 +93,14 @@ class Evaluator:
             checks_masks=config.conventions > 1,
             info=config.eval.info,
             audit=audit,
+            rollout=rollout,
             **options,
         )
+
+    @functools.cached_property
+    def elites(self) -> Elites:
+        """What scores an archive's elites in these environments."""
+        return Elites(self._collector, self._rollout, self._control, self._poll)
 
     def behaviour(self, weights: Weights, start: int = 0) -> Behaviour:
         """For the batch of episodes from number `start` on."""

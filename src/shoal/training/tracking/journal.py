@@ -9,7 +9,7 @@ from typing import Any
 from shoal.analysis import archives
 from shoal.analysis.curves import save_learning_curve
 from shoal.contracts.types import Weights
-from shoal.ops.archive import Archive, archives_in
+from shoal.ops.archive import Archive
 from shoal.settings.sections import Config
 from shoal.storage import checkpoints, loggers, selection
 from shoal.storage.run import RunFolder
@@ -29,7 +29,6 @@ class Journal:
         self.damaged: set[int] = set()
         """The steps of checkpoints that could not be read."""
         self.best_policies: Weights = {}
-        self._archives: list[Archive] = []
         self._origin, self.health = time.perf_counter(), Health(config)
 
     def restore(self, step: int, shapes: State, weights: Weights) -> State:
@@ -41,11 +40,7 @@ class Journal:
             checkpoint.restore("policies", dict.fromkeys(progress.policies, weights), "best") if progress.best else {}
         )
         self.progress = progress
-        self._note_archives(state)
         return state
-
-    def _note_archives(self, state: State) -> None:
-        self._archives = [dataclasses.replace(each, weights={}) for each in archives_in(state.algorithm)]
 
     def start_clock(self) -> None:
         self._origin = time.perf_counter() - self.progress.seconds
@@ -58,7 +53,7 @@ class Journal:
         for line in self.folder.metrics() if self.folder.writes else ():
             self.health.see(line)
         with contextlib.ExitStack() as stack:
-            wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step, None)
+            wanted = loggers.open_all(self.folder, self.config, self.progress.logged_step)
             self._loggers = [stack.enter_context(contextlib.closing(logger)) for logger in wanted]
             yield
 
@@ -99,7 +94,6 @@ class Journal:
 
     def save(self, state: State, policies: dict[str, Weights]) -> None:
         self.progress.seconds, self.progress.policies = time.perf_counter() - self._origin, list(policies)
-        self._note_archives(state)
         items = {
             "state": snapshot.saved(state, self.config.checkpoint.replay),
             "policies": {"last": policies, "best": self.best_policies},
@@ -118,12 +112,13 @@ class Journal:
         self.start_clock()
         self.save(state, checkpoint.restore("policies", dict.fromkeys(self.progress.policies, weights), "last"))
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, summary: dict[str, Any], scored: list[Archive]) -> None:
+        """`scored` has the algorithm's archives, with the fitness of fresh episodes."""
         if self.folder.writes:
             title = f"{self.config.label or self.config.algorithm} on {self.config.environment}"
             save_learning_curve(self.folder.metrics(), title, self.folder.path / "learning_curve.png")
-            if self._archives:
-                archives.save_picture(self._archives, title, self.folder.path / "archive.png")
-                archives.save_table(self._archives, self.folder.path / "archive.csv")
+            if scored:
+                archives.save_picture(scored, title, self.folder.path / "archive.png")
+                archives.save_table(scored, self.folder.path / "archive.csv")
         self.folder.write_summary(summary)
         self.finished = True
