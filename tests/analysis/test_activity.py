@@ -64,6 +64,7 @@ def test_components_tuning_and_events(planted):
     assert average.counts.tolist() == [80] * 3
 
 
+@pytest.mark.slow
 def test_the_page_renders_in_a_browser_and_names_stay_text(planted, tmp_path):
     shoal.inspect(planted, tmp_path / "a.html", decode=f"episode.{HOSTILE}", export=tmp_path / "figures")
     title, text, widths = in_browser(tmp_path / "a.html", tmp_path)
@@ -80,13 +81,7 @@ def test_an_unknown_variable_exits_2(planted, variable, message, tmp_path, capsy
     assert message in capsys.readouterr().err and not (tmp_path / "a.html").exists()
 
 
-def test_exported_levels_stay_text(planted, tmp_path):
-    shoal.inspect(planted, tmp_path / "a.html", decode="episode.formula", export=tmp_path)
-    rows = list(csv.DictReader((tmp_path / "tuning.csv").read_text().splitlines()))
-    assert [row["level"] for row in rows] == ["'-2+3", "'=SUM(1)"] and float(rows[1]["unit_0"]) < -2
-
-
-def test_the_page_leads_with_what_is_encoded_and_by_which_units(planted, tmp_path):
+def test_the_page_leads_with_what_is_encoded_and_exports_levels_as_text(planted, tmp_path):
     arguments = ["inspect", str(planted), "--decode", "episode.formula", "--export"]
     assert main([*arguments, str(tmp_path), "--out", str(tmp_path / "a.html")]) == 0
     rows = list(csv.DictReader((tmp_path / "findings.csv").read_text().splitlines()))
@@ -94,7 +89,13 @@ def test_the_page_leads_with_what_is_encoded_and_by_which_units(planted, tmp_pat
     # Unit 2 fires one step after the only reward, and so never with it: a real dependence.
     assert found == {("episode.formula", "0"), (f"episode.{HOSTILE}", "0"), ("info.both[1]", "1"), ("reward", "2")}
     assert re.search("<h2>(.*)</h2>", (tmp_path / "a.html").read_text())[1] == "Findings"
+    rows = list(csv.DictReader((tmp_path / "tuning.csv").read_text().splitlines()))
+    assert [row["level"] for row in rows] == ["'-2+3", "'=SUM(1)"] and float(rows[1]["unit_0"]) < -2
 
+
+@pytest.mark.slow
+def test_the_variables_to_screen_can_be_chosen(planted, tmp_path):
+    arguments = ["inspect", str(planted), "--decode", "episode.formula", "--export"]
     chosen = ["--variable", "reward:lag=1", "--variable", "info.both[0]"]
     assert main([*arguments, str(tmp_path / "b"), "--out", str(tmp_path / "b.html"), *chosen]) == 0
     rows = list(csv.DictReader((tmp_path / "b/findings.csv").read_text().splitlines()))

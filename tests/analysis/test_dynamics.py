@@ -1,5 +1,7 @@
 import itertools
+import shutil
 
+import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,22 +9,24 @@ import pytest
 import xarray
 from built import GAINS, SETTINGS
 from scipy.optimize import brentq
-from support import TESTS, toy, train
+from studied import BUILT, BYTES, NOISY_R2D2, SEPARATE_LSTMS, STORED_LSTM, TURNS
+from support import TESTS
 
 import shoal
 from shoal.cli import main
 
 pytestmark = pytest.mark.slow
 
-BUILT = TESTS / "built.py"
+
+def bistable_run(trained, seed):
+    settings = SETTINGS.replace("core_size=16", "core_size=3").replace("core_tau=1", "core_tau=2 net.core_noise=0.3")
+    return trained(f"{BUILT}:Bistable", f"{BUILT}:Recall", f"{settings} seed={seed}")
 
 
 @pytest.fixture(scope="module")
-def bistable(tmp_path_factory):
-    folder, settings = tmp_path_factory.mktemp("bistable"), SETTINGS.replace("core_size=16", "core_size=3")
-    settings = settings.replace("core_tau=1", "core_tau=2 net.core_noise=0.3")
-    run = train(f"{BUILT}:Bistable", f"{BUILT}:Recall", settings, folder / "run").path
-    return run, shoal.record(run, folder / "a.h5", trust=True)
+def bistable(trained, tmp_path_factory):
+    run = bistable_run(trained, 0)
+    return run, shoal.record(run, tmp_path_factory.mktemp("bistable") / "a.h5")
 
 
 def roots(gain, drive=0.0):
@@ -61,18 +65,12 @@ def test_the_page_draws_them(bistable, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "env", "settings", "agent"),
-    [
-        ("rec_ippo", toy("Match"), "net.core=lstm algo.share_parameters=false num_envs=4", 2),
-        ("r2d2", "gymnasium/CartPole-v1", "num_envs=2", 0),
-        ("rec_ppo", "pgx/tic_tac_toe", "num_envs=16", 1),
-        ("rec_ppo", f"{BUILT}:RecallInBytes", "num_envs=4", 0),
-    ],
+    ("trained_as", "agent"),
+    [(SEPARATE_LSTMS, 2), (NOISY_R2D2, 0), (TURNS, 1), (BYTES, 0)],
+    ids=["lstms", "r2d2", "turns", "bytes"],
 )
-def test_the_policy_itself_stands_still_at_each(algorithm, env, settings, agent, tmp_path):
-    run = train(
-        algorithm, env, f"{settings} net.hidden=[4] net.core_size=5 steps=1 eval.episodes=4", tmp_path / "run"
-    ).path
+def test_the_policy_itself_stands_still_at_each(trained_as, agent, trained, tmp_path):
+    run = trained(*trained_as)
     recording = shoal.record(run, tmp_path / "a.h5", checkpoint=0, trust=True)
     data, policy = xarray.open_dataset(recording), shoal.load(run, 0, trust=True)
     seen = shoal.ops.trees.zeros(policy.spec.observation)
@@ -88,24 +86,55 @@ def test_the_policy_itself_stands_still_at_each(algorithm, env, settings, agent,
     np.testing.assert_allclose(extras["hidden"][agent], points.hidden[0], atol=1e-5)
 
 
-def test_a_recording_of_another_network_or_of_an_intervention_is_not_passed_over(tmp_path):
-    settings = "net.core_size=3 num_envs=4 steps=1 eval.episodes=4"
-    one, other = (train("rec_ppo", "gymnax/CartPole-v1", f"{settings} seed={at}", tmp_path / at).path for at in "01")
-    recording = shoal.record(one, tmp_path / "a.h5", silence="0")
+def test_points_are_neither_sought_nor_drawn_for_another_network_or_an_intervention(bistable, trained, tmp_path):
+    (run, recording), other = bistable, bistable_run(trained, 1)
+    points = shoal.fixed_points(run, recording, starts=2)
     with pytest.raises(shoal.UsageError, match="of another network"):
         shoal.fixed_points(other, recording)
-    with pytest.warns(UserWarning, match="the intact network's"):
-        shoal.fixed_points(one, recording, starts=2)
+    with pytest.raises(shoal.UsageError, match="of another network"):
+        shoal.inspect(shoal.record(other, tmp_path / "other.h5"), tmp_path / "a.html", fixed_points=points)
+    silenced = shoal.record(run, tmp_path / "silenced.h5", silence="0")
+    with pytest.raises(shoal.UsageError, match="holds an intervention"):
+        shoal.fixed_points(run, silenced)
+    with pytest.raises(shoal.UsageError, match="holds an intervention"):
+        shoal.inspect(silenced, tmp_path / "a.html", fixed_points=points)
+    assert not (tmp_path / "a.html").exists()
 
 
-def test_shared_noise_is_pointed_out_and_a_seed_draws_other_noise(bistable, tmp_path):
-    def replay(name, **options):
-        return shoal.record(bistable[0], tmp_path / name, replay=np.zeros((40, 6, 2)), trust=True, **options)
+def test_another_agents_points_are_not_drawn(trained, tmp_path):
+    run = trained(*SEPARATE_LSTMS)
+    recording = shoal.record(run, tmp_path / "a.h5")
+    points = shoal.fixed_points(run, recording, agent=2, starts=1)
+    with pytest.raises(shoal.UsageError, match="than agent 0"):
+        shoal.inspect(recording, tmp_path / "a.html", fixed_points=points)
 
-    first = replay("a.h5")
-    with pytest.warns(UserWarning, match="the same noise"):
-        assert shoal.similarity([first, replay("b.h5", checkpoint=0)]).cka[0, 1] > 0.99
-    assert shoal.similarity([first, replay("c.h5", checkpoint=0, seed=1)]).cka[0, 1] < 0.3
+
+@pytest.mark.filterwarnings("ignore:.*has no p-value")
+def test_a_recording_without_a_hash_of_its_weights_is_known_by_its_activity(tmp_path):
+    stored = STORED_LSTM.with_suffix(".h5")
+    points = shoal.fixed_points(STORED_LSTM, stored, starts=2)
+    assert "Fixed points" in shoal.inspect(stored, tmp_path / "a.html", fixed_points=points).read_text()
+    with h5py.File(other := shutil.copy(stored, tmp_path), "r+") as file:
+        file["hidden"][...] = file["hidden"][...][..., ::-1]
+    with pytest.raises(shoal.UsageError, match="of another network"):
+        shoal.fixed_points(STORED_LSTM, other)
+    with pytest.raises(shoal.UsageError, match="of another network"):
+        shoal.inspect(other, tmp_path / "b.html", fixed_points=points)
+
+
+def test_each_network_draws_its_own_noise_in_a_replay_and_shared_noise_is_refused(bistable, tmp_path):
+    def replay(name, source=None, **options):
+        source = np.zeros((40, 6, 2)) if source is None else source
+        return shoal.record(bistable[0], tmp_path / name, replay=source, **options)
+
+    first = replay("a.h5")  # With no input, its activity is all noise.
+    for other in (replay("b.h5", checkpoint=0), replay("c.h5", first, checkpoint=0), replay("d.h5", seed=1)):
+        assert shoal.similarity([first, other]).cka[0, 1] < 0.3
+    for source in (first, bistable[1]):
+        again = replay(f"again-{source.parent.name}.h5", source)
+        np.testing.assert_allclose(xarray.open_dataset(again).hidden, xarray.open_dataset(source).hidden, atol=1e-5)
+        with pytest.raises(shoal.UsageError, match="the same noise"):
+            shoal.similarity([source, again])
 
 
 def test_what_has_no_answer_is_refused(bistable, tmp_path):

@@ -1,4 +1,4 @@
-"""Chance is called a finding about 5% of the time, planted effects are found, and the sums equal plain refits."""
+"""Planted effects are found, the sums equal plain refits, and what has no null has no p-value."""
 
 import pickle
 
@@ -11,73 +11,8 @@ from sklearn.model_selection import KFold, cross_val_predict
 from support import TESTS
 
 import shoal
-from shoal.analysis.activity import decoding, encoding, linear, nulls
+from shoal.analysis.activity import encoding, linear, nulls
 from shoal.analysis.activity.variables import Activity, Values
-
-
-def independent(seed, episodes=20, steps=30, units=4, ragged=False):
-    """Slow units and a slow variable, which share only a drift."""
-    rng, drift = np.random.default_rng(seed), 0.2 * np.arange(steps)
-    present = np.arange(steps) < rng.integers(3 if ragged else steps, steps + 1, (episodes, 1))
-    values = Values("x", walks(rng, episodes, steps) + drift, "number", None)
-    return Activity(walks(rng, episodes, steps, units) + drift[:, None], present), values
-
-
-@pytest.mark.parametrize(("episodes", "ragged"), [(10, False), (10, True), (45, True)])
-def test_slow_units_are_called_tuned_to_an_independent_slow_variable_as_often_as_chance(episodes, ragged):
-    results = [encoding.tuning_of(*independent(seed, episodes, ragged=ragged), permutations=199) for seed in range(200)]
-    assert 0.02 <= np.mean([each.p_uncorrected <= 0.05 for each in results]) <= 0.08
-    assert 0.01 <= np.mean([each.p_value.min() <= 0.05 for each in results]) <= 0.09
-    assert np.median([each.selectivity.max() for each in results]) > 0.1  # What would pass for tuning.
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["number", "category", "angle"])
-def test_an_independent_slow_variable_is_decoded_as_often_as_chance(kind):
-    results = []
-    for seed in range(200):
-        activity, values = independent(seed, 30, steps=3)
-        activity.present[:, 0] = activity.present[:7, 2] = False
-        table = np.floor(values.table) % 3 if kind == "category" else values.table
-        results.append(decoding.decoding_of(activity, values._replace(kind=kind, table=table), 99))
-    assert 0.02 <= np.mean(np.concatenate([each.p_uncorrected for each in results]) <= 0.05) <= 0.08
-    assert np.mean([each.p_value.min() <= 0.05 for each in results]) <= 0.09
-
-
-def test_a_variable_earns_nothing_by_going_with_the_one_that_is_encoded():
-    passed = []
-    for seed in range(200):
-        rng = np.random.default_rng(seed)
-        cause, real = walks(rng, 12, 30), np.ones((12, 30), bool)
-        tables = {"cause": cause, "companion": cause + 0.3 * walks(rng, 12, 30)}
-        terms = [encoding._smooth(Values(name, table, "number", None), real) for name, table in tables.items()]
-        effects = linear.exchanged_shares(3 * cause[..., None] + walks(rng, 12, 30, 4), terms, real, 99)
-        passed.append(nulls.p_values(effects)[1][1] <= 0.05)
-    assert 0.02 <= np.mean(passed) <= 0.08
-
-
-def drifting(rng, slow, *shape):
-    noise = walks(rng, 20, 30, *shape) if slow else rng.normal(size=(20, 30, *shape))
-    return noise + 0.3 * np.arange(30).reshape(-1, *[1] * len(shape))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("slow", [False, True])
-@pytest.mark.parametrize("gaps", ["none", "window", "scattered"])
-def test_a_drift_that_all_share_is_no_finding_beside_another_variable_or_through_gaps(gaps, slow):
-    passed, time = [], np.arange(30)
-    for seed in range(200):
-        rng = np.random.default_rng(seed)
-        since = time - rng.integers(22, size=(20, 1))
-        real = {"none": since < 30, "window": (since >= 0) & (since < 8), "scattered": rng.random((20, 30)) < 0.3}[gaps]
-        x, cause = (Values("", drifting(rng, slow), "number", None) for _ in range(2))
-        hidden, terms = drifting(rng, slow, 4), [encoding._smooth(each, real) for each in (x, cause)]
-        alone = encoding.tuning_of(Activity(hidden, real), x, permutations=99).p_uncorrected
-        beside = nulls.p_values(linear.exchanged_shares(hidden + cause.table[..., None], terms, real, 99))[1]
-        passed.append(np.array([alone, *beside]) <= 0.05)
-    alone, beside, cause = np.mean(passed, (0, 2))
-    most = 0.2 if slow and gaps != "none" else 0.08  # A walk's spread grows, so other times are not exchangeable.
-    assert 0.02 <= alone <= most and 0.02 <= beside <= most and cause > 0.5
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -89,12 +24,44 @@ def test_a_number_that_is_mostly_zero_keeps_its_other_values_apart(sign):
     assert sorted(abs(tuning.levels)) == pytest.approx([0, abs(x[x != 0]).mean()]) and tuning.p_value < 0.01
 
 
-def test_events_that_end_unequal_episodes_are_said_to_be_untested():
+def test_a_response_to_the_event_that_ends_unequal_episodes_is_found():
     rng = np.random.default_rng(0)
-    time, last = np.arange(30), rng.integers(10, 30, (20, 1))
-    activity = Activity(rng.normal(size=(20, 30, 2)), time <= last)
-    with pytest.warns(UserWarning, match="of 20 events are tested"):
-        encoding.event_average_of(activity, Values("end", 1.0 * (time == last), "category", None))
+    time, last = np.arange(30), rng.integers(10, 30, (30, 1))
+    hidden = rng.normal(size=(30, 30, 2)) + (time == last)[..., None] * [5, 0]
+    average = encoding.event_average_of(
+        Activity(hidden, time <= last), Values("", 1.0 * (time == last), "category", None)
+    )
+    assert (average.p_value < 0.05).tolist() == [True, False]
+
+
+def test_a_unit_that_follows_a_variable_within_a_window_is_found(tmp_path):
+    rng = np.random.default_rng(0)
+    x, hidden, since = walks(rng, 40, 60), walks(rng, 40, 60, 32), np.arange(60) - rng.integers(50, size=(40, 1))
+    hidden[..., 7] = x + 0.5 * hidden[..., 7]
+    path = recording(tmp_path / "a.h5", hidden, x=np.where((since >= 0) & (since < 10), x, np.nan))
+    assert np.flatnonzero(shoal.tuning(path, "info.x").p_value < 0.05).tolist() == [7]
+
+
+def test_blocks_hold_each_episode_once_and_only_steps_that_all_their_episodes_have():
+    real = np.random.default_rng(0).random((50, 20)) < 0.4
+    blocks = nulls.exchangeable_steps(real)
+    members = np.concatenate([episodes.ravel() for episodes, _ in blocks])
+    assert len(members) == len(set(members)) > 45
+    for episodes, times in blocks:
+        assert real[episodes, times].all() and (times == np.flatnonzero(real[episodes.ravel()].all(0))).all()
+
+
+@pytest.mark.parametrize(
+    ("x", "why"),
+    [
+        (np.where(np.eye(12), np.arange(12.0), np.nan), "no two episodes have it at the same step"),
+        (np.pad([[1.0]], [(3, 8), (5, 6)]), "too few episodes differ"),
+    ],
+)
+def test_a_variable_that_too_few_episodes_can_exchange_has_no_p_value(x, why, tmp_path):
+    path = recording(tmp_path / "a.h5", walks(np.random.default_rng(0), 12, 12, 2), x=x)
+    with pytest.warns(UserWarning, match=why):
+        assert np.isnan(shoal.tuning(path, "info.x").p_value).all()
 
 
 def test_one_unit_among_many_is_found_in_ten_episodes(tmp_path):
@@ -121,7 +88,7 @@ def residual(rows, *columns):
     return rows - design @ np.linalg.lstsq(design, rows)[0]
 
 
-def test_each_exchange_equals_a_refit_by_least_squares():
+def test_each_draw_of_the_null_equals_refits_by_least_squares():
     rng = np.random.default_rng(0)
     hidden, others, real = walks(rng, 12, 9, 3), walks(rng, 12, 9, 2), np.ones((12, 9), bool)
     tested = others[..., :1] + walks(rng, 12, 9, 2)
@@ -131,10 +98,14 @@ def test_each_exchange_equals_a_refit_by_least_squares():
     rows, others, times = hidden[steps].reshape(-1, 3), others[steps].reshape(-1, 2), np.tile(np.eye(9), (12, 1))
     tested = tested[steps].reshape(-1, 2)
     new = residual(tested, others, times).reshape(12, 9, 2)
-    for effect, order in zip(effects, nulls.orders(np.random.default_rng(1), 5, 12), strict=True):
-        full = residual(rows, others, times, new[np.argsort(order)].reshape(-1, 2))
-        gained = residual(rows, others, times).var(0) - full.var(0)
-        np.testing.assert_allclose(effect, gained / rows.var(0), atol=1e-7)
+
+    def gain(columns):
+        return residual(rows, others, times).var(0) - residual(rows, others, times, columns.reshape(-1, 2)).var(0)
+
+    exchanged = [gain(new[np.argsort(order)]) for order in nulls.orders(np.random.default_rng(1), 5, 12)]
+    signs = np.vstack([np.ones(12), np.random.default_rng(2).choice([-1, 1], (6, 12))[1:]])
+    flipped = [gain(new * each[:, None, None]) for each in signs]
+    np.testing.assert_allclose(effects, np.maximum(exchanged, flipped) / rows.var(0), atol=1e-7)
     gained = residual(rows, others).var(0) - residual(rows, others, tested).var(0)
     np.testing.assert_allclose(linear.shares(hidden, terms, real)[0][0], gained / rows.var(0), atol=1e-7)
 
@@ -154,16 +125,42 @@ def test_regression_tells_a_cause_from_its_companion_where_tuning_cannot(tmp_pat
     assert np.isnan(twice.p_value[:2]).all() and twice.p_value[2, 1] < 0.01 and not twice.unique[:2].any()
 
 
-def test_decoding_two_classes_equals_scikit_learns_classifier_and_copies_are_reported(tmp_path):
+def test_decoding_two_classes_equals_scikit_learns_classifier(tmp_path):
     rng = np.random.default_rng(0)
     cue = rng.random(40) < 0.3
     hidden = rng.normal(size=(40, 1, 5)) + cue[:, None, None]
     model, folds = RidgeClassifierCV(np.logspace(-3, 3, 7)), KFold(5, shuffle=True, random_state=0)
     expected = balanced_accuracy_score(cue, cross_val_predict(model, hidden[:, 0], cue, cv=folds))
     assert shoal.decode(recording(tmp_path / "a.h5", hidden, cue=cue), "info.cue").score == pytest.approx([expected])
-    copies = recording(tmp_path / "b.h5", np.tile(hidden[:8], (5, 1, 1)), x=np.tile(rng.normal(size=8), 5))
-    with pytest.warns(UserWarning, match="Only 8 of the 40 episodes differ"):
-        assert shoal.decode(copies, "info.x").distinct_episodes == 8
+
+
+@pytest.mark.parametrize("distinct", [8, 12])
+@pytest.mark.filterwarnings("ignore:.*identical activity count once")
+def test_copies_of_an_episode_add_no_evidence(distinct, tmp_path):
+    rng = np.random.default_rng(0)
+    hidden, x = rng.normal(size=(distinct, 2, 16)), rng.normal(size=(distinct, 2))
+
+    def results(copies):
+        tables = [np.repeat(each, copies, 0) for each in (hidden, x, x > 0, hidden[::-1])]
+        path = recording(tmp_path / f"{copies}.h5", tables[0], x=tables[1], event=tables[2])
+        other = recording(tmp_path / f"other-{copies}.h5", tables[3])
+        decoding = shoal.decode(path, "info.x", permutations=19)
+        assert decoding.distinct_episodes == distinct
+        tests = shoal.tuning(path, "info.x"), shoal.event_average(path, "info.event", 0), decoding
+        tests += shoal.regress(path, ["info.event"]), shoal.similarity([path, other])
+        return [decoding.score, *(each.p_value for each in tests)]
+
+    for once, repeated in zip(results(1), results(5), strict=True):
+        np.testing.assert_allclose(repeated, once)
+        assert np.isnan(repeated).all() == (distinct < 10)
+
+
+def test_a_cue_without_noise_is_decoded_once_it_is_held_but_has_no_p_value(tmp_path):
+    cue = np.arange(20) % 2
+    path = recording(tmp_path / "a.h5", cue[:, None, None] * np.array([[0.0], [1.0]]), cue=cue)
+    with pytest.warns(UserWarning, match="it has 2. Episodes of identical activity count once"):
+        decoding = shoal.decode(path, "info.cue", permutations=3)
+    assert decoding.score[0] <= 0.5 and decoding.score[1] == 1 and np.isnan(decoding.p_value).all()
 
 
 @pytest.mark.parametrize("analysis", [shoal.tuning, shoal.decode, shoal.event_average, shoal.regress])

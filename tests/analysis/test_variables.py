@@ -1,5 +1,6 @@
 """Derived variables, angles, categories and lags."""
 
+import h5py
 import numpy as np
 import pytest
 from analysis.simulated import recording
@@ -37,8 +38,16 @@ def test_an_angle_wraps(path):
     np.testing.assert_allclose(tuning.mean[:, 1], np.cos(tuning.levels), atol=0.03)
     decoding = shoal.decode(path, "info.heading:angle", permutations=39)
     assert decoding.score.min() > 0.99 and abs(decoding.shuffled).max() < 0.35
-    with pytest.warns(UserWarning, match="looks like degrees"):
-        read_values(path, shoal.Variable(lambda data: np.degrees(data["info.heading"]) % 360, "angle"))
+
+
+def test_an_angle_in_degrees_is_converted_if_its_units_say_so_and_else_refused(tmp_path):
+    path = recording(tmp_path / "a.h5", OWN, heading=np.degrees(HEADING) % 360)
+    with pytest.raises(shoal.UsageError, match="looks like degrees"):
+        shoal.tuning(path, "info.heading:angle")
+    for units, expected in (("degrees", HEADING % (2 * np.pi)), ("rad", np.degrees(HEADING) % 360)):
+        with h5py.File(path, "r+") as file:
+            file["info.heading"].attrs["units"] = units
+        np.testing.assert_allclose(read_values(path, "info.heading:angle").table, expected)
 
 
 def test_a_kind_overrules_the_guess(path):
@@ -68,6 +77,27 @@ def test_a_function_of_the_recording_is_a_variable(path, function, expected):
     np.testing.assert_array_equal(read_values(path, function, agent=1).table, np.where(REAL, expected, np.nan))
 
 
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda data: data.sortby("length")["info.x"], X),
+        (lambda data: data["info.x"].isel(time=slice(None, None, -1)), X),
+        (lambda data: data["info.own"].sortby("agent", ascending=False), OWN[..., 1]),
+        (lambda data: data["info.side"].sortby(data["length"]), np.where(X[:, :1] > 0, 1, 2)),
+        (lambda data: data["info.x"].diff("time"), np.diff(X, prepend=np.nan)),
+        (
+            lambda data: data["info.x"].sel(episode=data["length"] > 6) > 0,
+            np.where(LENGTHS[:, None] > 6, X > 0, np.nan),
+        ),
+        (lambda data: data["info.x"].to_series().sort_values(), X),
+        (lambda data: data["info.x"].to_pandas().sort_values(0), X),
+        (lambda data: data["info.x"].drop_vars(["episode", "time"]), X),
+    ],
+)
+def test_a_derived_variable_is_matched_by_its_coordinates(path, function, expected):
+    np.testing.assert_array_equal(read_values(path, function, agent=1).table, np.where(REAL, expected, np.nan))
+
+
 def test_a_function_is_named_by_its_file(path, tmp_path):
     (tmp_path / "mine.py").write_text("def angle(data):\n    return -data['info.x']\n")
     plain, lagged = (read_values(path, f"{tmp_path}/mine.py:angle{options}") for options in ("", ":angle:lag=1"))
@@ -88,6 +118,8 @@ def test_a_variable_is_averaged_around_a_derived_event(path):
     ("call", "message"),
     [
         (lambda path: shoal.tuning(path, lambda data: data["hidden"]), "several values along unit"),
+        (lambda path: shoal.tuning(path, lambda data: data["info.x"][[0] * 30]), "matched .* along episode"),
+        (lambda path: shoal.tuning(path, lambda data: data["info.x"].assign_coords(time=X[0])), "along time"),
         (lambda path: shoal.tuning(path, lambda data: X.T), r"shape \(8, 30\)"),
         (lambda path: shoal.tuning(path, lambda data: data["nothing"]), "failed with KeyError"),
         (lambda path: shoal.tuning(path, "info.side:angle"), "is text"),

@@ -3,15 +3,15 @@ import shutil
 import numpy as np
 import pytest
 import xarray
-from built import SETTINGS, Recall
-from support import TESTS, Rig, assert_close, toy, train, words
+from built import Recall
+from studied import wired
+from support import Rig, assert_close, toy, train, words
 
 import shoal
+from shoal.analysis.activity.variables import read_values
 from shoal.api.studies.axis_names import AxisNames
 from shoal.storage.recording import Variable
 from shoal.storage.run import readable_steps
-
-BUILT = TESTS / "built.py"
 
 
 @pytest.mark.slow
@@ -30,9 +30,10 @@ def test_the_untrained_policy_of_each_seed_outlives_later_checkpoints(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*has no p-value")
 @pytest.mark.parametrize("env", ["Recall", "PythonRecall"])
-def test_a_recording_and_its_replay_carry_the_names_of_axes(env, tmp_path):
-    run = train(f"{BUILT}:Wired", f"{BUILT}:{env}", SETTINGS, tmp_path / "run").path
+def test_a_recording_and_its_replay_carry_the_names_of_axes(env, trained, tmp_path):
+    run = trained(*wired(env))
     played = shoal.record(run, tmp_path / "a.h5", episodes=20, trust=True)
     for path in (played, shoal.record(run, tmp_path / "b.h5", replay=played, trust=True)):
         data = xarray.open_dataset(path)
@@ -40,7 +41,7 @@ def test_a_recording_and_its_replay_carry_the_names_of_axes(env, tmp_path):
         np.testing.assert_allclose(data.observation.sel(sense="clock")[0, :, 0], np.arange(7) / 6, atol=1e-6)
         assert data.final_observation.dims[-1] == "sense" and (env != "Recall" or data["info.cue"].dims[-1] == "agent")
     np.testing.assert_array_equal(*(shoal.tuning(played, f"observation[{at}]:lag=1").mean for at in ("cue", 0)))
-    assert "observation[cue]" in shoal.inspect(played, tmp_path / "a.html").read_text()
+    assert read_values(played, "observation[0]").label == "observation[cue]"
     with pytest.raises(shoal.UsageError, match="Did you mean 'cue'"):
         shoal.tuning(played, "observation[cues]")
 

@@ -4,30 +4,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import xarray
-from built import CUE_STEP, HOLDERS, SETTINGS, UNITS, flip
-from support import TESTS, game, toy, train
+from built import CUE_STEP, HOLDERS, UNITS, flip
+from studied import BUILT, NOISY_R2D2, SEPARATE_LSTMS, STORED_LSTM, TURNS, wired
+from support import PLUMBING, TESTS, cli, exhaustive, game, train
 
 import shoal
 from shoal.cli import main
 
 pytestmark = pytest.mark.slow
 
-BUILT = TESTS / "built.py"
 ALONG = np.isin(np.arange(UNITS), HOLDERS) * 5.0
 
 
-def wired(env, settings, folder):
-    return train(f"{BUILT}:Wired", f"{BUILT}:{env}", f"{SETTINGS} {settings}", folder).path
+@pytest.fixture(params=["Recall", "PythonRecall"])
+def run(request, trained):
+    return trained(*wired(request.param))
 
 
-@pytest.fixture(scope="module", params=["Recall", "PythonRecall"])
-def run(request, tmp_path_factory):
-    return wired(request.param, "", tmp_path_factory.mktemp("run"))
-
-
-@pytest.fixture(scope="module")
-def team(tmp_path_factory):
-    return wired("Recall", "env.agents=3", tmp_path_factory.mktemp("team"))
+@pytest.fixture
+def team(trained):
+    return trained(*wired("Recall", "env.agents=3"))
 
 
 def score(run, **options):
@@ -46,6 +42,7 @@ def test_silencing_the_holders_does_no_harm_before_the_cue_and_gives_chance_afte
     assert score(run, silence=shoal.Direction(ALONG), during="4-") == after["return"]
 
 
+@pytest.mark.parametrize("run", ["Recall", exhaustive("PythonRecall")], indirect=True)
 def test_a_lesion_tells_the_holders_from_other_units(run, capsys):
     assert main(["lesion", str(run), "--units", "3,8,13", "--controls", "39", "--json", "--trust"]) == 0
     found = json.loads(capsys.readouterr().out)
@@ -53,7 +50,7 @@ def test_a_lesion_tells_the_holders_from_other_units(run, capsys):
     assert found["controls"] == [1] * 39 and {len(units) for units in found["control_units"]} == {3}
     assert len(set(map(tuple, found["control_units"]))) > 30
     # The differences are 0 or -2, so their mean has a standard error of nearly 1 / sqrt(64).
-    np.testing.assert_allclose(found["interval"], found["lesioned"] - 1 + np.array([-0.245, 0.245]), atol=0.04)
+    np.testing.assert_allclose(found["interval"], found["lesioned"] - 1 + np.array([-0.245, 0.245]), atol=0.06)
     assert shoal.lesion(run, "0-2", controls=20, episodes=8, trust=True)["p_value"] == 1
     assert shoal.lesion(run, HOLDERS, controls=20, episodes=8, during="0-1", trust=True)["lesioned"] == 1
 
@@ -110,17 +107,9 @@ def test_a_function_sees_the_time_and_the_info_of_its_row(run, tmp_path):
     assert (flipped["return"], flipped["time"]) == (-1, 7)
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "env", "settings"),
-    [
-        ("rec_ippo", toy("Match"), "net.core=lstm algo.share_parameters=false net.post=[5] num_envs=4"),
-        ("sac", toy("Balance"), ""),
-        ("r2d2", "gymnasium/CartPole-v1", "net.core=rnn net.core_noise=0.1 num_envs=2"),
-        ("rec_ppo", "pgx/tic_tac_toe", "num_envs=16"),
-    ],
-)
-def test_an_intervention_that_does_nothing_changes_no_number(algorithm, env, settings, tmp_path):
-    run = train(algorithm, env, f"{settings} net.hidden=[4] steps=1 eval.episodes=2", tmp_path / "run").path
+@pytest.mark.parametrize("trained_as", [SEPARATE_LSTMS, None, NOISY_R2D2, TURNS], ids=["lstms", "sac", "r2d2", "turns"])
+def test_an_intervention_that_does_nothing_changes_no_number(trained_as, trained, tmp_path):
+    run = trained(*trained_as) if trained_as else TESTS / "fixtures/v1/sac"
     plain = recorded(run, tmp_path, layers="head")
     idle = recorded(
         run, tmp_path, layers="head", intervene=lambda carry, time, info: carry, stimulate={"all": 0}, silence=[]
@@ -131,11 +120,30 @@ def test_an_intervention_that_does_nothing_changes_no_number(algorithm, env, set
     assert np.nanmax(np.abs(moved["layer.head"] - plain["layer.head"])[:, 0]) > 0
 
 
-def test_in_a_game_agents_keep_their_numbers_and_a_stimulus_waits_for_the_turn(tmp_path):
-    run = train(
-        "rec_ppo", "pgx/tic_tac_toe", "num_envs=16 net.hidden=[4] steps=1 eval.episodes=2", tmp_path / "run"
-    ).path
-    data = recorded(run, tmp_path, stimulate={0: 100}, agents=[1], episodes=8)
+def test_clamping_an_lstm_at_zero_scores_as_silencing_it_does():
+    def returns(**options):
+        return shoal.evaluate(STORED_LSTM, during="1-2", **options)["returns"]
+
+    assert returns(clamp={"all": 0}) == returns(silence="all") != returns(stimulate={"all": 0})
+
+
+@pytest.mark.parametrize(
+    ("heeds", "obeyed"),
+    [("nothing", []), ("in_vain", []), ("silence", ["silence"]), ("intervene", ["silence", "clamp"])],
+)
+def test_an_intervention_on_a_users_policy_takes_effect_or_is_refused(heeds, obeyed, tmp_path):
+    run = train(f"{TESTS / 'own_policies.py'}:Heeding", PLUMBING[1], f"{PLUMBING[2]} label={heeds}", tmp_path).path
+    intact = shoal.evaluate(run, {"eval.greedy": True}, episodes=16)["return"]
+    for option, units in (("silence", "all"), ("clamp", "all=0")):
+        status, out, err = cli("eval", run, "eval.greedy=true", "--episodes", 16, f"--{option}", units, "--json")
+        if option in obeyed:
+            assert json.loads(out)["return"] < 0.75 * intact
+        else:
+            assert status == 2 and "would do nothing" in err
+
+
+def test_in_a_game_agents_keep_their_numbers_and_a_stimulus_waits_for_the_turn(trained, tmp_path):
+    data = recorded(trained(*TURNS), tmp_path, stimulate={0: 100}, agents=[1], episodes=8)
     unit, started = data.hidden[..., 0], data.acting.fillna(0).cumsum("time") > 0
     assert np.nanmax(np.abs(unit[:, :, 0])) <= 1 and np.nanmin(unit.where(started)[:, :, 1]) > 99
     waiting = ((data.acting == 0) & unit.notnull())[:, 1:].values

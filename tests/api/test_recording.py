@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import tracemalloc
@@ -24,25 +25,25 @@ pytestmark = pytest.mark.slow
 WATCHED = TESTS / "watched.py"
 
 
-@pytest.fixture(scope="module")
-def team(tmp_path_factory):
+@pytest.fixture
+def team(trained):
     settings = (
         f"net.encoder={toy('Encoder')} net.hidden=[4] net.core=lstm net.core_size=7 num_envs=4 steps=1 eval.episodes=5"
     )
-    return train("rec_ippo", toy("Match"), settings, tmp_path_factory.mktemp("team")).path
+    return trained("rec_ippo", toy("Match"), settings)
 
 
-@pytest.fixture(scope="module")
-def fish(tmp_path_factory):
+@pytest.fixture
+def fish(trained):
     settings = "net.hidden=[4] net.core_size=7 num_envs=2 steps=1 eval.episodes=3"
-    return train("r2d2", sim("Fish"), settings, tmp_path_factory.mktemp("fish")).path
+    return trained("r2d2", sim("Fish"), settings)
 
 
-@pytest.fixture(scope="module")
-def eyes(tmp_path_factory):
+@pytest.fixture
+def eyes(trained):
     settings = f"net.encoder={WATCHED}:Retina net.hidden=[4] net.core_size=3 algo.share_parameters=false num_envs=4"
     settings += " algo.rollout_length=4 steps=1 eval.episodes=2"
-    return train("rec_ippo", f"{WATCHED}:Eyes", settings, tmp_path_factory.mktemp("eyes")).path
+    return trained("rec_ippo", f"{WATCHED}:Eyes", settings)
 
 
 def test_every_call_of_a_layer_is_recorded(eyes, tmp_path):
@@ -54,7 +55,7 @@ def test_every_call_of_a_layer_is_recorded(eyes, tmp_path):
         np.testing.assert_allclose(data[f"layer.encoder.retina.{eye}"], expected, atol=1e-5)
         np.testing.assert_allclose(data[f"layer.encoder.light.{eye}"], seen[..., eye, :].sum(-1), atol=1e-5)
     np.testing.assert_allclose(data["layer.encoder.total"], seen.sum(-2), atol=1e-5)
-    assert data["layer.hidden_0"].shape[2:] == (2, 4) and data.attrs["format_version"] == 1
+    assert data["layer.hidden_0"].shape[2:] == (2, 4) and data.attrs["format_version"] == 2
 
 
 def test_an_encoder_of_several_views_is_captured_for_each():
@@ -92,7 +93,7 @@ def test_long_episodes_that_do_not_fit_together_give_the_same_recording(eyes, tm
 
 
 def test_recording_an_episode_takes_memory_in_proportion(tmp_path):
-    settings = "net.hidden=[4] num_envs=2 algo.rollout_length=4 steps=1 eval.episodes=1"
+    settings = "net.encoder=mlp net.hidden=[4] num_envs=2 algo.rollout_length=4 steps=1 eval.episodes=1"
     run = train("ppo", f"{WATCHED}:Static", settings, tmp_path / "run").path
     peaks = []
     for length in (10, 10, 1000):
@@ -108,7 +109,7 @@ def test_dimensions_rows_and_pairing(team, tmp_path):
     assert few.hidden.dims == few.cell.dims == ("episode", "time", "agent", "unit")
     assert few.action.dims == few.reward.dims == few.alive.dims == few.value.dims == ("episode", "time", "agent")
     assert few["layer.encoder.inner"].shape[2:] == (3, 6) and few["final_observation.cue"].shape == (5, 3, 13)
-    assert few.attrs["format_version"] == 1 and few.attrs["checkpoint_step"] == 128
+    assert few.attrs["format_version"] == 2 and few.attrs["checkpoint_step"] == 128
     real = (few.time < few.length).T.values
     assert not real.all()
     for name in ("action", "hidden", "alive", "info.cue", "observation.rest.0"):
@@ -215,6 +216,19 @@ def test_any_stimuli_can_be_replayed(fish, tmp_path):
 def test_a_mistake_exits_2_and_writes_nothing(team, arguments, message, tmp_path, capsys):
     assert main(["record", str(team), *arguments, "--out", str(tmp_path / "a.h5")]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "a.h5").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*has no p-value")
+def test_a_recording_its_replay_and_its_page_hold_no_path(copy_of, tmp_path):
+    run, edit = copy_of(name="private/mine"), tmp_path / "private/edit.py"
+    edit.write_text("def keep(carry, time, info):\n    return carry\n")
+    played = shoal.record(run, tmp_path / "a.h5", intervene=f"{edit}:keep")
+    replayed = shoal.record(run, tmp_path / "b.h5", replay=played)
+    for path in (played, replayed, shoal.inspect(played, tmp_path / "a.html")):
+        assert not any(os.fsencode(folder) in path.read_bytes() for folder in (tmp_path, TESTS))
+    attributes = xarray.open_dataset(played).attrs
+    assert attributes["run"] == "mine" and '"edit.py:keep"' in attributes["intervention"]
+    assert json.loads(attributes["settings"])["environment"] == "toys.py:Cue"
 
 
 def test_a_recording_is_never_overwritten(team, tmp_path):

@@ -1,7 +1,7 @@
 """Policies: a network, its observation statistics, and a way to turn its outputs into an action."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -127,16 +127,18 @@ class NetworkPolicy(ABC):
         return carry
 
 
-def silenced(carry: Carry, units: Array) -> Carry:
-    """The marked units are zero in every array that has one number for each unit."""
+def map_units(edit: Callable[[Array], Array], carry: Carry) -> Carry:
+    """Applies `edit` to each array that has one number for each unit, such as an LSTM's `hidden` and `cell`."""
     return {
-        name: jnp.where(units, jnp.zeros_like(value), value) if value.shape == carry["hidden"].shape else value
+        name: edit(value).astype(value.dtype) if value.shape == carry["hidden"].shape else value
         for name, value in carry.items()
     }
 
 
 def intervened(carry: Carry, control: Control) -> Carry:
-    carry = carry if control.silence is None else silenced(carry, control.silence)
+    """The carry after the control's `silence` and `intervene`."""
+    if control.silence is not None:
+        carry = map_units(lambda values: jnp.where(control.silence, 0, values), carry)
     return carry if control.intervene is None else control.intervene(carry)
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from shoal.storage.transactions import TransactionalFile
 from shoal.support.errors import UsageError, describe, from_a_later_release, unknown
 
-FORMAT = 1
+FORMAT = 2
+"""In format 1, `value` is in the learner's own units, which may be scaled."""
 _CHUNK_BYTES = 2**18
 
 
@@ -167,7 +168,7 @@ class Recording:
             raise UsageError(f"Cannot open the recording {path}: {describe(error)[:160]}") from None
         self.attributes = dict(self._file.attrs)
         version = self.attributes.get("format_version") if "length" in self._file else None
-        if version != FORMAT:
+        if version not in range(1, FORMAT + 1):
             self._file.close()  # A notebook keeps the traceback, and with it an open file that nothing can replace.
             if version is None:
                 raise UsageError(f"{path} is not a shoal recording, or holds no episode.")
@@ -182,6 +183,16 @@ class Recording:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    @property
+    def noise_seed(self) -> int:
+        """What a noisy core's draws derive from, with each episode's number."""
+        return int(self.attributes.get("noise_seed", self.settings.get("seed", 0)))
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the network played without any intervention."""
+        return not self.attributes["silenced"] and self.attributes.get("intervention", "[]") == "[]"
+
     def axes(self, name: str) -> tuple[str, ...]:
         if name not in self.names:
             raise unknown("variable", name, self.names)
@@ -193,6 +204,9 @@ class Recording:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._file[name].shape
+
+    def units(self, name: str) -> str:
+        return self._file[name].attrs.get("units", "")
 
     def read(self, name: str, index: Any = ()) -> np.ndarray:
         """Text as text, and numbers as floats with NaN where they are absent."""
@@ -213,6 +227,6 @@ class Recording:
             dataset, axes = self._file[name], self.axes(name)[1:]
             at = (index, slice(self.lengths[index])) if "time" in axes else index
             values = np.asarray(dataset.asstr()[at], object) if dataset.dtype.kind == "O" else np.asarray(dataset[at])
-            complete, units = "_FillValue" not in dataset.attrs, dataset.attrs.get("units", "")
+            complete, units = "_FillValue" not in dataset.attrs, self.units(name)
             variables[unquote(name)] = Variable(values, axes, complete, units)
         return variables

@@ -1,6 +1,5 @@
 """What a linear read-out of all the units can recover."""
 
-import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,7 +40,10 @@ def decode(
 ) -> Decoding:
     """How well a linear read-out recovers a variable at each of up to 30 times, on episodes that it was not fitted to.
 
-    It is a ridge regression on a number, on an angle's cosine and sine, or on a category's classes.
+    It is a ridge regression on a number, on an angle's cosine and sine, or on a category's classes. Episodes of
+    identical activity count once, so that none is scored by a decoder that was fitted to its copy. The exception is a
+    task without noise, in which all episodes of a class are identical: there the score says whether a read-out can
+    tell the classes apart at all, and it has no p-value.
 
     Args:
         recording: What `record` wrote.
@@ -64,6 +66,9 @@ def decode(
 def decoding_of(activity: Activity, values: Values, permutations: int = PERMUTATIONS) -> Decoding:
     nulls.at_least(1, permutations=permutations)
     hidden, real = activity.hidden, activity.present & np.isfinite(values.table)
+    distinct = real & activity.distinct()
+    has_null = nulls.has_enough_episodes(distinct, values.label)
+    real = distinct if has_null else real & _has_one_pattern_a_class(values, real, distinct)
     usable = [
         time for time in np.flatnonzero(real.sum(0) >= FEWEST_EPISODES) if np.ptp(values.table[real[:, time], time]) > 0
     ]
@@ -80,21 +85,21 @@ def decoding_of(activity: Activity, values: Values, permutations: int = PERMUTAT
         weights[index] = np.linalg.norm(np.atleast_2d(_read_out().fit(rows, targets).coef_), axis=0)
 
     decoding = Decoding(times, scores[0], scores[1:].mean(0), _METRICS[values.kind], weights).tested(scores)
-    recorded = np.flatnonzero(real.any(1))
-    decoding.distinct_episodes = len({hashlib.sha1(hidden[at, real[at]].tobytes()).digest() for at in recorded})
-    if not len(times):
-        decoding.p_value = decoding.p_uncorrected = np.array(np.nan)
-        if nulls.has_enough_episodes(real, values.label):
-            nulls.caution(
-                f"'{values.label}' has no p-value: it is constant across episodes at each step that "
-                f"{FEWEST_EPISODES} of them reach."
-            )
-    elif decoding.distinct_episodes < len(recorded):
+    decoding.distinct_episodes = int(distinct.any(1).sum())
+    if not has_null or not len(times):
+        decoding.p_value = decoding.p_uncorrected = np.full(len(times) or (), np.nan)
+    if has_null and not len(times):
         nulls.caution(
-            f"Only {decoding.distinct_episodes} of the {len(recorded)} episodes differ in their activity, so the "
-            f"decoder of '{values.label}' is tested on copies of what it was fitted to."
+            f"'{values.label}' has no p-value: it is constant across episodes at each step that "
+            f"{FEWEST_EPISODES} of them reach."
         )
     return decoding
+
+
+def _has_one_pattern_a_class(values: Values, real: np.ndarray, distinct: np.ndarray) -> np.ndarray:
+    """For each time, whether the variable is a category whose classes each have one distinct episode."""
+    classes = [len(np.unique(column[kept])) for column, kept in zip(values.table.T, real.T, strict=True)]
+    return (values.kind == "category") & (distinct.sum(0) == classes)
 
 
 def _read_out() -> RidgeCV:

@@ -1,10 +1,14 @@
 """Where a network's state stands still, or nearly (Sussillo and Barak 2013)."""
 
+import hashlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
+
+from shoal.storage.recording import Recording
+from shoal.support.errors import UsageError
 
 FIXED_SPEED = 1e-5
 _SAME_DISTANCE = 0.02
@@ -14,9 +18,7 @@ _MOST_STEPS = 200
 Function = Callable[[np.ndarray], np.ndarray]
 
 
-class FixedPoints(NamedTuple):
-    """The slowest come first."""
-
+class _FixedPoints(NamedTuple):
     hidden: np.ndarray
     """`point unit`."""
     speed: np.ndarray
@@ -29,6 +31,38 @@ class FixedPoints(NamedTuple):
     """`point eigenvalue`, of one step's Jacobian, by falling magnitude."""
     carry: dict[str, np.ndarray]
     """All of each point's state, such as an LSTM's `cell` too."""
+
+
+class FixedPoints(_FixedPoints):
+    """The fixed and slow points of one agent's core, slowest first."""
+
+    core: tuple[str, int] | None = None
+    """Whose they are, as `recorded_core` names it."""
+
+
+def recorded_core(recording: Recording, agent: int) -> tuple[str, int]:
+    """What tells an agent's core from any other: the hash of the weights, or failing that of the first episode."""
+    weights = recording.attributes.get("weights") or hashlib.sha256(recording.read("hidden", 0).tobytes()).hexdigest()
+    return weights, agent
+
+
+def require_own(points: FixedPoints, recording: Recording, agent: int) -> None:
+    """Refuses points that belong to other dynamics than those that were recorded."""
+    require_intact(recording)
+    if points.core != recorded_core(recording, agent):
+        raise UsageError(
+            f"These fixed points are of another network, checkpoint or agent than agent {agent} of {recording.path}. "
+            "Give `fixed_points` this recording and this `agent`."
+        )
+
+
+def require_intact(recording: Recording) -> None:
+    """Refuses a recording of an intervention, under which the intact network's points are not fixed."""
+    if not recording.is_intact:
+        raise UsageError(
+            f"{recording.path} holds an intervention, and fixed points are those of the intact network. "
+            "Give a recording without one."
+        )
 
 
 def search(step: Function, jacobian: Function, visited: np.ndarray, starts: int, max_speed: float) -> np.ndarray:

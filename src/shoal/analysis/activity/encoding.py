@@ -90,7 +90,7 @@ def tuning_of(activity: Activity, values: Values, bins: int = BINS, permutations
     mean = nulls.products(term.columns, activity.hidden.__getitem__, blocks)[0] / sizes[:, None]
     weights = sizes / sizes.sum()
     selectivity = weights @ (mean - weights @ mean) ** 2 / linear.variance(activity.hidden, blocks)
-    effects = linear.exchanged_shares(activity.hidden, [term], real, permutations)
+    effects = linear.exchanged_shares(activity.hidden, [term], real & activity.distinct(), permutations)
     return Tuning(levels, mean, selectivity).tested(effects[:, 0])
 
 
@@ -124,7 +124,7 @@ def regress(
     real = _shared_steps(activity, values)
     terms = [_smooth(each, real) for each in values]
     result = Regression([term.label for term in terms], *linear.shares(activity.hidden, terms, real))
-    return result.tested(linear.exchanged_shares(activity.hidden, terms, real, permutations))
+    return result.tested(linear.exchanged_shares(activity.hidden, terms, real & activity.distinct(), permutations))
 
 
 def event_average(
@@ -155,17 +155,24 @@ def event_average(
         [-1, 0, 1]
     """
     activity = read_activity(recording, agent)
+    distinct = activity.distinct()
     if of is not None:
         values = read_values(recording, of, agent)
         if values.names is not None or values.kind == "angle":
             raise UsageError(f"'{values.label}' has no plain mean. Average a number, such as an angle's cosine.")
         activity = Activity(values.table[..., None], _shared_steps(activity, [values]))
-    return event_average_of(activity, read_values(recording, event, agent), window, permutations)
+        distinct = (distinct & activity.present) | activity.distinct()
+    return event_average_of(activity, read_values(recording, event, agent), window, permutations, distinct)
 
 
 def event_average_of(
-    activity: Activity, event: Values, window: int = WINDOW, permutations: int = PERMUTATIONS
+    activity: Activity,
+    event: Values,
+    window: int = WINDOW,
+    permutations: int = PERMUTATIONS,
+    tested: np.ndarray | None = None,
 ) -> EventAverage:
+    """The average over the steps that are present, with a test on those that are `tested`: by default, the distinct."""
     nulls.at_least(0, window=window)
     onsets = np.diff((np.nan_to_num(event.table) != 0).astype(np.int8), prepend=0) == 1
     padded = np.pad(onsets, [(0, 0), (window, window)])
@@ -175,15 +182,8 @@ def event_average_of(
     sums = nulls.products(since.__getitem__, activity.hidden.__getitem__, blocks)[0]
     average = EventAverage(np.arange(-window, window + 1), sums / np.where(counts, counts, np.nan)[:, None], counts)
     term = Term(event.label, len(counts), since.__getitem__)
-    average.tested(linear.exchanged_shares(activity.hidden, [term], activity.present, permutations)[:, 0])
-    if np.isfinite(average.effect).any():
-        kept = sum(onsets[steps].sum() for steps in nulls.exchangeable_steps(activity.present))
-        if kept < 0.75 * counts[window]:
-            nulls.caution(
-                f"Only {kept:,} of {counts[window]:,} events are tested, since the others come after the end of a "
-                "shorter episode. So a large p-value says little."
-            )
-    return average
+    tested = activity.distinct() if tested is None else tested
+    return average.tested(linear.exchanged_shares(activity.hidden, [term], tested, permutations)[:, 0])
 
 
 def levels_of(values: Values, real: np.ndarray, bins: int = BINS) -> tuple[np.ndarray, Term]:

@@ -11,11 +11,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from shoal.analysis.activity import encoding, linear, nulls
+from shoal.analysis.activity.nulls import LEVEL
 from shoal.analysis.activity.variables import Activity, Values, VariableLike, component_shape, read_values
 from shoal.analysis.pages import Section
 from shoal.storage.recording import Recording
+from shoal.support.sharing import without_paths
 
-LEVEL = 0.05
 _MOST_VARIABLES = 24
 _MOST_COMPONENTS = 16
 _MOST_STEPS = 200_000
@@ -23,8 +24,9 @@ _NAMED_UNITS = 6
 
 
 def section(path: Path, activity: Activity, first: Values, asked: Sequence[VariableLike], agent: int) -> Section:
-    episodes = max(5 * nulls.FEWEST_EPISODES, int(np.sum(np.cumsum(activity.present.sum(1)) <= _MOST_STEPS)))
-    present = activity.present & (np.arange(len(activity.present)) < episodes)[:, None]
+    distinct = activity.distinct()
+    among_the_first = np.cumsum(distinct.any(1)) <= 5 * nulls.FEWEST_EPISODES
+    present = distinct & (among_the_first | (np.cumsum(distinct.sum(1)) <= _MOST_STEPS))[:, None]
     named = {values.label: values for values in (first, *(read_values(path, each, agent) for each in asked))}
     effects = {label: _effects(activity.hidden, present, values) for label, values in named.items()}
     if not asked:
@@ -64,7 +66,7 @@ def section(path: Path, activity: Activity, first: Values, asked: Sequence[Varia
     _draw(figure.subplots(), [labels[row] for row in order], share[order], found[order], chance[order, best[order]])
     caption = (
         f"{found.any(1).sum()} of the {len(labels)} variables tested are encoded beyond chance (p < {LEVEL}, corrected "
-        f"over variables and units), in {present.any(1).sum():,} episodes. A share is the part of a unit's "
+        f"over variables and units), in {present.any(1).sum():,} distinct episodes. A share is the part of a unit's "
         "variance that the variable explains, beyond the time course that all episodes have in common. "
         "Its null is what 95% of exchanges of whole episodes stay under. "
         "A variable that is encoded need not be used: an untrained network encodes its inputs too."
@@ -99,6 +101,6 @@ def _draw(axes: Any, labels: list[str], share: np.ndarray, found: np.ndarray, ch
     axes.barh(range(len(labels)), chance, 0.7, color="0.85", label="the best unit's null")
     axes.plot(share[~found], rows[~found], "|", color="0.45", markersize=5, label="a unit")
     axes.plot(share[found], rows[found], "o", markersize=4, alpha=0.6, label="a unit beyond chance")
-    axes.set_yticks(range(len(labels)), labels)
+    axes.set_yticks(range(len(labels)), without_paths(labels))
     axes.set(xlabel="share of variance explained", ylim=(len(labels) - 0.4, -0.6))
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -93,15 +93,20 @@ def similarity(recordings: Sequence[str | Path], *, agent: int = 0, permutations
     activities = [read_activity(path, agent) for path in recordings]
     for path in recordings[1:]:
         _require_same_stimuli(recordings[0], path, agent)
-    _caution_if_noise_is_shared(recordings)
+    _require_independent_noise(recordings)
+    return similarity_of(activities, permutations)
+
+
+def similarity_of(activities: list[Activity], permutations: int) -> Similarity:
     real = np.all([activity.present for activity in activities], 0)
     if not real.any():
-        raise UsageError(f"At no step does agent {agent} have activity in all of these recordings.")
+        raise UsageError("At no step does this agent have activity in all of these recordings.")
     cka = _alignments([activity.hidden for activity in activities], nulls.all_steps(real), 0)[0]
     effects = np.full((1 + permutations, *cka.shape), np.nan)
-    if nulls.has_enough_episodes(real, "similarity"):
+    tested = real & np.any([activity.distinct() for activity in activities], 0)
+    if nulls.has_enough_episodes(tested, "similarity") and (blocks := nulls.exchangeable_steps(tested)):
         leading = [components_of(Activity(each.hidden, real), _NULL_COMPONENTS).trajectories for each in activities]
-        effects = _alignments(leading, nulls.exchangeable_steps(real), permutations)
+        effects = _alignments(leading, blocks, permutations)
     np.fill_diagonal(cka, 1)
     return Similarity(cka, effects[1:].mean(0)).tested(effects)
 
@@ -122,14 +127,17 @@ def _centred(table: np.ndarray, blocks: list[Steps]) -> Columns:
     return lambda steps: table[steps] - mean
 
 
-def _caution_if_noise_is_shared(recordings: Sequence[str | Path]) -> None:
-    seeds = []
-    for path in recordings:
+def _require_independent_noise(recordings: Sequence[str | Path]) -> None:
+    drawn_by: dict[int, Path] = {}
+    for path in map(Path, recordings):
         with Recording(path) as recording:
-            if any(key.endswith("net.core_noise") and value for key, value in recording.settings.items()):
-                seeds.append(recording.settings.get("seed", 0))
-    if len(set(seeds)) < len(seeds):
-        nulls.caution("Noisy cores drew the same noise, which counts as likeness. Replay each with its own --seed.")
+            is_noisy = any(key.endswith("net.core_noise") and value for key, value in recording.settings.items())
+            first = drawn_by.setdefault(recording.noise_seed, path) if is_noisy else path
+        if not first.samefile(path):
+            raise UsageError(
+                f"The cores of {first} and {path} drew the same noise, which would count as likeness. "
+                "Record the second again, with the first as its `replay` and with another `seed`."
+            )
 
 
 def _require_same_stimuli(first: str | Path, second: str | Path, agent: int) -> None:
@@ -141,4 +149,4 @@ def _require_same_stimuli(first: str | Path, second: str | Path, agent: int) -> 
             for at in (np.s_[episode, :length, agent] for episode, length in enumerate(one.lengths))
         )
     if not same:
-        raise UsageError(f"{first} and {second} hold different stimuli. Record the second run with `--replay {first}`.")
+        raise UsageError(f"{first} and {second} hold different stimuli. Record the second with the first as `replay`.")

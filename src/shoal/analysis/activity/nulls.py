@@ -1,27 +1,31 @@
-"""The null of every analysis: whole episodes change places, so that each signal keeps its own slow structure."""
+"""The null of every analysis: whole episodes change places, so that each signal keeps its own slow structure.
 
+A step only ever takes the place of another episode's step at the same time, so the test is exact however a signal's
+mean or spread changes with time.
+"""
+
+import hashlib
 import warnings
 from collections.abc import Callable
 from typing import Self
 
 import numpy as np
-from scipy import sparse
 
 from shoal.support.errors import UsageError
 
 FEWEST_EPISODES = 10
+LEVEL = 0.05
 Steps = tuple[np.ndarray, np.ndarray]
 """An index into tables with axes `episode time`, whose result has axes `episode step`."""
 Columns = Callable[[Steps], np.ndarray]
 """Gives a table with axes `episode step column`. Only one block of it exists at a time."""
 ROUNDING = 1e-9
-_BLOCK_EPISODES = (5, 20)
+_BLOCK_EPISODES = 20
 _BLOCK_STEPS = 2**14
-_POOLED_STEPS = 20
 
 
 class Caution(UserWarning):
-    """Something that the reader of a result must know."""
+    """Says why a result is NaN."""
 
 
 def caution(message: str) -> None:
@@ -65,9 +69,19 @@ def p_values(effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return corrected, uncorrected
 
 
+def without_copies(table: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """`real`, leaving out each episode whose rows of `table` repeat an earlier one's. A copy is no further evidence."""
+    digests = [hashlib.sha1(rows[kept].tobytes()).hexdigest() for rows, kept in zip(table, real, strict=True)]
+    originals = np.unique(digests, return_index=True)[1]
+    return real & np.isin(np.arange(len(real)), originals)[:, None]
+
+
 def has_enough_episodes(real: np.ndarray, label: str) -> bool:
     if (count := real.any(1).sum()) < FEWEST_EPISODES:
-        caution(f"'{label}' has no p-value: a null needs {FEWEST_EPISODES} episodes, and it has {count}.")
+        caution(
+            f"'{label}' has no p-value: a null needs {FEWEST_EPISODES} episodes, and it has {count}. "
+            "Episodes of identical activity count once."
+        )
     return count >= FEWEST_EPISODES
 
 
@@ -79,52 +93,51 @@ def all_steps(real: np.ndarray) -> list[Steps]:
 
 
 def exchangeable_steps(real: np.ndarray) -> list[Steps]:
-    """Blocks of episodes of like length, each cut to its shortest.
+    """Blocks of episodes, each cut to the times at which `real` holds in all of them.
 
-    Every pairing within a block then has as many steps, the true one included. If they are also at the same times,
-    the test is exact.
+    Blocks are formed from the earliest episodes on, and depend on nothing but `real`. An episode that shares no time
+    with those that are left joins none.
     """
-    counts, time = real.sum(1), np.nonzero(real)[1]
-    starts = np.cumsum(counts) - counts
+    counts, times = real.sum(1), np.arange(real.shape[1])
     shuffled = np.random.default_rng(0).permutation(np.flatnonzero(counts))  # They may be recorded by condition.
-    episodes = shuffled[np.argsort(counts[shuffled], kind="stable")]
-    size = np.clip(len(episodes) // 4, *_BLOCK_EPISODES) if np.ptp(counts[episodes]) else _BLOCK_EPISODES[1]
-    return [
-        (block[:, None], time[starts[block, None] + np.arange(counts[block].min())])
-        for block in np.array_split(episodes, max(1, len(episodes) // size))
-    ]
+    waiting = shuffled[np.argsort(real[shuffled] @ times / counts[shuffled], kind="stable")]
+    bits, blocks = np.packbits(real, axis=1), []
+    while len(waiting) > 1:
+        places = _next_block(bits[waiting], counts[waiting])
+        if len(places) > 1:
+            block = waiting[places]
+            blocks.append((block[:, None], np.tile(times[real[block].all(0)], (len(block), 1))))
+        waiting = np.delete(waiting, places)
+    return blocks
 
 
-def without_time_course(columns: Columns, blocks: list[Steps]) -> Columns:
-    """Each episode's departure from the others of its block, so that a drift that all share explains nothing.
+def _next_block(bits: np.ndarray, counts: np.ndarray) -> list[int]:
+    """The first episode, and as many of those with the most similar times as keeps the largest share of the evidence.
 
-    Where gaps put a block's episodes at different times, the mean at each time is taken away too.
+    A block of k episodes gives k - 1 comparisons, and each further member may leave it fewer common steps. Since
+    neighbouring steps are alike, a comparison's worth is taken to grow as the root of their number.
     """
-    if any(np.ptp(time, 0).any() for _, time in blocks):
-        columns = _less_mean_at_each_time(columns, blocks)
+    most = _BLOCK_EPISODES if len(bits) >= 2 * _BLOCK_EPISODES else len(bits)
+    members, common, shares = [0], bits[0], [0.0]
+    while len(members) < most:
+        overlaps = np.bitwise_count(bits & common).sum(1)
+        overlaps[members] = 0
+        if not overlaps.any():
+            break
+        members.append(int(np.argmax(overlaps**2 / counts)))
+        common = common & bits[members[-1]]
+        shares.append((len(members) - 1) * np.sqrt(overlaps[members[-1]]) / np.sqrt(counts[members]).sum())
+    return members[: 1 + np.argmax(shares)]
+
+
+def without_time_course(columns: Columns) -> Columns:
+    """Each episode's departure from the others of its block, so that a drift that all share explains nothing."""
 
     def departures(steps: Steps) -> np.ndarray:
         table = columns(steps)
         return table - table.mean(0, float)
 
     return departures
-
-
-def _less_mean_at_each_time(columns: Columns, blocks: list[Steps]) -> Columns:
-    """Neighbouring times that few episodes reach are pooled, and fitted with one straight line."""
-    counts = np.bincount(np.concatenate([time.ravel() for _, time in blocks]))
-    times = np.arange(len(counts))
-    pools = np.minimum(np.cumsum(counts) - counts, max(0, counts.sum() - _POOLED_STEPS)) // _POOLED_STEPS
-
-    def pooled_sum(values: np.ndarray) -> np.ndarray:
-        return np.bincount(pools, counts * values)[pools].clip(ROUNDING)
-
-    offsets = times - pooled_sum(times) / pooled_sum(np.ones(1))
-    levels, slopes = pooled_sum(np.ones(1)) ** -0.5, offsets * pooled_sum(offsets**2) ** -0.5
-    basis = sparse.hstack([sparse.coo_array((each, (times, pools))) for each in (levels, slopes)], "csr")
-    weights = sum(basis[steps[1].ravel()].T @ columns(steps).reshape(steps[1].size, -1) for steps in blocks)
-    course = basis @ weights
-    return lambda steps: columns(steps) - course[steps[1]]
 
 
 def products(left: Columns, right: Columns, blocks: list[Steps], permutations: int = 0) -> np.ndarray:
@@ -134,9 +147,29 @@ def products(left: Columns, right: Columns, blocks: list[Steps], permutations: i
     """
     rng, total = np.random.default_rng(1), np.zeros(())
     for steps in blocks:
-        pairs = np.einsum("isa,jsb->ijab", left(steps).astype(float), right(steps).astype(float), optimize=True)
+        pairs = _pairs(left(steps), right(steps))
         total = total + np.tensordot(np.eye(len(pairs))[orders(rng, permutations, len(pairs))], pairs)
     return total
+
+
+def flipped_products(left: Columns, right: Columns, blocks: list[Steps], flips: int) -> tuple[np.ndarray, np.ndarray]:
+    """Like `products`, but each episode keeps its place, and its part of `left` takes a random sign.
+
+    That gives `left` a time course again, whose products with itself are the second result.
+    """
+    rng, total, course = np.random.default_rng(2), np.zeros(()), np.zeros(())
+    for steps in blocks:
+        signs = rng.choice([-1.0, 1.0], (1 + flips, len(steps[0])))
+        signs[0] = 1
+        table = left(steps)
+        total = total + np.tensordot(signs, table.mT @ right(steps), 1)
+        course = course + np.tensordot(signs[:, :, None] * signs[:, None], _pairs(table, table)) / len(table)
+    return total, course
+
+
+def _pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The products of each episode of `left` with each of `right`, summed over steps."""
+    return np.einsum("isa,jsb->ijab", left.astype(float), right.astype(float), optimize=True)
 
 
 def orders(rng: np.random.Generator, permutations: int, count: int) -> np.ndarray:

@@ -12,12 +12,11 @@ from matplotlib.ticker import MaxNLocator
 
 from shoal.analysis import pages
 from shoal.analysis.activity import decoding, encoding, findings, geometry, nulls
-from shoal.analysis.activity.dynamics import FixedPoints
-from shoal.analysis.activity.findings import LEVEL
+from shoal.analysis.activity.dynamics import FixedPoints, require_own
+from shoal.analysis.activity.nulls import LEVEL
 from shoal.analysis.activity.variables import Activity, Values, VariableLike, read_activity, read_values
 from shoal.analysis.pages import Section
 from shoal.storage.recording import Recording
-from shoal.support.errors import UsageError
 
 _HEAT_MAPS = 4
 _TRAJECTORIES = 60
@@ -38,6 +37,8 @@ def render(
     """The page and its exports, as files to write."""
     activity, values = read_activity(path, agent), read_values(path, variable, agent)
     with Recording(path) as recording:
+        if points is not None:
+            require_own(points, recording, agent)
         settings, attributes, names = recording.settings, recording.attributes, recording.names
         mean_return = (
             f", mean return {recording.read('episode_return').mean():.4g}" if "episode_return" in names else ""
@@ -154,8 +155,6 @@ def _components(components: geometry.Components, values: Values, export: bool) -
 
 
 def _fixed_points(points: FixedPoints, activity: Activity, components: geometry.Components, values: Values) -> Section:
-    if points.hidden.shape[1] != activity.hidden.shape[-1]:
-        raise UsageError("These fixed points are of a network of another width than the recording's.")
     if not len(points.speed):
         return Section("dynamics", "Fixed points", "No fixed or slow point was found near the recorded activity.")
     kinds = np.where(points.stable, "stable", np.where(points.fixed, "unstable", "slow"))

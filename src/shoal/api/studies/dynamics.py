@@ -13,7 +13,9 @@ from shoal.analysis.activity import dynamics, nulls
 from shoal.analysis.activity.dynamics import FixedPoints
 from shoal.analysis.activity.variables import read_activity
 from shoal.api.policies.loading import LoadedPolicy, load
+from shoal.api.studies import stimuli
 from shoal.api.studies.intervening import During, read_steps
+from shoal.api.studies.probing import Probe
 from shoal.contracts import spaces
 from shoal.contracts.types import Carry, Control, EnvSpec, Tree
 from shoal.ops import trees
@@ -27,6 +29,8 @@ from shoal.training.playing.collector import blank_timestep
 from shoal.training.programs import compiling
 
 _MOST_STATES = 10_000
+_FIRST_STEPS = 10
+"""Few enough that a chaotic core has not yet magnified another machine's rounding."""
 
 
 def fixed_points(
@@ -44,7 +48,7 @@ def fixed_points(
 
     Args:
         run: Its folder. The checkpoint and the policy are those that were recorded.
-        recording: The search starts among its states.
+        recording: One without an intervention. The search starts among its states.
         observation: The agent's constant input, as one step of the recording holds it. By default, the mean one.
         during: The steps that give the starts and that mean, such as `(3, 7)` for a delay. By default, all.
         agent: Whose core.
@@ -69,7 +73,7 @@ def fixed_points(
         raise UsageError(f"Agent {agent} has no activity at the steps {during}.")
     with Recording(recording) as recorded:
         loaded = _recorded_policy(run, recorded, trust)
-        player = _player(loaded, agent)
+        player, core = _player(loaded, agent), dynamics.recorded_core(recorded, agent)
         shapes = _state_shapes(player, recorded)
         kept = np.linspace(0, present.sum() - 1, min(present.sum(), _MOST_STATES)).astype(int)
         parts = [recorded.read(name, np.s_[:, :, agent])[present][kept] for name in shapes]
@@ -91,7 +95,9 @@ def fixed_points(
     advance = _one_step(player, player.team.agents.index(agent), constant, split)
     step, jacobian = _on_host(advance), _on_host(jax.jacfwd(advance))
     with compiling.numerics(loaded._algorithm.config), jax.default_matmul_precision("highest"):
-        return dynamics.described(dynamics.search(step, jacobian, visited, starts, max_speed), step, jacobian, split)
+        points = dynamics.described(dynamics.search(step, jacobian, visited, starts, max_speed), step, jacobian, split)
+    points.core = core
+    return points
 
 
 def _recorded_policy(run: str | Path, recording: Recording, trust: bool) -> LoadedPolicy:
@@ -104,11 +110,20 @@ def _recorded_policy(run: str | Path, recording: Recording, trust: bool) -> Load
             f"{recording.path} was recorded at step {step:,}, which {run} does not keep. "
             "Give the run that was recorded, or record it again."
         )
-    if recording.attributes.get("weights") not in (None, trees.fingerprint(loaded.params)):
+    dynamics.require_intact(recording)
+    if not _was_recorded(loaded, recording):
         raise UsageError(f"{recording.path} is of another network. Give the run that was recorded.")
-    if recording.attributes["silenced"] or recording.attributes.get("intervention", "[]") != "[]":
-        nulls.caution(f"{recording.path} holds an intervention, but these are the intact network's points.")
     return loaded
+
+
+def _was_recorded(loaded: LoadedPolicy, recording: Recording) -> bool:
+    """A recording that holds no hash of the weights is known by its first episode's activity."""
+    if "weights" in recording.attributes:
+        return recording.attributes["weights"] == trees.fingerprint(loaded.params)
+    episode = recording.episode(0)
+    response = Probe(loaded, Control(), ()).open_loop(stimuli.as_steps(episode, loaded.spec), seed=0, forced=True)
+    ours, theirs = response.extras.get("hidden", np.zeros(0))[:_FIRST_STEPS], episode["hidden"].values[:_FIRST_STEPS]
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-2)
 
 
 def _player(loaded: LoadedPolicy, agent: int) -> Player:
@@ -127,11 +142,6 @@ def _state_shapes(player: Player, recording: Recording) -> dict[str, tuple[int, 
     shapes = {name: rows.shape[1:] for name, rows in carry.items() if name in recording.names}
     if "hidden" not in shapes:
         raise UsageError("This policy has no recurrent core, so it has no dynamics. Train one with net.core=rnn.")
-    widths = recording.shape("hidden")[3], shapes["hidden"][0]
-    if widths[0] < widths[1] or (widths[0] > widths[1] and not player.team.game.teams):
-        raise UsageError(
-            f"{recording.path} has {widths[0]} units and the run {widths[1]}. Give the run that was recorded."
-        )
     return shapes
 
 

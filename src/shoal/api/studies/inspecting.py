@@ -30,7 +30,7 @@ def inspect(
         variables: Those to screen beside `decode`. By default, the action, reward, and small infos and observations.
         agent: Whose activity.
         export: A folder for each figure as PDF and SVG, each table as LaTeX, and their numbers as CSV.
-        fixed_points: What `fixed_points` found, to draw among the trajectories.
+        fixed_points: What `fixed_points` found for this network and agent, to draw among the trajectories.
 
     Returns:
         The page's path.

@@ -1,6 +1,7 @@
 """An intervention as users ask for it: read, checked against the policy, and described for a recording."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -12,13 +13,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from shoal.api.policies.loading import LoadedPolicy
 from shoal.contracts.types import Carry, Control
+from shoal.ops import trees
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import UsageError, describe, located, unknown
 from shoal.teams.lineup import Lineup
+from shoal.teams.players import Player
+from shoal.teams.team import Team
 from shoal.training.playing.collector import blank_timestep
 from shoal.training.playing.interventions import Edit, Intervene, Intervention, Kind
 
@@ -83,14 +88,19 @@ class Experiment:
         _require_compatible(edits)
         intervention = Intervention(edits, agents, read_steps(self.during, steps))
         units_only = [edit.kind for edit in edits] == ["silence"] and edits[0].target.dtype == bool
-        if units_only and not limited and self.intervene is None:
+        players = _players(loaded, agents)
+        if units_only and not limited and self.intervene is None and all(map(_obeys_silence, players)):
             return Plan(intervention, only_silences=True)
-        carries = _carries(loaded)
+        if not all(map(_obeys_intervene, players)):
+            raise UsageError(
+                "This policy's action and carry do not depend on `control.intervene`, so the intervention would do "
+                "nothing. In its `act`, go on with what `control.intervene(carry)` returns, or subclass NetworkPolicy."
+            )
         if self.intervene is None:
             return Plan(intervention)
         function = imports.load(self.intervene) if isinstance(self.intervene, str) else self.intervene
         name = self.intervene if isinstance(self.intervene, str) else getattr(function, "__qualname__", repr(function))
-        reads = _checked_reads(function, carries, info())
+        reads = _checked_reads(function, _carries(loaded), info())
         return Plan(dataclasses.replace(intervention, function=function, reads=reads), name)
 
 
@@ -164,6 +174,49 @@ def hidden_widths(loaded: LoadedPolicy, agents: np.ndarray | bool = True) -> set
 def _act(loaded: LoadedPolicy, control: Control) -> Any:
     blank, key = blank_timestep(loaded.spec), jax.random.PRNGKey(0)
     return loaded._policy.act(loaded.params, loaded.initial_carry(), blank, key, control)
+
+
+def _players(loaded: LoadedPolicy, agents: np.ndarray) -> list[Player]:
+    """Those that are under test in one of the marked agents and report `hidden` units, each with its own weights."""
+    if not isinstance(loaded._policy, Lineup):
+        return [Player(Team.everyone(loaded.spec), loaded._policy, weights=loaded.params)]
+    widths = loaded._policy.own_units(loaded.params)
+    return [
+        player._replace(weights=loaded.params[str(player.source)])
+        for name, player in loaded._policy.players.items()
+        if widths.get(name) and np.any(player.team.members & agents)
+    ]
+
+
+def _step(player: Player, control: Control) -> Any:
+    carry, blank = player.policy.initial_carry(), blank_timestep(player.team.spec)
+    return player.policy.act(player.weights, carry, blank, jax.random.PRNGKey(0), control)
+
+
+def _obeys_silence(player: Player) -> bool:
+    width = jax.eval_shape(lambda: _step(player, Control()))[2]["hidden"].shape[-1]
+    return _depends_on(lambda switch: _step(player, Control(silence=jnp.full(width, switch)))[:2])
+
+
+def _obeys_intervene(player: Player) -> bool:
+    def erased(switch: Array, carry: Carry) -> Carry:
+        return trees.select(switch, jax.tree.map(jnp.zeros_like, carry), carry)
+
+    return _depends_on(lambda switch: _step(player, Control(intervene=functools.partial(erased, switch)))[:2])
+
+
+def _depends_on(function: Callable[[Array], Any]) -> bool:
+    """Whether any of a function's results is computed from its argument, a Boolean. Nothing is compiled.
+
+    `vmap` tracks just that, and refuses to return without a batch axis what has one.
+    """
+    switches = jax.ShapeDtypeStruct((2,), bool)
+    jax.eval_shape(jax.vmap(function), switches)  # Any error of the function's own is raised here.
+    try:
+        jax.eval_shape(jax.vmap(function, out_axes=None), switches)
+    except ValueError:
+        return True
+    return False
 
 
 def _levels(kind: Kind, levels: Levels) -> Iterator[tuple[Kind, Target, float]]:
@@ -246,8 +299,6 @@ def _carries(loaded: LoadedPolicy) -> list[Shapes]:
         return carry
 
     jax.eval_shape(lambda: _act(loaded, Control(intervene=note)))
-    if not seen:
-        raise UsageError("This policy never calls `control.intervene`, so the intervention would do nothing.")
     return list(seen)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
+from shoal.analysis.statistics import FEWEST_SEEDS, Estimate, mean_with_interval
 from shoal.api.policies.trial import Trial
 from shoal.api.studies.intervening import During, Experiment, Numbers, Plan, hidden_widths
 from shoal.envs.registry import Source
@@ -54,8 +54,9 @@ def lesion(
     Returns:
         The `step`, the `units`, and the mean return when `intact`, when `lesioned`, and for each of the `controls`,
         whose sets are `control_units`. `p_value` is the chance that a random set does at least as much harm.
-        `interval` covers lesioned minus intact, and `interval_to_controls` lesioned minus the controls' mean. Both
-        are 95% bootstrap intervals over episodes.
+        `interval` covers lesioned minus intact, and `interval_to_controls` lesioned minus a random set's mean. Both
+        hold with 95% confidence. They are `None` with under three episodes, or if no set changed any return, and the
+        second with under three controls too.
 
     Example:
         >>> len(shoal.lesion(run, "0-1", controls=19, episodes=4)["controls"])
@@ -80,17 +81,11 @@ def lesion(
         ]
     plan.warn_if_never_reached(int(scores[0]["length"].max()))
     returns = _finite_episodes(np.array([each["return"] for each in scores]))
-    intact, lesioned, *others = returns.mean(1).tolist()
     return {
         "step": trial.loaded.step,
         "units": np.flatnonzero(chosen).tolist(),
-        "intact": intact,
-        "lesioned": lesioned,
-        "controls": others,
+        **compare_returns(returns[0], returns[1], returns[2:]),
         "control_units": [np.flatnonzero(each).tolist() for each in sets[2:]],
-        "p_value": (1 + sum(other <= lesioned for other in others)) / (1 + controls),
-        "interval": _interval(returns[1] - returns[0], generator),
-        "interval_to_controls": _interval(returns[1] - returns[2:].mean(0), generator),
     }
 
 
@@ -121,8 +116,32 @@ def _finite_episodes(returns: np.ndarray) -> np.ndarray:
     return returns[:, kept]
 
 
-def _interval(differences: np.ndarray, generator: np.random.Generator) -> list[float] | None:
-    if len(differences) < 2:
-        return None
-    result = stats.bootstrap([differences], np.mean, n_resamples=2000, batch=50, method="percentile", rng=generator)
-    return list(map(float, result.confidence_interval))
+def compare_returns(intact: np.ndarray, lesioned: np.ndarray, controls: np.ndarray) -> dict[str, Any]:
+    """The means, the p-value and the intervals, from each episode's return. `controls` has axes `set episode`.
+
+    A lesion may spoil an episode too rarely to have been seen to. So each interval allows for one more episode, with
+    the largest change that any set made.
+    """
+    means, reach = controls.mean(1), np.abs(np.vstack([lesioned, controls]) - intact).max()
+    to_intact = _errors(mean_with_interval(lesioned - intact, -reach, reach))
+    over_episodes = _errors(mean_with_interval(lesioned - controls.mean(0), -reach, reach))
+    over_sets = np.zeros(2)  # The controls are a sample too.
+    if np.ptp(means) or len(means) < FEWEST_SEEDS:
+        over_sets = _errors(mean_with_interval(-means, -means.max(), -means.min()))
+    return {
+        "intact": float(intact.mean()),
+        "lesioned": float(lesioned.mean()),
+        "controls": means.tolist(),
+        "p_value": float((1 + np.sum(means <= lesioned.mean())) / (1 + len(means))),
+        "interval": _interval(lesioned.mean() - intact.mean(), to_intact),
+        "interval_to_controls": _interval(lesioned.mean() - means.mean(), np.hypot(over_episodes, over_sets)),
+    }
+
+
+def _errors(estimate: Estimate) -> np.ndarray:
+    """How far its interval reaches below and above its value."""
+    return np.array([estimate.value - estimate.low, estimate.high - estimate.value])
+
+
+def _interval(value: float, errors: np.ndarray) -> list[float] | None:
+    return None if np.isnan(errors).any() else [float(value - errors[0]), float(value + errors[1])]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shoal.api import outputs
-from shoal.api.policies.loading import load
+from shoal.api.policies.loading import LoadedPolicy, load
 from shoal.api.policies.trial import Trial
 from shoal.api.studies import stimuli
 from shoal.api.studies.axis_names import AxisNames
@@ -21,9 +21,10 @@ from shoal.api.studies.probing import Probe
 from shoal.envs.registry import Source
 from shoal.ops import trees
 from shoal.settings import schema, syntax
-from shoal.storage.recording import Episode, Labels, RecordingWriter
+from shoal.storage.recording import Episode, Labels, Recording, RecordingWriter
 from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
+from shoal.support.sharing import without_paths
 from shoal.training.machine.signals import StopRequest
 from shoal.training.playing.interventions import Intervene
 from shoal.training.programs import cache
@@ -83,6 +84,7 @@ def record(
         ('episode', 'time', 'agent', 'unit')
     """
     target, given = outputs.check_new(out), Path(out).absolute()
+    run_name = without_paths(Path(run).resolve())
     layers = layers.split(",") if isinstance(layers, str) else list(layers)
     if observer is not None and not (hasattr(observer, "step") or hasattr(observer, "episode")):
         raise UsageError("An observer needs a method `step`, a method `episode`, or both.")
@@ -95,6 +97,7 @@ def record(
             stack.callback(trial.close)
             loaded, plan = trial.loaded, trial.plan(experiment)
             in_force = {key: value for key, value in schema.flat(trial.config).items() if key in trial.request.given}
+            noise_seed = trial.config.seed
         elif settings or env or observer or (seed or 0) < 0 or (episodes is not None and episodes < 1):
             raise UsageError(
                 "A replay uses no environment, so it takes no --env, settings or observer. "
@@ -106,26 +109,39 @@ def record(
             in_force["seed"] = loaded._algorithm.config.seed if seed is None else int(seed)
             shown = stack.enter_context(stimuli.opened(replay, loaded.spec))
             plan = experiment.planned(loaded, shown.longest, lambda: shown.info)
+            noise_seed = _replay_noise_seed(loaded, in_force["seed"], replay)
         probe, stop = Probe(loaded, plan.control, layers), stack.enter_context(StopRequest())
         if replay is None:
             names = AxisNames(trial.env)
             source, labels = map(names.applied, played_episodes(trial, probe, plan, observer, stop)), names.labels
         else:
-            respond = functools.partial(replayed_episode, loaded, probe, plan, in_force["seed"])
+            respond = functools.partial(replayed_episode, loaded, probe, plan, noise_seed)
             source, labels = map(respond, itertools.count(), itertools.islice(shown.episodes, episodes)), shown.labels
         attributes = {
-            "run": str(run),
-            "settings": json.dumps(syntax.plain(in_force)),
+            "run": run_name,
+            "settings": json.dumps(without_paths(syntax.plain(in_force))),
             "checkpoint_step": loaded.step,
             "policy": loaded.name,
             "weights": trees.fingerprint(loaded.params),
             "silenced": "" if plan.silenced is None else ",".join(map(str, np.flatnonzero(plan.silenced))),
-            "intervention": json.dumps(plan.description()),
+            "intervention": json.dumps(without_paths(plan.description())),
+            "noise_seed": noise_seed,
             "open_loop": int(replay is not None),
             **({"teams": json.dumps(loaded.spec.teams)} if loaded.spec.teams else {}),
         }
         plan.warn_if_never_reached(longest=_write(target, attributes, labels, source, stop))
     return Path(out) if Path(out).absolute() == given else target
+
+
+def _replay_noise_seed(loaded: LoadedPolicy, seed: int, source: Any) -> int:
+    """Each network draws noise of its own, unless it repeats its own recording, so that no two seem alike by it."""
+    weights = trees.fingerprint(loaded.params)
+    if isinstance(source, str | Path):
+        with Recording(source) as recording:
+            recorded = recording.attributes.get("weights"), recording.attributes["checkpoint_step"]
+            if recorded == (weights, loaded.step) and recording.settings.get("seed", 0) == seed:
+                return recording.noise_seed
+    return int(np.random.SeedSequence([seed, loaded.step, int(weights, 16)]).generate_state(1)[0])
 
 
 def _write(

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from shoal.contracts.types import Carry, Control, Policy, TimeStep, Transition, Weights
-from shoal.networks.policies import silenced
+from shoal.networks.policies import map_units
 from shoal.ops import trees
 from shoal.storage import ragged
 from shoal.support.errors import UsageError
@@ -29,17 +29,17 @@ class Edit:
     target: Bool[np.ndarray, " unit"] | Float[np.ndarray, " unit"]
     """The chosen units, or a direction of length 1."""
     level: Any
+    """Silencing is clamping at 0."""
 
     def applied(self, carry: Carry) -> Carry:
+        """A stimulus adds to the activity. A clamp holds the units' whole state, so that no memory outlasts it."""
         hidden = carry["hidden"]
         target = jnp.asarray(self.target[: hidden.shape[-1]])  # Another team's network may be wider.
         if self.kind == "stimulate":
             return carry | {"hidden": hidden + self.level * target}
-        if target.dtype != bool:
-            return carry | {"hidden": hidden + (self.level - hidden @ target)[:, None] * target}
-        if self.kind == "clamp":
-            return carry | {"hidden": jnp.where(target, self.level, hidden)}
-        return silenced(carry, target)
+        if target.dtype == bool:
+            return map_units(lambda values: jnp.where(target, self.level, values), carry)
+        return map_units(lambda values: values + (self.level - values @ target)[:, None] * target, carry)
 
 
 @jax.tree_util.register_dataclass
