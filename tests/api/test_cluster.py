@@ -5,38 +5,41 @@ import os
 import socket
 
 import jax
+import psutil
 import pytest
 from families import FAMILIES
-from support import assert_close_weights, lines, start, train, wait_until
+from support import PLUMBING, assert_close_weights, in_ci, lines, start, train, wait_until
 
 import shoal
 from shoal.storage.run import checkpoint_steps
 from shoal.training.machine.cluster import Cluster
 
-pytestmark = pytest.mark.slow
 
-
-def start_pair(name, settings, out):
+def start_pair(request, out, each=("", ""), slurm=False):
+    """`each` holds the words that only one process is given."""
     # JAX's CPU collectives use the address of the host's name, and offer no choice.
     if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
         pytest.skip("this machine's name does not resolve to loopback")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    algorithm, env, own = FAMILIES[name]
-    environment = {
-        key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES" and "proxy" not in key.lower()
+    algorithm, env, settings = request
+    foreign = ("JAX_NUM_CPU_DEVICES", "JAX_COORDINATOR", "SLURM")
+    common = {
+        key: value for key, value in os.environ.items() if not key.startswith(foreign) and "proxy" not in key.lower()
     }
-    arguments = [
-        "train",
-        algorithm,
-        env,
-        *f"{own} eval.absolute_episodes=0 {settings}".split(),
-        "--out",
-        out,
-        "--resume",
-    ]
-    arguments += ["--coordinator", f"127.0.0.1:{port}", "--num-processes", 2]
-    return [start(*arguments, "--process-id", index, env=environment) for index in range(2)]
+    processes = []
+    for index, own in enumerate(each):
+        words = [algorithm, env, *f"{settings} eval.absolute_episodes=0 {own}".split(), "--out", out, "--resume"]
+        flags = ["--coordinator", f"127.0.0.1:{port}", "--num-processes", 2, "--process-id", index]
+        variables = step("localhost", index) | {"JAX_COORDINATOR_PORT": str(port)} if slurm else {}
+        processes.append(start("train", *words, *([] if slurm else flags), env=common | variables))
+    return processes
+
+
+def step(nodes, index=0):
+    """Slurm's variables for one of two tasks."""
+    numbers = {"JOB_ID": 77, "STEP_ID": 0, "STEP_NUM_TASKS": 2, "NTASKS": 2, "PROCID": index, "LOCALID": index}
+    return {f"SLURM_{name}": str(value) for name, value in (numbers | {"STEP_NODELIST": nodes}).items()}
 
 
 def finish(processes):
@@ -47,27 +50,41 @@ def finish(processes):
             process.kill()
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac", "es"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_ci(["ppo"], ["ppo", "sac", "es"]))
 def test_two_processes_agree_with_one_on_two_devices(name, tmp_path):
     budget, (algorithm, env, settings) = "steps=300 eval.every=200", FAMILIES[name]
-    outcomes = finish(start_pair(name, budget, tmp_path / "two"))
+    outcomes = finish(start_pair((algorithm, env, f"{settings} {budget}"), tmp_path / "two"))
     assert [status for _, status in outcomes] == [0, 0], outcomes
     train(algorithm, env, f"{settings} {budget} devices=2", tmp_path / "one")
     assert_close_weights(tmp_path / "one", tmp_path / "two")
     assert lines(tmp_path / "two") == [pytest.approx(line, rel=1e-3, abs=1e-4) for line in lines(tmp_path / "one")]
 
 
-def test_killing_one_ends_the_other_and_the_run_resumes(tmp_path):
-    settings = "steps=3200 eval.every=320"
-    pair = start_pair("ppo", settings, tmp_path)
+@pytest.mark.slow
+def test_under_slurm_they_listen_on_loopback_and_killing_one_ends_the_other_and_the_run_resumes(tmp_path):
+    request = (*PLUMBING[:2], "steps=1600 eval.every=80")
+    pair = start_pair(request, tmp_path, slurm=True)
     try:
         wait_until(lambda: checkpoint_steps(tmp_path), pair[0])
+        sockets = psutil.Process(pair[0].pid).net_connections()
     finally:
         pair[1].kill()
     assert finish(pair)[0][1] != 0 and not (tmp_path / "summary.json").exists()
-    outcomes = finish(start_pair("ppo", settings, tmp_path))
+    listening = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert listening and all(ipaddress.ip_address(address).is_loopback for address in listening)
+    outcomes = finish(start_pair(request, tmp_path))
     assert [status for _, status in outcomes] == [0, 0] and "Resuming" in outcomes[0][0], outcomes
-    assert [line["step"] for line in lines(tmp_path)] == list(range(320, 3201, 320))
+    assert [line["step"] for line in lines(tmp_path)] == list(range(80, 1601, 80))
+    train(*request[:2], f"{request[2]} devices=2", tmp_path / "one")
+    assert_close_weights(tmp_path / "one", tmp_path)
+
+
+@pytest.mark.slow
+def test_processes_whose_settings_differ_are_all_refused(tmp_path):
+    for message, status in finish(start_pair(PLUMBING, tmp_path / "run", each=("seed=0", "seed=1"))):
+        assert status == 2 and "seed is 0 in process 0 and 1 in process 1" in message
+    assert not list(tmp_path.iterdir())
 
 
 def test_slurm_is_detected_and_what_is_not_covered_is_refused(monkeypatch, tmp_path):
@@ -79,17 +96,57 @@ def test_slurm_is_detected_and_what_is_not_covered_is_refused(monkeypatch, tmp_p
         shoal.train(coordinator="127.0.0.1:1", out=tmp_path)
 
 
+ADDRESSES = {
+    "debian08": "127.0.1.1",
+    "debian09": "10.0.0.9",
+    "debian10": "127.0.1.1",
+    "node1": "10.0.0.1",
+    "rack1-node07": "10.0.1.7",
+    "localhost": "127.0.0.1",
+}
+
+
+class Probe:
+    """A socket on a machine whose address is 10.0.0.8."""
+
+    def __init__(self, family, kind):
+        assert kind == socket.SOCK_DGRAM
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def connect(self, address):
+        self.own = "10.0.0.8" if address[0].startswith("10.") else "127.0.0.1"
+
+    def getsockname(self):
+        return self.own, 50000
+
+
 @pytest.fixture
-def joined(monkeypatch):
-    """What `Cluster.join` asks of JAX, with nothing bound, connected or looked up."""
-    asked = {}
-    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: asked.update(options))
-    monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    addresses = {"node1": "127.0.1.1", "node2": "10.0.0.2", "localhost": "127.0.0.1", "127.0.0.1": "127.0.0.1"}
-    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: [(0, 0, 0, "", (addresses[host], 0))])
-    for name in [name for name in os.environ if name.startswith("SLURM") or "DEVICE" in name]:
-        monkeypatch.delenv(name)
-    return asked
+def join(monkeypatch):
+    """What `Cluster.join` asks of JAX under these variables, with nothing bound, connected or looked up."""
+
+    def look_up(host, port, **_):
+        return [(socket.AF_INET, socket.SOCK_DGRAM, 0, "", (ADDRESSES[host], port))]
+
+    def joined(variables, flags=(None, None, None)):
+        asked = {}
+        with monkeypatch.context() as patch:
+            for name in [name for name in os.environ if name.startswith(("SLURM", "JAX_COORD")) or "DEVICE" in name]:
+                patch.delenv(name)
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            patch.setattr(jax.distributed, "initialize", lambda at, *_, **options: asked.update(options, address=at))
+            patch.setattr(jax.config, "update", lambda *_: None)
+            patch.setattr(socket, "getaddrinfo", look_up)
+            patch.setattr(socket, "socket", Probe)
+            Cluster.find(*flags).join(None)
+        return asked
+
+    return joined
 
 
 @pytest.mark.parametrize(
@@ -105,16 +162,44 @@ def joined(monkeypatch):
         ("1(x2)", 0, {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "JAX_LOCAL_DEVICE_IDS": "2"}, None),
     ],
 )
-def test_slurm_tasks_share_out_the_gpus_of_their_node(layout, place, variables, devices, joined, monkeypatch):
+def test_slurm_tasks_share_out_the_gpus_of_their_node(layout, place, variables, devices, join):
     slurm = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_TASKS_PER_NODE": layout, "SLURM_LOCALID": str(place)}
-    for name, value in (slurm | variables).items():
-        monkeypatch.setenv(name, value)
-    Cluster.find(None, None, None).join(None)
-    assert joined.get("local_device_ids") == devices and joined["coordinator_bind_address"] is None
+    assert join(step("node[1-2]") | slurm | variables)["local_device_ids"] == devices
 
 
-@pytest.mark.parametrize("host", ["node1", "node2", "localhost", "127.0.0.1", "[::1]"])
-def test_the_coordinator_listens_widely_only_if_its_name_hides_loopback(host, joined, capsys):
-    Cluster.find(f"{host}:29500", 2, 0).join(None)
-    assert joined["coordinator_bind_address"] == (None if host == "node1" else f"{host}:29500")
-    assert ("all addresses" in capsys.readouterr().err) == (host == "node1")
+@pytest.mark.parametrize(
+    ("nodes", "found_at", "listens_on"),
+    [
+        ("node1", "127.0.0.1", "127.0.0.1"),
+        ("node1,node2", "node1", "node1"),
+        ("node[1,5-7],login", "node1", "node1"),
+        ("rack[1-2]-node[07-11]", "rack1-node07", "rack1-node07"),
+        ("debian[08-09]", "debian08", "10.0.0.8"),
+    ],
+)
+def test_under_slurm_the_coordinator_listens_on_the_jobs_own_address(nodes, found_at, listens_on, join):
+    first, second = join(step(nodes)), join(step(nodes, index=1))
+    assert (first["coordinator_bind_address"] or "").startswith(f"{listens_on}:")
+    port = first["coordinator_bind_address"].rpartition(":")[2]
+    assert first["address"] == second["address"] == f"{found_at}:{port}"
+    assert join(step(nodes) | {"SLURM_STEP_ID": "1"})["address"] != first["address"]
+
+
+def test_under_slurm_an_address_that_cannot_be_found_is_refused_unless_it_is_given(join):
+    with pytest.raises(shoal.UsageError, match="JAX_COORDINATOR_BIND_ADDRESS"):
+        join(step("debian[08,10]"))
+    chosen = {"JAX_COORDINATOR_BIND_ADDRESS": "10.0.0.8:99", "JAX_COORDINATOR_PORT": "99"}
+    asked = join(step("debian[08,10]") | chosen)
+    assert (asked["address"], asked["coordinator_bind_address"]) == ("debian08:99", "10.0.0.8:99")
+    with pytest.raises(shoal.UsageError, match="SLURM_PROCID is not set"):
+        join({"SLURM_STEP_NUM_TASKS": "2"})
+
+
+@pytest.mark.parametrize("host", ["node1", "localhost", "127.0.0.1", "[::1]"])
+def test_the_coordinator_listens_on_the_address_that_it_is_given(host, join):
+    assert join({}, (f"{host}:29500", 2, 0))["coordinator_bind_address"] == f"{host}:29500"
+
+
+def test_a_name_that_hides_loopback_is_refused(join):
+    with pytest.raises(shoal.UsageError, match="as an IP address"):
+        join({}, ("debian08:29500", 2, 0))

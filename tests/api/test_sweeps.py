@@ -14,9 +14,13 @@ from families import FAMILIES, ON_PYTHON
 from support import (
     QUIET,
     TESTS,
+    TRIVIAL,
     assert_close_weights,
     assert_same_run,
+    cli,
+    exhaustive,
     in_browser,
+    in_ci,
     lines,
     sim,
     start,
@@ -25,11 +29,13 @@ from support import (
     wait_until,
     words,
 )
+from trivial import Trivial
 
 import shoal
+from shoal.analysis import sweep_page
 from shoal.api.sweeps import pbt
 from shoal.cli import main
-from shoal.settings import axes, catalogue
+from shoal.settings import axes
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Copy, Sweep, SweepFolder, Trial
@@ -38,12 +44,17 @@ from shoal.training.machine import memory
 from shoal.training.machine.placement import Placement
 from shoal.training.trainer import Trainer
 
-SMALL = "net.hidden=[4] num_envs=4 algo.rollout_length=4 algo.minibatches=1 algo.epochs=1 eval.episodes=8"
+DRAWN = "eval.episodes=32 eval.greedy=false"
+"""Actions are drawn, so a score rises with the rate."""
 KILLS = int(os.environ.get("SHOAL_KILLS", 1))
 
 
 def sweep(algorithm, env, settings, vary, out, **options):
     return shoal.sweep(algorithm, env, words(f"{QUIET} {settings}"), vary, out=out, **{"fresh_seeds": 0} | options)
+
+
+def trivial(settings, vary, out, **options):
+    return sweep(TRIVIAL, toy("Cue"), f"{DRAWN} {settings}", vary, out, **options)
 
 
 def rows(path):
@@ -59,29 +70,66 @@ def loads(monkeypatch):
     return seen
 
 
-@pytest.fixture(scope="module")
-def grid(tmp_path_factory):
-    vary = {"algo.lr": [1e-6, 0.1], "algo.entropy": np.array([0, 0.01])}
-    settings = f"{SMALL} steps=640 eval.every=320 devices=2 eval.absolute_episodes=16"
-    return sweep("ppo", toy("Cue"), settings, vary, tmp_path_factory.mktemp("grid"), fresh_seeds=4)
+@pytest.fixture(autouse=True)
+def _figures_only_if_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("pictures"):
+        monkeypatch.setattr(sweep_page, "sections", lambda *_: [])
 
 
-def test_a_grid_finds_the_rate_that_learns_and_scores_it_on_fresh_seeds(grid):
+class Mixed(Trivial):
+    """It has two more numbers. `early` is read before anything is traced, and so is compiled in."""
+
+    class Settings(Trivial.Settings):
+        early: float = 0.0
+        late: float = 0.0
+
+    def __init__(self, config, spec):
+        super().__init__(config, spec)
+        self.early = self.settings.early
+
+    def tell(self, state, behaviour, steps, clock):
+        state, _ = super().tell(state, behaviour, steps, clock)
+        return state, {"early": self.early, "late": self.settings.late}
+
+
+@pytest.mark.slow
+@pytest.mark.pictures
+def test_a_grid_and_all_that_can_be_done_with_its_folder(tmp_path, monkeypatch):
+    vary = {"algo.lr": [1e-3, 2.0], "algo.late": np.array([0, 0.01])}
+    settings = f"{DRAWN} steps=32 eval.every=16 devices=2 eval.absolute_episodes=16"
+    grid = sweep(Mixed, toy("Cue"), settings, vary, tmp_path / "grid", fresh_seeds=4)
+    check_that_it_found_the_rate_that_learns_and_scored_it_on_fresh_seeds(grid)
+    check_that_the_page_and_the_other_commands_take_the_folder(grid, tmp_path)
+    check_that_best_yaml_trains_the_winner_again(grid, tmp_path / "again", monkeypatch)
+
+
+def check_that_it_found_the_rate_that_learns_and_scored_it_on_fresh_seeds(grid):
     table, best = rows(grid.path / "trials.csv"), grid.summary
-    assert [(row["algo.lr"], row["algo.entropy"]) for row in table] == [
-        (rate, entropy) for rate in ("1e-06", "0.1") for entropy in ("0.0", "0.01")
+    assert [(row["algo.lr"], row["algo.late"]) for row in table] == [
+        (rate, late) for rate in ("0.001", "2.0") for late in ("0.0", "0.01")
     ]
     assert [float(row["score"]) for row in table] == [
         lines(grid.path / f"trial-{n}")[-1]["eval/return"] for n in range(4)
     ]
-    assert best["values"]["algo.lr"] == 0.1 and best["fresh_seeds"] == [1, 2, 3, 4]
+    assert best["values"]["algo.lr"] == 2 and best["fresh_seeds"] == [1, 2, 3, 4]
     fresh = [lines(grid.path / f"retrained-{best['trial']}/seed-{seed}")[-1]["eval/return"] for seed in (1, 2, 3, 4)]
     assert best["fresh_scores"] == fresh and best["score"] == pytest.approx(np.mean(fresh))
     assert shoal.evaluate(grid.path / "trial-1")["return"] == float(table[1]["score"])
 
 
-def test_best_yaml_trains_the_winner_again(grid, tmp_path, monkeypatch):
-    again, trial = shoal.train(config=grid.path / "best.yaml", out=tmp_path), f"trial-{grid.summary['trial']}"
+def check_that_the_page_and_the_other_commands_take_the_folder(grid, scratch):
+    title, text, widths = in_browser(grid.path / "report.html", scratch)
+    assert title.startswith("A grid of 4 points") and "Fresh seeds" in text and len(widths) == 3 and min(widths) > 500
+    assert shoal.resume(grid.path) == grid and "already complete" in cli("resume", grid.path).err
+    report = shoal.report(grid.path, scratch / "a.html", baseline=grid.path / "trial-0", export=scratch)
+    assert ">0.001<" in (figure := (scratch / "settings.svg").read_text()) and "mathdefault" not in figure
+    assert [row["seeds"] for row in report.tables["Final scores"]] == ["1"] * 4 and "Trials" in report.tables
+    (against,) = {row["against"] for row in report.tables["Probability of improvement"]}
+    assert against.endswith("algo.late=0.0 algo.lr=0.001")
+
+
+def check_that_best_yaml_trains_the_winner_again(grid, out, monkeypatch):
+    again, trial = shoal.train(config=grid.path / "best.yaml", out=out), f"trial-{grid.summary['trial']}"
     assert RunFolder(again.path).settings() == RunFolder(grid.path / trial).settings()
     assert_close_weights(again.path, grid.path / trial)
     assert "time_limit" not in (grid.path / "best.yaml").read_text(), "another environment would be cut short"
@@ -101,9 +149,10 @@ def test_code_in_any_part_of_a_stored_sweep_needs_trust(tmp_path, monkeypatch):
         shoal.resume(folder.path)
 
 
+@pytest.mark.slow
 def test_a_repeated_command_trusts_only_the_code_that_it_names(tmp_path, monkeypatch):
-    def again(**options):
-        sweep("ppo", toy("Cue"), f"{SMALL} steps=16", {"algo.lr": [0.1]}, tmp_path, resume=True, **options)
+    def again():
+        trivial("steps=8", {"algo.lr": [0.1]}, tmp_path, resume=True)
 
     monkeypatch.delenv("SHOAL_TRUST")
     again(), again()
@@ -112,24 +161,6 @@ def test_a_repeated_command_trusts_only_the_code_that_it_names(tmp_path, monkeyp
     SweepFolder(tmp_path).save(record)
     with pytest.raises(shoal.UsageError, match=r"code that would be imported and run: algo\.optimiser=optax:sgd\. "):
         again()
-
-
-def test_the_page_and_the_other_commands_take_the_folder(grid, tmp_path, capsys):
-    title, text, widths = in_browser(grid.path / "report.html", tmp_path)
-    assert title.startswith("A grid of 4 points") and "Fresh seeds" in text and len(widths) == 3 and min(widths) > 500
-    assert shoal.resume(grid.path) == grid and "already complete" in capsys.readouterr().err
-    report = shoal.report(grid.path, tmp_path / "a.html", baseline=grid.path / "trial-0", export=tmp_path)
-    assert ">0.001<" in (figure := (tmp_path / "settings.svg").read_text()) and "mathdefault" not in figure
-    assert [row["seeds"] for row in report.tables["Final scores"]] == ["1"] * 4 and "Trials" in report.tables
-    assert {row["against"] for row in report.tables["Probability of improvement"]} == {
-        "ppo algo.entropy=0.0 algo.lr=1.0e-06"
-    }
-    for command, message in (
-        (shoal.evaluate, "Name one of its trials"),
-        (lambda out: shoal.train(out=out), "holds a sweep"),
-    ):
-        with pytest.raises(shoal.UsageError, match=message):
-            command(grid.path)
 
 
 COUNTS = ("step", "train/critic_updates", "train/actor_updates", "train/updates", "train/rl:0/critic_updates")
@@ -152,13 +183,11 @@ VARIED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("request_", "vary"),
-    [*((FAMILIES[name], VARIED[name]) for name in FAMILIES), (ON_PYTHON["sac"], VARIED["td3"])],
-    ids=[*FAMILIES, "python"],
-)
-def test_each_point_equals_its_settings_trained_alone(request_, vary, tmp_path):
-    algorithm, env, settings = request_
+@pytest.mark.parametrize("name", [*in_ci(["sac", "es"], FAMILIES), "python"])
+def test_each_point_equals_its_settings_trained_alone(name, tmp_path):
+    """Points train at once, with masks for turns that some skip, or in turns, or on the host. The rest repeat those."""
+    algorithm, env, settings = ON_PYTHON["sac"] if name == "python" else FAMILIES[name]
+    vary = VARIED.get(name, VARIED["td3"])
     settings = " ".join(word for word in settings.split() if word.partition("=")[0] not in vary)
     settings += " steps=96 eval.every=48"
     for trial in sweep(algorithm, env, settings, vary, tmp_path / "sweep").trials:
@@ -171,67 +200,70 @@ def test_each_point_equals_its_settings_trained_alone(request_, vary, tmp_path):
 
 @pytest.mark.slow
 def test_numbers_share_a_program_and_shapes_follow_one_another(tmp_path, loads):
-    settings = "num_envs=4 algo.rollout_length=4 steps=16 num_seeds=2 devices=2 eval.episodes=1"
-    result = sweep("ppo", toy("Cue"), settings, {"algo.lr": [0.1, 0.2, 0.3], "net.hidden": [[2], [3]]}, tmp_path)
-    assert loads == [Placement(devices=2, seeds=6)] * 2
-    assert shoal.load(tmp_path / "trial-3/seed-1").params["actor"]["head"]["kernel"].shape == (3, 3)
-    seeds = shoal.resume(tmp_path / "trial-3").seeds
-    assert result.trials[3]["score"] == np.mean([seed.metrics[-1]["eval/return"] for seed in seeds])
-    assert list(shoal.report(tmp_path, tmp_path / "a.html").tables["Final scores"][0].values())[1:3] == [
-        "ppo algo.lr=0.1 net.hidden=[2]",
-        "2",
-    ]
-
-
-class Early(shoal.PPO):
-    def __init__(self, config, spec):
-        super().__init__(config, spec)
-        self.clip = self.settings.clip
-
-    def intrinsic_reward(self, state, rollout, clock):
-        return state, 0.0, {"early": self.clip, "late": self.config.algo.entropy}
+    result = trivial("steps=8 num_seeds=2 devices=2", {"algo.lr": [0.1, 0.2], "net.hidden": [[], [2]]}, tmp_path)
+    assert loads == [Placement(devices=2, seeds=4)] * 2
+    assert shoal.load(tmp_path / "trial-3/seed-1").params["actor"]["head"]["kernel"].shape == (2, 3)
+    seeds = shoal.resume(tmp_path / "trial-2").seeds
+    assert result.trials[2]["score"] == np.mean([seed.metrics[-1]["eval/return"] for seed in seeds])
+    assert [(line["trial"], line["seed"]) for line in result.metrics] == [(n // 2, n % 2) for n in range(8)]
+    methods = {
+        row["method"]: row["seeds"] for row in shoal.report(tmp_path, tmp_path / "a.html").tables["Final scores"]
+    }
+    assert [seeds for method, seeds in methods.items() if method.endswith("algo.lr=0.1 net.hidden=[2]")] == ["2"]
 
 
 @pytest.mark.slow
 def test_a_coefficient_that_an_algorithm_compiles_in_gets_programs_of_its_own(tmp_path, loads):
-    result = sweep(Early, toy("Cue"), f"{SMALL} steps=16", {"algo.clip": [0.25, 0.5], "algo.entropy": [1, 2]}, tmp_path)
-    seen = [(line["train/intrinsic/early"], line["train/intrinsic/late"]) for line in result.metrics]
+    result = sweep(
+        Mixed, toy("Cue"), "net.hidden=[] steps=8", {"algo.early": [0.25, 0.5], "algo.late": [1, 2]}, tmp_path
+    )
+    seen = [(line["train/early"], line["train/late"]) for line in result.metrics]
     assert seen == [(0.25, 1), (0.25, 2), (0.5, 1), (0.5, 2)] and len(loads) == 2
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_in_memory_is_split(tmp_path, loads, monkeypatch):
     def check_state(shapes, replay, devices, seeds):
         if seeds > 2:
             raise TooLarge
 
     monkeypatch.setattr(memory, "check_state", check_state)
-    result = sweep("ppo", toy("Cue"), f"{SMALL} steps=16", {"algo.lr": [0.1, 0.2, 0.3, 0.4]}, tmp_path)
+    result = trivial("steps=8", {"algo.lr": [0.1, 0.2, 0.3, 0.4]}, tmp_path)
     assert [each.seeds for each in loads] == [2, 2] and {trial["status"] for trial in result.trials} == {"done"}
 
 
-def test_a_trial_that_diverges_fails_alone(tmp_path, capsys):
-    arguments = ["sweep", "ppo", toy("Cue"), *f"{QUIET} {SMALL} steps=64 algo.optimiser=sgd".split(), "--json"]
-    assert main([*arguments, "--vary", "algo.lr=[1e30,0.1]", "--fresh-seeds", "0", "--out", str(tmp_path)]) == 0
-    failed, done = json.loads(capsys.readouterr().out)["trials"]
-    assert (failed["status"], done["status"], done["step"]) == ("failed", "done", 64) and "non-finite" in failed[
-        "cause"
-    ]
+@pytest.mark.slow
+def test_a_trial_that_diverges_fails_alone(tmp_path):
+    arguments = ["sweep", TRIVIAL, toy("Cue"), *f"{QUIET} {DRAWN} steps=16".split(), "--json"]
+    status, printed, _ = cli(*arguments, "--vary", "algo.lr=[1e30,0.1]", "--fresh-seeds", 0, "--out", tmp_path)
+    failed, done = json.loads(printed)["trials"]
+    assert (status, failed["status"], done["status"], done["step"]) == (0, "failed", "done", 16)
+    assert "non-finite" in failed["cause"]
+
+
+class Idle(Trivial):
+    """It learns nothing, and so takes any observation."""
+
+    def tell(self, state, behaviour, steps, clock):
+        return state, {}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [exhaustive(0), 1])
 def test_a_trial_whose_environment_crashes_fails_alone(workers, tmp_path):
-    settings = f"{SMALL} steps=320 eval.every=160 env.time_limit=5 env.fault=raise workers={workers}"
-    result = sweep("ppo", sim("Awkward"), settings, {"env.at": [3, 60, 999], "algo.lr": [0.1, 0.2]}, tmp_path)
+    settings = f"steps=64 eval.every=32 eval.episodes=1 env.time_limit=2 env.fault=raise workers={workers}"
+    result = sweep(Idle, sim("Awkward"), settings, {"env.at": [3, 24, 999], "algo.lr": [0.1, 0.2]}, tmp_path)
     assert [trial["status"] for trial in result.trials] == ["failed"] * 4 + ["done"] * 2
     assert all("the pump burst" in row["cause"] for row in rows(tmp_path / "trials.csv")[:4])
-    assert [trial["step"] for trial in result.trials[2:]] == [160, 160, 320, 320]
+    assert [trial["step"] for trial in result.trials[2:]] == [32, 32, 64, 64]
 
 
-def test_if_every_trial_fails_that_is_an_error_and_a_resume_tries_them_again(tmp_path, capsys):
+@pytest.mark.slow
+def test_if_every_trial_fails_that_is_an_error_and_a_resume_tries_them_again(tmp_path):
     with pytest.raises(shoal.TrainingError, match=r"No trial ended.*non-finite"):
-        sweep("ppo", toy("Counter"), f"{SMALL} env.nan_at=1", {"algo.lr": [0.1, 0.2]}, tmp_path)
-    assert main(["resume", str(tmp_path)]) == 1 and capsys.readouterr().err.count("trial-1 failed") == 2
+        trivial("steps=16", {"algo.lr": [1e30, 2e30]}, tmp_path)
+    status, _, message = cli("resume", tmp_path)
+    assert status == 1 and "trial-1 failed" in message
 
 
 @pytest.mark.parametrize(
@@ -276,18 +308,24 @@ def test_a_mistake_is_refused_with_nothing_written(arguments, message, tmp_path,
     assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
-def test_a_sweep_overwrites_nothing_and_resumes_only_as_it_began(grid, tmp_path):
+def test_a_sweep_overwrites_nothing_and_resumes_only_as_it_began(tmp_path):
+    stored = shutil.copytree(TESTS / "fixtures/sweep-v1", tmp_path / "sweep")
     (tmp_path / "best.yaml").write_text("mine")
     for out, options, message in (
         (tmp_path, {}, "holds best.yaml"),
-        (grid.path, {}, "holds a sweep"),
-        (grid.path / "trial-0", {}, "holds a run"),
-        (grid.path, {"resume": True}, r"steps was 640.*--vary algo.lr was"),
+        (stored, {}, "holds a sweep"),
+        (stored / "trial-0", {}, "holds a run"),
+        (stored, {"resume": True}, r"steps was 64.*--vary algo.lr was"),
     ):
         with pytest.raises(shoal.UsageError, match=message):
-            sweep("ppo", toy("Cue"), SMALL, {"algo.lr": [0.1]}, out, **options)
-    with pytest.raises(shoal.UsageError, match="cannot change"):
-        shoal.resume(grid.path, {"steps": 1000})
+            trivial("", {"algo.lr": [0.1]}, out, **options)
+    for command, message in (
+        (lambda out: shoal.resume(out, {"steps": 1000}), "cannot change"),
+        (shoal.evaluate, "Name one of its trials"),
+        (lambda out: shoal.train(out=out), "holds a sweep"),
+    ):
+        with pytest.raises(shoal.UsageError, match=message):
+            command(stored)
 
 
 def test_ranges_cover_their_values_evenly():
@@ -300,42 +338,31 @@ def test_ranges_cover_their_values_evenly():
     assert len({axes.read("a", "0.999..0.9999").at(share) for share in shares}) == 6000
 
 
-def interrupted_at(count):
-    def listener(line, heard=[]):  # noqa: B006
-        heard.append(line)
-        if len(heard) == count:
-            raise KeyboardInterrupt
-
-    return listener
-
-
 @pytest.mark.slow
 def test_trials_that_have_not_begun_keep_the_defaults_that_the_sweep_began_with(tmp_path, monkeypatch):
+    def interrupt(line):
+        raise KeyboardInterrupt
+
+    request = (Idle, toy("Cue"), "steps=8", {"checkpoint.keep": [2, 3]}, tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        sweep(
-            "ppo",
-            toy("Cue"),
-            f"{SMALL} steps=16",
-            {"net.activation": ["tanh", "elu"]},
-            tmp_path,
-            on_metrics=interrupted_at(1),
-        )
-    monkeypatch.setitem(catalogue.presets()["ppo"].settings, "algo.lr", 0.5)
+        sweep(*request, on_metrics=interrupt)
+    monkeypatch.setattr(Idle, "defaults", Idle.defaults | {"algo.lr": 0.5})
+    assert shoal.make_algorithm(Idle, toy("Cue")).settings.lr == 0.5
     shoal.resume(tmp_path)
-    assert RunFolder(tmp_path / "trial-1").settings()["algo.lr"] == 1e-3
+    assert RunFolder(tmp_path / "trial-1").settings()["algo.lr"] == 0.1
 
 
 @pytest.mark.slow
 def test_a_search_finds_the_few_rates_that_learn_stops_poor_trials_and_can_grow(tmp_path):
     import optuna
 
-    request = ("ppo", toy("Cue"), f"{SMALL} steps=640 eval.every=160", {"algo.lr": "log:1e-24..0.3"}, tmp_path / "a?b")
-    first = sweep(*request, trials=16)
+    request = ("steps=64 eval.every=16", {"algo.lr": "log:1e-22..3"}, tmp_path / "a?b")
+    first = trivial(*request, trials=16)
     assert first.summary["when_chosen"] > 4.5
-    more = sweep(*request, trials=24, resume=True)
+    more = trivial(*request, trials=24, resume=True)
     assert more.trials[:16] == first.trials and len({trial["algo.lr"] for trial in more.trials}) == 24
-    assert {trial["step"] for trial in more.trials if trial["status"] == "stopped"} <= {160, 320}
-    learnt = [trial["algo.lr"] > 3e-3 for trial in more.trials]
+    assert {trial["step"] for trial in more.trials if trial["status"] == "stopped"} <= {16, 32}
+    learnt = [trial["algo.lr"] > 3e-2 for trial in more.trials]
     assert sum(learnt[:16]) <= 2 and sum(learnt[16:]) >= 2, "TPE prefers what has worked"
     assert any(trial["status"] == "stopped" for trial in more.trials)
     shutil.copy(more.path / "optuna.db", tmp_path)
@@ -373,11 +400,11 @@ def test_the_winners_ancestors_become_a_schedule():
 
 
 @pytest.mark.slow
-def test_a_population_ends_with_most_members_solving_the_task(tmp_path):
-    settings = f"{SMALL} steps=3200 eval.every=320 checkpoint.keep=10"
-    result = sweep("ppo", toy("Cue"), settings, {"algo.lr": "log:1e-20..0.1"}, tmp_path, pbt=12, fresh_seeds=1)
-    assert sum(trial.values["algo.lr"] > 1e-3 for trial in SweepFolder(tmp_path).load().trials) <= 2
-    assert sum(trial["score"] > 4.5 for trial in result.trials) >= 9 and result.summary["score"] > 4.5
+def test_a_population_ends_with_most_members_solving_the_task(tmp_path, monkeypatch):
+    settings = "steps=96 eval.every=16 checkpoint.keep=10"
+    result = trivial(settings, {"algo.lr": "log:1e-10..3"}, tmp_path, pbt=8, fresh_seeds=1)
+    assert sum(trial.values["algo.lr"] > 1e-2 for trial in SweepFolder(tmp_path).load().trials) <= 2
+    assert sum(trial["score"] > 4.5 for trial in result.trials) >= 6 and result.summary["score"] > 4.5
     last = rows(tmp_path / "copies.csv")[-1]
     copier, copied = (tmp_path / f"trial-{last[column]}" for column in ("trial", "copied"))
     assert RunFolder(copier).settings()["algo.lr"] == float(last["algo.lr"])
@@ -387,19 +414,26 @@ def test_a_population_ends_with_most_members_solving_the_task(tmp_path):
     assert not np.array_equal(ours["roots"], theirs["roots"])
     logged = next(line["eval/return"] for line in lines(copier) if line["step"] == step)
     assert shoal.evaluate(copier, checkpoint=step)["return"] == logged
+    monkeypatch.undo()  # The figures are drawn.
     assert {row["seeds"] for row in shoal.report(tmp_path, tmp_path / "a.html").tables["Final scores"]} == {"1"}
-    assert "Each setting's path" in in_browser(tmp_path / "report.html", tmp_path)[1]
+    assert "Each setting&#39;s path" in (tmp_path / "a.html").read_text()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("request_", "key"),
-    [(FAMILIES["r2d2"], "algo.lr"), (FAMILIES["erl"], "algo.sigma"), (ON_PYTHON["sac"], "algo.tau")],
+    [
+        exhaustive(FAMILIES["r2d2"], "algo.lr"),
+        exhaustive(FAMILIES["erl"], "algo.sigma"),
+        (FAMILIES["es"], "algo.sigma"),
+        (ON_PYTHON["sac"], "algo.tau"),
+    ],
+    ids=["r2d2", "erl", "es", "python"],
 )
 def test_other_families_train_as_populations(request_, key, tmp_path):
     algorithm, env, settings = request_
-    result = sweep(algorithm, env, f"{settings} steps=400 eval.every=100", {key: "0.01..0.5"}, tmp_path, pbt=3)
-    assert all(trial["status"] == "done" and trial["step"] >= 400 for trial in result.trials)
+    result = sweep(algorithm, env, f"{settings} steps=300 eval.every=100", {key: "0.01..0.5"}, tmp_path, pbt=3)
+    assert all(trial["status"] == "done" and trial["step"] >= 300 for trial in result.trials)
     assert rows(tmp_path / "copies.csv")
 
 
@@ -407,15 +441,15 @@ def test_other_families_train_as_populations(request_, key, tmp_path):
 @pytest.mark.parametrize(
     "method",
     [
-        "--vary algo.lr=[1e-3,1e-2,1e30]",
-        "--vary algo.lr=log:1e-4..0.1 --pbt 4",
-        "--vary algo.lr=log:1e-4..1 --trials 10",
+        "--vary algo.lr=[0.01,0.1,0.2,1e30]",
+        "--vary algo.lr=log:1e-3..1 --pbt 4",
+        "--vary algo.lr=log:1e-3..1 --trials 10",
     ],
     ids=["grid", "pbt", "search"],
 )
 def test_kills_at_random_moments_change_nothing(method, tmp_path):
-    settings = f"{QUIET} {SMALL} steps={640 * KILLS + 1280} eval.every=160 checkpoint.keep=1 --fresh-seeds 1"
-    command, rng = ["sweep", "ppo", toy("Cue"), *f"{settings} {method}".split(), "--out"], random.Random(method)
+    settings = f"{QUIET} {DRAWN} steps={64 * KILLS + 64} eval.every=16 checkpoint.keep=1 --fresh-seeds 1"
+    command, rng = ["sweep", TRIVIAL, toy("Cue"), *f"{settings} {method}".split(), "--out"], random.Random(method)
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     assert main([*command, str(whole)]) == 0
 
@@ -440,18 +474,18 @@ def test_kills_at_random_moments_change_nothing(method, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("renamed", ["320.replaced-tmp", "320"])
+@pytest.mark.parametrize("renamed", ["32.replaced-tmp", "32"])
 def test_a_kill_while_a_copy_replaces_a_checkpoint_changes_nothing(renamed, tmp_path, monkeypatch):
-    request = ("ppo", toy("Cue"), f"{SMALL} steps=480 eval.every=160 checkpoint.keep=1", {"algo.lr": "log:1e-4..0.1"})
-    whole, rename = sweep(*request, tmp_path / "whole", pbt=4).path, Path.rename
+    request = ("steps=48 eval.every=16 checkpoint.keep=1", {"algo.lr": "log:1e-3..1"})
+    whole, rename = trivial(*request, tmp_path / "whole", pbt=4).path, Path.rename
 
     def rename_and_die(path, target):
         rename(path, target)
-        if target.name == renamed and target.with_name("320.replaced-tmp").exists():
+        if target.name == renamed and target.with_name("32.replaced-tmp").exists():
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "rename", rename_and_die)
-        sweep(*request, tmp_path / "killed", pbt=4)
+        trivial(*request, tmp_path / "killed", pbt=4)
     for number in range(len(shoal.resume(tmp_path / "killed").trials)):
         assert_same_run(tmp_path / f"killed/trial-{number}", whole / f"trial-{number}")
