@@ -9,6 +9,7 @@ import shoal
 from shoal import ops
 from shoal.algorithms import ppo
 from shoal.ops import parallel
+from shoal.training.cycle import Cycle
 
 SMALL = "net.hidden=[16] num_envs=8 algo.rollout_length=14"
 
@@ -29,6 +30,18 @@ def test_losses_match_numbers_worked_by_hand():
     value, old, target = jnp.array([1.0, 1.0]), jnp.zeros(2), jnp.array([2.0, -1.0])
     np.testing.assert_allclose(ppo.clipped_value_loss(value, old, target, 0.2), [0.5 * 1.8**2, 2.0], rtol=1e-6)
     np.testing.assert_allclose(ppo.clipped_value_loss(value, old, target, None), [0.5, 2.0])
+
+
+@pytest.mark.parametrize("axis", [None, -1])
+def test_a_policy_loss_that_averages_over_agents_is_refused(axis):
+    class Averaged(shoal.PPO):
+        def policy_loss(self, ratio, advantage):
+            return -(ratio * advantage).mean(axis, keepdims=axis is not None)
+
+    rig = Rig("ff_ippo", toy("Sacrifice"), SMALL)
+    cycle = Cycle(Averaged(rig.algorithm.config, rig.algorithm.spec), rig.collector)
+    with pytest.raises(shoal.UsageError, match=r"`policy_loss` must give a number for each step .* Take no mean"):
+        jax.eval_shape(cycle, rig.shapes)
 
 
 def test_chunks_are_consecutive():

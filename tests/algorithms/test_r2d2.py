@@ -44,12 +44,13 @@ def test_replay_reproduces_the_acting_and_the_targets_match_a_plain_loop():
     target = jax.tree.map(lambda leaf: leaf * 1.5 + 0.1, online)
     batch = algorithm.buffer.take(rig.learner.replay, jnp.arange(4, 8))
     assert batch.after.truncated[3:].any() and batch.after.terminated[3:].any() and batch.carry["cell"].any()
-    np.testing.assert_allclose(jax.jit(algorithm.unroll)(online, batch).q, np.concatenate(acted)[5:18], atol=1e-5)
+    replayed = ops.signed_parabolic(jax.jit(algorithm.unroll)(online, batch).q)
+    np.testing.assert_allclose(replayed, np.concatenate(acted)[5:18], atol=3e-5)
 
     @jax.jit
     def step(weights, carry, timestep, action):
         carry, _, extras = algorithm.policy.act(weights, carry, timestep, rig.clock.key, Control())
-        return algorithm.policy.remember(carry, action), extras["q_values"]
+        return algorithm.policy.remember(carry, action), ops.signed_hyperbolic(extras["q_values"])
 
     errors, batch, agents = (
         jax.jit(algorithm._td_errors)(online, target, batch)[0],

@@ -1,11 +1,14 @@
 """A run that is going nowhere says so once, and a healthy one says nothing."""
 
+import numpy as np
 import pytest
 from support import toy, train, words
 
 import shoal
 from shoal.api import requests
+from shoal.training import reports
 from shoal.training.tracking.health import Health
+from shoal.training.tracking.progress import Progress
 
 
 def warnings(evaluated, trained=None, entropies=None, error=0.0, algorithm="ppo"):
@@ -44,6 +47,46 @@ def test_each_sign_is_told_from_its_healthy_neighbour(run, expected):
 @pytest.mark.parametrize(("algorithm", "key"), [("ppo", "entropy"), ("r2d2", "epsilon_min"), ("es", "sigma")])
 def test_the_setting_to_try_is_one_that_the_algorithm_has(algorithm, key):
     assert f"a higher algo.{key} " in warnings([0] * 3, algorithm=algorithm)[0][2]
+
+
+SAC = {"train/largest_reward": 2, "train/alpha": 0.5, "train/entropy": -6}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "lines", "diverges"),
+    [
+        ("dqn", "", [{"train/largest_reward": 2, "train/q_value": -420}], True),
+        ("dqn", "", [{"train/largest_reward": 2, "train/q_value": 400}], False),
+        ("dqn", "algo.gamma=1", [{"train/largest_reward": 2, "train/q_value": 1e6}], False),
+        ("dqn", "schedule.algo.gamma=[[0,0.5],[9,0.99]]", [{"train/largest_reward": 2, "train/q_value": 400}], False),
+        ("pqn", "", [{"train/largest_reward": 0, "train/q_value": 3}], False),
+        ("sac", "", [SAC | {"train/critic_2_value": 1000}], False),
+        ("sac", "", [SAC | {"train/critic_2_value": 1020}], True),
+        ("erl_es", "", [{"train/largest_reward": 1, "train/rl:1/critic_1_value": 300}], True),
+        ("ppo", "", [{"train/largest_reward": 30, "train/team/a/reward_rate": 1, "train/team/a/value": 300}], True),
+        (
+            "ppo",
+            "",
+            [{"train/reward_rate": 9, "train/value": 800}, {"train/reward_rate": 1, "train/value": 800}],
+            False,
+        ),
+        ("ppo", "", [{"train/value": 1e6}], False),
+    ],
+)
+def test_a_value_far_beyond_what_the_rewards_sum_to_is_noticed(algorithm, settings, lines, diverges):
+    """A step that is worth r makes a value of 100 r, and the warning comes at twice that and 10 more."""
+    given = {"algorithm": algorithm, "environment": "a/b"} | words(f"eval.metric=return {settings}")
+    health = Health(requests.request(given).config)
+    found = [kind for line in lines for kind in health.see({"step": 1, "eval/return": 1} | line)]
+    assert found == ["critic"] * diverges
+
+
+def test_the_largest_reward_is_that_of_the_whole_run():
+    progress, nothing = Progress(), np.zeros(2, int)
+    for sizes in ([7.0, 1.0], [2.0, 3.0]):
+        progress.add(reports.Report(*[nothing] * 6, {"largest_reward": reports.Largest(np.array(sizes))}), 1.0)
+        assert progress.metrics()[0] == {"train/largest_reward": 7}
+        progress.start_line({})
 
 
 @pytest.mark.slow

@@ -28,6 +28,7 @@ from shoal import (
     stored_as,
 )
 from shoal.algorithms import QLearning, QSettings
+from shoal.networks import QPolicy
 from shoal.ops import trees
 from shoal.settings import Code, Config, Count, Horizon, Positive, Whole, load_code
 
@@ -130,6 +131,8 @@ class DQN(QLearning):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
         settings = self.settings
+        architecture, feedback = self.policy.architecture, settings.previous_action_reward
+        self.policy = QPolicy(architecture, spec, feedback, settings.duelling, self.unscale)
         self.rollout = Steps(settings.period)
         self.buffer = ops.SequenceBuffer(
             spec,
@@ -156,8 +159,12 @@ class DQN(QLearning):
         return returns
 
     def unscale(self, values: Array) -> Array:
-        """The inverse."""
+        """From the network's units to the reward's."""
         return values
+
+    def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Array]:
+        layers = super().recorded_layers(weights, step)
+        return {name: self.unscale(layer) if name == "mixer.value" else layer for name, layer in layers.items()}
 
     def init(self, weights: Weights, key: Array) -> DQNState:
         online = self.init_online(weights)

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from shoal import PPO, Carry, EnvSpec, Transition, UsageError, Weights, ops
 from shoal.algorithms import PPOBatch, PPOSettings
-from shoal.networks import Architecture, EncoderCritic, OrderedPolicy
+from shoal.networks import EncoderCritic, OrderedPolicy
 from shoal.settings import Config, Count
 
 
@@ -73,7 +73,7 @@ class MAT(PPO):
                 f"algo.heads={settings.heads}, and at least twice that."
             )
         kappa = 1 - 1 / settings.memory_steps if settings.retention else None
-        self.policy = OrderedPolicy(Architecture.of(config), spec, settings.blocks, settings.heads, kappa)
+        self.policy = OrderedPolicy(self.policy.architecture, spec, settings.blocks, settings.heads, kappa)
         self.critic = EncoderCritic(self.policy)
 
     def repeat_steps(

@@ -28,7 +28,7 @@ from shoal import (
     ops,
     stored_as,
 )
-from shoal.networks import Architecture, StochasticPolicy, VCritic
+from shoal.networks import Architecture, StochasticPolicy, VCritic, WideBounds
 from shoal.ops import trees
 from shoal.settings import (
     ActivitySettings,
@@ -81,6 +81,12 @@ class PPOSettings(ActivitySettings, DecaySettings, MinibatchSettings):
     """The least deviation that standardising divides by, so that it does not magnify the critic's noise."""
     scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
+    renew_scale: bool = True
+    """Measure that deviation anew whenever every recent return is smaller than it."""
+    limit_bootstrap: bool = True
+    """Where episodes time out early, keep the mean value of their final states within what the rewards can sum to."""
+    adapt_to_bounds: bool = True
+    """Where a continuous action's bounds are over 6 apart, let its deviation fall faster and further."""
     transform: Code | None = None
     """`file.py:name` of a JAX function `(batch, key) -> batch`, which changes a minibatch's `before` and `sample`."""
 
@@ -88,11 +94,22 @@ class PPOSettings(ActivitySettings, DecaySettings, MinibatchSettings):
         reasons = super().unused_keys(config)
         if not (self.normalise_advantages and self.scale_returns):
             reasons["algo.advantage_floor"] = "it needs both algo.normalise_advantages and algo.scale_returns"
+        if not self.scale_returns:
+            reasons["algo.renew_scale"] = "algo.scale_returns is off"
         return reasons
 
 
 @stored_as(
-    "actor", "critic", "statistics", "critic_carry", "discounted_return", "return_moments", "intrinsic", "auxiliary"
+    "actor",
+    "critic",
+    "statistics",
+    "critic_carry",
+    "discounted_return",
+    "return_moments",
+    "intrinsic",
+    "auxiliary",
+    "recent_returns",
+    "elapsed",
 )
 class PPOState(NamedTuple):
     actor: ops.TrainState
@@ -103,6 +120,9 @@ class PPOState(NamedTuple):
     return_moments: Moments
     intrinsic: Tree
     auxiliary: ops.TrainState | None
+    recent_returns: ops.RecentReturns | None = None
+    elapsed: PerEnv | None = None
+    """The steps so far in each episode."""
 
 
 class PPOBatch(NamedTuple):
@@ -115,7 +135,7 @@ class PPOBatch(NamedTuple):
         after: What followed, with the environment's own reward.
         sample: The action as the policy's distribution gave it.
         log_prob: Its log-probability then.
-        value: The critic's estimate then.
+        value: The critic's estimate then. Like the next two, it is in the units of the scaled rewards.
         advantage: By GAE.
         target: For the critic.
         core_noise: What a noisy core drew then.
@@ -138,7 +158,7 @@ class PPOBatch(NamedTuple):
     core_noise: Array | None = None
 
     def sequences(self, chosen: Array) -> "PPOBatch":
-        """Only those."""
+        """The batch of the sequences at the indices `chosen`."""
         return trees.take(self, (slice(None), chosen))
 
 
@@ -154,7 +174,7 @@ def clipped_value_loss(value: Array, old_value: Array, target: Array, clip: floa
 
 
 def moments_of(values: Array, real: Array) -> Moments:
-    """Over every device."""
+    """The mean and variance of the `real` values, over every device."""
     return ops.update_moments(ops.empty_moments(jnp.zeros(())), values, real)
 
 
@@ -185,7 +205,10 @@ class PPO(Algorithm):
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
-        self.policy = StochasticPolicy(Architecture.of(config), spec)
+        architecture = Architecture.of(config)
+        if self.settings.adapt_to_bounds:
+            architecture = WideBounds(spec.action).refined(architecture)
+        self.policy = StochasticPolicy(architecture, spec)
         self.critic = VCritic(Architecture.of(config, "critic"), spec, self.settings.centralised)
         self.rollout = Steps(self.settings.rollout_length)
 
@@ -228,24 +251,31 @@ class PPO(Algorithm):
 
     def init_weights(self, key: Array) -> Weights:
         actor_key, critic_key = jax.random.split(key)
-        return self.policy.init(actor_key) | self.critic.init(critic_key)
+        units = {"return_moments": ops.empty_moments(jnp.zeros(()))}
+        return self.policy.init(actor_key) | self.critic.init(critic_key) | units
 
     def init(self, weights: Weights, key: Array) -> PPOState:
         intrinsic_key, auxiliary_key = jax.random.split(key)
         optimisers, auxiliary = self._optimisers(), self.init_auxiliary(auxiliary_key)
+        settings, zero = self.settings, jnp.zeros(())
+        # A borrowed critic keeps its units until the first rollout, whose own returns then replace them.
+        return_moments = weights.get("return_moments", ops.empty_moments(zero))._replace(count=zero)
         return PPOState(
             actor=optimisers["actor"].init(weights["actor"]),
             critic=optimisers["critic"].init(weights["critic"]),
             statistics=ops.statistics_in(weights),
             critic_carry=PerEnv(trees.repeat(self.critic.initial_carry(), self.config.num_envs)),
             discounted_return=PerEnv(jnp.zeros((self.config.num_envs, self.spec.num_agents))),
-            return_moments=ops.empty_moments(jnp.zeros(())),
+            return_moments=return_moments,
             intrinsic=self.init_intrinsic(intrinsic_key),
             auxiliary=None if auxiliary is None else optimisers["auxiliary"].init(auxiliary),
+            recent_returns=ops.RecentReturns(zero, zero) if settings.scale_returns and settings.renew_scale else None,
+            elapsed=PerEnv(jnp.zeros(self.config.num_envs, jnp.int32)) if settings.limit_bootstrap else None,
         )
 
     def policies(self, state: PPOState) -> dict[str, Weights]:
-        return {"policy": {"actor": state.actor.params, "critic": state.critic.params, **state.statistics}}
+        networks = {"actor": state.actor.params, "critic": state.critic.params}
+        return {"policy": networks | state.statistics | {"return_moments": state.return_moments}}
 
     def ask(self, state: PPOState, clock: Clock) -> tuple[PPOState, Behaviour]:
         return state, Behaviour({"actor": state.actor.params, **state.statistics}, Control(noise=1.0))
@@ -266,6 +296,10 @@ class PPO(Algorithm):
                 sequences = ops.augmented(sequences, load_code(settings.transform), key)
             gradients, metrics = self._gradients(state, sequences, trees.take(carries, chosen), moments)
             stepped: Any = {name: optimisers[name].step(getattr(state, name), gradients[name]) for name in gradients}
+            if settings.adapt_to_bounds:
+                before, after = state.actor.params, stepped["actor"].params
+                paced = WideBounds(self.spec.action).paced(before, after, self.policy.network.separate)
+                stepped["actor"] = stepped["actor"]._replace(params=paced)
             return state._replace(**stepped), metrics
 
         order = ops.shuffled_minibatches(clock.key, batch.first.shape[1], settings.epochs, settings.minibatches)
@@ -276,6 +310,8 @@ class PPO(Algorithm):
         # Statistics change last, so that the update sees observations exactly as the actor did.
         state = state._replace(statistics=ops.update_statistics(state.statistics, rollout.before))
         metrics = jax.tree.map(jnp.mean, metrics) | {"explained_variance": _explained_variance(batch)}
+        scale = ops.return_scale(state.return_moments, self.policy.architecture.any_unit)
+        metrics["value"] = scale * _mean_over_devices(batch.value.mean())
         return state, metrics | reward_metrics
 
     def _rewards(self, state: PPOState, rollout: Transition, clock: Clock) -> tuple[PPOState, Array, Metrics]:
@@ -284,13 +320,21 @@ class PPO(Algorithm):
             raise UsageError("`intrinsic_reward` must return (state, reward, metrics).")
         intrinsic, bonus, metrics = result
         reward = rollout.after.reward + _checked("intrinsic_reward", bonus, rollout.after.reward)
+        metrics = {f"intrinsic/{name}": metrics[name] for name in metrics}
+        metrics["reward_rate"] = _mean_over_devices(jnp.abs(reward).mean((1, 2))).max()
         if self.settings.scale_returns:
-            after, any_unit = rollout.after._replace(reward=reward), self.policy.architecture.any_unit
-            discounted, moments, reward = ops.scale_rewards(
-                state.discounted_return.value, state.return_moments, after, self.settings.gamma, any_unit
-            )
-            state = state._replace(discounted_return=PerEnv(discounted), return_moments=moments)
-        return state._replace(intrinsic=intrinsic), reward, {f"intrinsic/{name}": metrics[name] for name in metrics}
+            state, reward = self._scaled(state, rollout.after._replace(reward=reward))
+        return state._replace(intrinsic=intrinsic), reward, metrics
+
+    def _scaled(self, state: PPOState, after: TimeStep) -> tuple[PPOState, Array]:
+        """The state with its scale of returns brought up to date, and the rewards divided by that."""
+        gamma, any_unit = self.settings.gamma, self.policy.architecture.any_unit
+        recent, discounted, moments = state.recent_returns, state.discounted_return.value, state.return_moments
+        if recent is not None:
+            recent, moments = ops.forget_stale_returns(recent, discounted, moments, after, gamma)
+        discounted, moments, reward = ops.scale_rewards(discounted, moments, after, gamma, any_unit)
+        state = state._replace(recent_returns=recent, discounted_return=PerEnv(discounted), return_moments=moments)
+        return state, reward
 
     def _advantages(
         self, state: PPOState, rollout: Transition, reward: Array
@@ -308,6 +352,10 @@ class PPO(Algorithm):
             return value[0]
 
         next_value = ops.next_values(value, after.truncated, value_after)
+        if state.elapsed is not None:
+            elapsed, cut = ops.early_timeouts(state.elapsed.value, rollout, settings.gamma)
+            next_value = ops.limit_bootstrap(next_value, reward, cut, settings.gamma)
+            state = state._replace(elapsed=PerEnv(elapsed))
         advantage = ops.gae(
             reward, value, next_value, after.terminated, after.done, settings.gamma, settings.gae_lambda, after.acting
         )
@@ -345,11 +393,11 @@ class PPO(Algorithm):
         log_ratio = jnp.where(batch.before.choosing, distribution.log_prob(batch.sample) - batch.log_prob, 0)
         ratio = jnp.exp(log_ratio)
         auxiliary_loss = self.auxiliary_loss(params.get("auxiliary"), hidden, batch)
-        if auxiliary_loss is not None and not jnp.ndim(auxiliary_loss):
-            raise UsageError("`auxiliary_loss` must give a number for each step and agent. Take no mean.")
         terms = {
-            "policy_loss": _checked("policy_loss", self.policy_loss(ratio, batch.advantage), ratio),
-            "auxiliary_loss": _checked("auxiliary_loss", auxiliary_loss, ratio),
+            "policy_loss": _checked_loss("policy_loss", self.policy_loss(ratio, batch.advantage), ratio),
+            "auxiliary_loss": None
+            if auxiliary_loss is None
+            else _checked_loss("auxiliary_loss", auxiliary_loss, ratio),
             "activity_loss": settings.activity_cost(hidden),
             "entropy": distribution.entropy(),
             "approx_kl": ratio - 1 - log_ratio,
@@ -387,6 +435,10 @@ class PPO(Algorithm):
         }
 
 
+def _mean_over_devices(values: Array) -> Array:
+    return ops.sum_over_devices(values) / ops.device_count()
+
+
 def _checked(method: str, values: Any, like: Array) -> Any:
     """A missing axis could broadcast without an error, and so give a wrong result."""
     shape = getattr(values, "shape", ())
@@ -395,6 +447,16 @@ def _checked(method: str, values: Any, like: Array) -> Any:
     ):
         raise UsageError(f"`{method}` must give a number for each step and agent, in shape {like.shape}, not {shape}.")
     return values
+
+
+def _checked_loss(method: str, losses: Any, like: Array) -> Any:
+    """Refuses a loss that has been averaged over any axis, since it has mixed in the agents that did not choose."""
+    if jnp.shape(losses) != like.shape:
+        raise UsageError(
+            f"`{method}` must give a number for each step and agent, in shape {like.shape}, not {jnp.shape(losses)}. "
+            "Take no mean: PPO takes it, over the living agents whose turn it was."
+        )
+    return losses
 
 
 def _explained_variance(batch: PPOBatch) -> Array:

@@ -17,6 +17,7 @@ from shoal.envs.registry import Source
 from shoal.settings import catalogue, merging, syntax
 from shoal.settings.algo import AlgoSettings
 from shoal.settings.sections import Config
+from shoal.storage import migrations
 from shoal.storage.run import SWEEP_FILE, RunFolder
 from shoal.support import imports
 from shoal.support.errors import UsageError, unknown
@@ -96,6 +97,7 @@ def further_request(given: dict[str, Any], tune: bool = True, new: bool = True) 
     given = given | {key: imports.absolute(reference) for key, reference in named_code(given).items()}
     syntax.check_storable(given)
     kind, preset = algorithm_class(given["algorithm"]), _preset(given, tune)
+    given = migrations.without_inapplicable(given, kind.Settings.model_fields)
     defaults = (algorithm_class(preset).defaults if preset else {}) | kind.defaults
     if kind.actions == (Box,):
         defaults |= registry.continuous_settings(given["environment"])

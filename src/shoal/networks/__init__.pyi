@@ -13,3 +13,4 @@ from .policies import DeterministicPolicy as DeterministicPolicy
 from .policies import NetworkPolicy as NetworkPolicy
 from .policies import QPolicy as QPolicy
 from .policies import StochasticPolicy as StochasticPolicy
+from .wide_bounds import WideBounds as WideBounds

@@ -11,9 +11,9 @@ from shoal.ops import trees
 from shoal.ops.distributions import Categorical, TanhNormal
 
 Extras = dict[str, Array]
-_LOG_STD = "spread"
+LOG_STD = "spread"
 """That head's name in stored weights."""
-_LOG_STD_RANGE = (-5.0, 2.0)
+_MAX_LOG_STD = 2.0
 
 
 def action_head(spec: EnvSpec, gain: float) -> Head:
@@ -25,12 +25,14 @@ def stochastic_heads(spec: EnvSpec, state_dependent_std: bool = False) -> list[H
     head = action_head(spec, 0.01)
     if not isinstance(spec.action, Box):
         return [head]
-    return [head, Head(_LOG_STD, head.size, 0.01 if state_dependent_std else None)]
+    return [head, Head(LOG_STD, head.size, 0.01 if state_dependent_std else None)]
 
 
-def distribution_of(space: ActionSpace, heads: dict[str, Array], mask: Array) -> Categorical | TanhNormal:
+def distribution_of(
+    space: ActionSpace, heads: dict[str, Array], mask: Array, min_log_std: float
+) -> Categorical | TanhNormal:
     if isinstance(space, Box):
-        return TanhNormal(heads["head"], jnp.clip(heads[_LOG_STD], *_LOG_STD_RANGE), mask)
+        return TanhNormal(heads["head"], jnp.clip(heads[LOG_STD], min_log_std, _MAX_LOG_STD), mask)
     return Categorical(heads["head"].reshape(mask.shape), mask, isinstance(space, MultiDiscrete))
 
 

@@ -28,6 +28,7 @@ class Architecture:
         core_noise: The strength of its noise.
         core_activation: Its nonlinearity, as the name of a function in `flax.linen`.
         channel_norm: Normalise the channels of each convolution before its nonlinearity.
+        min_log_std: The floor of a continuous action's log deviation, before the tanh.
 
     Example:
         >>> policy = networks.DeterministicPolicy(networks.Architecture(hidden=(5,)), spec)
@@ -52,6 +53,7 @@ class Architecture:
     core_noise: float = 0.0
     core_activation: str = "tanh"
     channel_norm: bool = False
+    min_log_std: float = -5.0
 
     @classmethod
     def of(cls, config: Config, section: Literal["net", "critic"] = "net") -> "Architecture":

@@ -11,7 +11,7 @@ from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree, We
 from shoal.networks.architecture import Architecture
 from shoal.networks.network import Head
 from shoal.networks.viewpoint import Viewpoint
-from shoal.ops import kernels, trees
+from shoal.ops import kernels, normalisation, trees
 
 
 class _Critic:
@@ -28,6 +28,8 @@ class _Critic:
 
 
 class StateValue(ABC):
+    _any_unit: bool
+
     @abstractmethod
     def initial_carry(self) -> Carry: ...
 
@@ -35,9 +37,14 @@ class StateValue(ABC):
     def values(self, weights: Weights, timestep: TimeStep, carry: Carry, first: Array) -> tuple[Array, Carry]: ...
 
     def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
-        """For recordings: V before each step, and the carry after the last. Without a carry, episodes start here."""
+        """For recordings: V before each step, and the carry after the last. Without a carry, episodes start here.
+
+        If the weights have the `return_moments` that scaled the rewards, V is put back in the reward's own units.
+        """
         carry = trees.repeat(self.initial_carry(), steps.first.shape[1]) if carry is None else carry
         values, carries = self.values(weights, steps.before, carry, steps.first)
+        if "return_moments" in weights:
+            values *= normalisation.return_scale(weights["return_moments"], self._any_unit)
         return values, trees.take(carries, -1)
 
 
@@ -57,6 +64,7 @@ class VCritic(_Critic, StateValue):
 
     def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool = False) -> None:
         super().__init__(architecture, spec, centralised, context=int(spec.turns))
+        self._any_unit = architecture.any_unit
 
     def init(self, key: Array) -> Weights:
         """New weights."""

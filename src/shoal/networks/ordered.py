@@ -154,7 +154,8 @@ class OrderedPolicy:
         return self.network.apply(weights["actor"]["embedding"], observation).hidden
 
     def _distribution(self, weights: Weights, decoded: Array, mask: Array) -> Categorical | TanhNormal:
-        return distribution_of(self.spec.action, self._heads.apply(weights["actor"]["heads"], decoded).heads, mask)
+        heads = self._heads.apply(weights["actor"]["heads"], decoded).heads
+        return distribution_of(self.spec.action, heads, mask, self.architecture.min_log_std)
 
     def _start(self) -> Array:
         """What the first agent has in place of a predecessor's action."""
@@ -195,6 +196,7 @@ class EncoderCritic(StateValue):
 
     def __init__(self, policy: OrderedPolicy) -> None:
         self._policy, self.network = policy, _read_out(policy.architecture, [Head("head", 1)])
+        self._any_unit = policy.architecture.any_unit
 
     def init(self, key: Array) -> Weights:
         """New weights."""

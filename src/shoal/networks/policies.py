@@ -181,7 +181,7 @@ class StochasticPolicy(NetworkPolicy):
 
     def distribution(self, heads: dict[str, Array], mask: Array) -> Categorical | TanhNormal:
         """Over actions, from the outputs of `forward` and the action mask."""
-        return distribution_of(self.spec.action, heads, mask)
+        return distribution_of(self.spec.action, heads, mask, self.architecture.min_log_std)
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
         return drawn(self.distribution(heads, mask), key, greedy=noise is None)
@@ -222,6 +222,7 @@ class QPolicy(NetworkPolicy):
         spec: The environment's, with `Discrete` actions.
         feedback: The network also sees the previous action, which the carry holds, and the previous reward.
         duelling: The head is a value and an advantage for each action (Wang et al. 2016).
+        unscale: From the network's units to the reward's, in which the extra `q_values` is given.
 
     Example:
         >>> policy = networks.QPolicy(networks.Architecture(), dataclasses.replace(spec, action=shoal.Discrete(5)))
@@ -230,11 +231,16 @@ class QPolicy(NetworkPolicy):
     """
 
     def __init__(
-        self, config: Architecture | Config, spec: EnvSpec, feedback: bool = False, duelling: bool = True
+        self,
+        config: Architecture | Config,
+        spec: EnvSpec,
+        feedback: bool = False,
+        duelling: bool = True,
+        unscale: Callable[[Array], Array] | None = None,
     ) -> None:
         if not isinstance(spec.action, Discrete):
             raise UsageError(f"QPolicy needs Discrete actions, not {type(spec.action).__name__}.")
-        self._feedback, self._choices = feedback, spec.action.full_mask.size
+        self._feedback, self._unscale, self._choices = feedback, unscale, spec.action.full_mask.size
         heads = [action_head(spec, 0.1), *[Head("value", 1, 0.1)] * duelling]
         super().__init__(config, spec, heads, feedback * (self._choices + 1))
 
@@ -281,4 +287,4 @@ class QPolicy(NetworkPolicy):
                 "QPolicy takes no noise. Explore with Control(epsilon=...), and set `deterministic = True`."
             )
         q_values = self.q_values(heads, mask)
-        return Categorical(q_values, mask).mode(), {"q_values": q_values}
+        return Categorical(q_values, mask).mode(), {"q_values": self._unscale(q_values) if self._unscale else q_values}

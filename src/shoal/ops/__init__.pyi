@@ -12,8 +12,11 @@ from .kernels import grad as grad
 from .kernels import value_and_grad as value_and_grad
 from .minibatches import cut_sequences as cut_sequences
 from .minibatches import shuffled_minibatches as shuffled_minibatches
+from .normalisation import RecentReturns as RecentReturns
 from .normalisation import empty_moments as empty_moments
+from .normalisation import forget_stale_returns as forget_stale_returns
 from .normalisation import masked_mean as masked_mean
+from .normalisation import return_scale as return_scale
 from .normalisation import scale_rewards as scale_rewards
 from .normalisation import standardise as standardise
 from .normalisation import statistics_in as statistics_in
@@ -42,6 +45,8 @@ from .sequences import Sequences as Sequences
 from .strategies import CEM as CEM
 from .strategies import CanonicalES as CanonicalES
 from .strategies import Strategy as Strategy
+from .timeouts import early_timeouts as early_timeouts
+from .timeouts import limit_bootstrap as limit_bootstrap
 from .transitions import Batch as Batch
 from .transitions import ReplayBuffer as ReplayBuffer
 from .updates import repeat_updates as repeat_updates

@@ -1,14 +1,18 @@
 """Running means and variances of pytrees."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from shoal.contracts.spaces import ArraySpec
+from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Episodes, Moments, TimeStep, Tree, Weights
 from shoal.ops import parallel, trees
 
 _LIMIT = 10.0
+_FEWEST_EPISODES = 32
 
 
 def empty_moments(like: Tree) -> Moments:
@@ -181,16 +185,88 @@ def scale_rewards(
         >>> ops.scale_rewards(jnp.zeros((2, 1)), ops.empty_moments(jnp.zeros(())), after, 0.9)[2].ravel().tolist()
         [1.0, 3.0]
     """
+    discounted, running = _discounted_so_far(discounted, after, gamma)
+    moments = update_moments(moments, running, jnp.ones(running.shape, bool))
+    return discounted, moments, after.reward / return_scale(moments, any_unit)
+
+
+def _discounted_so_far(discounted: Array, after: TimeStep, gamma: float) -> tuple[Array, Array]:
+    """Each episode's rewards, discounted back from the present: for the next rollout, and after each step."""
 
     def discount(earlier: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         reward, done = step
         running = gamma * earlier + reward
         return jnp.where(done[:, None], 0, running), running
 
-    discounted, running = jax.lax.scan(discount, discounted, (after.reward, after.done))
-    moments = update_moments(moments, running, jnp.ones(running.shape, bool))
-    varies = moments.variance > negligible(moments.mean, moments.variance, any_unit)
-    return discounted, moments, after.reward / jnp.where(varies, jnp.sqrt(moments.variance), 1)
+    return jax.lax.scan(discount, discounted, (after.reward, after.done))
+
+
+def return_scale(moments: Moments, any_unit: bool = True) -> Float[Array, ""]:
+    """What `scale_rewards` divides by, and so what a value that was learnt from its rewards must be multiplied by.
+
+    Args:
+        moments: As `scale_rewards` gave them.
+        any_unit: As for `standardise`.
+
+    Returns:
+        Their deviation, or 1 if returns do not vary. Moments that are NaN give NaN.
+
+    Example:
+        >>> float(ops.return_scale(shoal.Moments(count=8, mean=5.0, variance=9.0)))
+        3.0
+    """
+    constant = moments.variance <= negligible(moments.mean, moments.variance, any_unit)
+    return jnp.where(constant, 1, jnp.sqrt(moments.variance))
+
+
+@stored_as("largest", "episodes")
+class RecentReturns(NamedTuple):
+    """What `forget_stale_returns` has seen since it last judged the scale.
+
+    Args:
+        largest: The size of the largest discounted return.
+        episodes: How many have ended.
+
+    Example:
+        >>> nothing_yet = ops.RecentReturns(jnp.zeros(()), jnp.zeros(()))
+    """
+
+    largest: Float[Array, ""]
+    episodes: Float[Array, ""]
+
+
+def forget_stale_returns(
+    recent: RecentReturns, discounted: Float[Array, "env agent"], moments: Moments, after: TimeStep, gamma: float
+) -> tuple[RecentReturns, Moments]:
+    """Empties the moments of `scale_rewards` once every recent return is smaller than their deviation. Call it first.
+
+    Otherwise large early rewards would shrink all later ones for good. It judges after as many episodes as there are
+    environments, and at least 32, so that a reward at an episode's end is seen. Episodes with no reward prove nothing.
+
+    Args:
+        recent: At first zeros.
+        discounted: As for `scale_rewards`.
+        moments: Likewise.
+        after: Likewise.
+        gamma: Likewise.
+
+    Returns:
+        The next `recent`, and the moments to give to `scale_rewards`.
+
+    Example:
+        >>> after = shoal.TimeStep(None, jnp.ones((16, 2, 1)), terminated=jnp.ones((16, 2), bool))
+        >>> recent, moments = ops.RecentReturns(0.0, 0.0), shoal.Moments(count=500.0, mean=-900.0, variance=1e6)
+        >>> float(ops.forget_stale_returns(recent, jnp.zeros((2, 1)), moments, after, 0.9)[1].count)
+        0.0
+    """
+    _, running = _discounted_so_far(discounted, after, gamma)
+    each_env = jnp.stack([jnp.abs(running).max((0, 2)), after.done.sum(0, jnp.float32)], -1)
+    sizes, ended = parallel.gathered(each_env).T
+    largest, episodes = jnp.maximum(recent.largest, sizes.max()), recent.episodes + ended.sum()
+    enough = episodes >= max(len(ended), _FEWEST_EPISODES)
+    stale = enough & (largest > 0) & (largest < jnp.sqrt(moments.variance))
+    recent = RecentReturns(jnp.where(enough, 0, largest), jnp.where(enough, 0, episodes))
+    return recent, moments._replace(count=jnp.where(stale, 0, moments.count))
 
 
 def masked_mean(values: Array, real: Bool[Array, "..."]) -> Float[Array, ""]:

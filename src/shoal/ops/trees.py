@@ -177,8 +177,10 @@ def cast_like(tree: Tree, shapes: Tree) -> Tree:
 
 
 def fingerprint(tree: Tree) -> str:
-    """On the host. It tells one network's weights from another's."""
-    return hashlib.sha256(b"".join(jax.device_get(leaf).tobytes() for leaf in jax.tree.leaves(tree))).hexdigest()[:16]
+    """A short hash of the arrays, apart from any `return_moments`, which are only the units of a critic's values."""
+    named = jax.tree.leaves_with_path(tree)
+    leaves = [leaf for path, leaf in named if jax.tree_util.DictKey("return_moments") not in path]
+    return hashlib.sha256(b"".join(jax.device_get(leaf).tobytes() for leaf in leaves)).hexdigest()[:16]
 
 
 def size_in_bytes(shapes: Tree) -> int:

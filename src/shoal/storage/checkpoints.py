@@ -5,7 +5,7 @@ import math
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -20,7 +20,7 @@ from shoal.storage import files, migrations
 from shoal.storage.run import checkpoint_steps
 from shoal.support.errors import NotSaved, UsageError, describe, from_a_later_release
 
-FORMAT = 2
+FORMAT = 3
 """Of a checkpoint. A resumed run writes the present one, whatever its folder's format."""
 Packing = list[tuple[str, str, tuple[int, ...]]]
 """The name, type and shape of each array that is packed with the others, in order."""
@@ -117,7 +117,7 @@ def recover(run: Path) -> None:
 
 class Checkpoint:
     def __init__(self, run: Path, step: int, name: str | None = None) -> None:
-        self.step = step
+        self.step, self._run = step, run
         self._path = run.resolve() / "checkpoints" / (name or str(step))
         with self._reading():
             self._index = json.loads((self._path / "index" / "metadata").read_text())
@@ -150,8 +150,18 @@ class Checkpoint:
             self._verify(item, _checksum(arrays))
         if item == "state":
             arrays = migrations.state(self._version, arrays)
+        elif self._version < 3 and any(".critic." in name for name in arrays):
+            arrays = migrations.critic_units(arrays, self._states_of_policies(), self.step) | arrays
         start = quote(f"{prefix}.", safe="") if prefix else ""
         return {name.removeprefix(start): np.asarray(leaf) for name, leaf in arrays.items() if name.startswith(start)}
+
+    def _states_of_policies(self) -> list[dict[str, np.ndarray]]:
+        """The training states at the steps of its last and best policies, as far as they are still kept."""
+        states, best = [], self.notes()["best"]
+        for step in dict.fromkeys([self.step, *([best["step"]] if best else [])]):
+            with suppress(Damaged):
+                states.append(Checkpoint(self._run, step).arrays("state"))
+        return states
 
     def restore(self, item: str, shapes: Tree, prefix: str = "") -> Tree:
         return fill(shapes, self.arrays(item, prefix), f"the checkpoint {self._path}")

@@ -1,10 +1,15 @@
 """What a run folder or a checkpoint of an earlier format means in today's terms."""
 
 import re
+from collections.abc import Collection
 from typing import Any
+
+import numpy as np
 
 from shoal.contracts.types import Tree
 from shoal.support import imports
+
+_PPO_BEFORE_FORMAT_3 = {"algo.renew_scale": False, "algo.limit_bootstrap": False, "algo.adapt_to_bounds": False}
 
 
 def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +23,7 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
     convolving = [net for net in ("net", "critic") if stored.get(f"{net}.encoder") == "cnn"]
     implied |= {f"{net}.channel_norm": False for net in convolving}
     if version < 3:
-        implied |= _of_format_3(stored)
+        implied |= _of_format_3(stored) | _of_ppo(stored)
     if version < 2:
         implied |= {"conventions": 1, "eval.info": [], "non_finite": "stop"}
         implied |= {"preset": None} | ({} if _is_users(stored) else _optimiser(stored) | _learner(stored))
@@ -53,6 +58,24 @@ def implied_reading(version: int, observation: Tree) -> dict[str, Any]:
     }
 
 
+def _of_ppo(stored: dict[str, Any]) -> dict[str, Any]:
+    if not {"algo.gae_lambda", "algo.scale_returns"} <= stored.keys():
+        return {}
+    scales = any(value for key, value in stored.items() if key.endswith("algo.scale_returns"))
+    return {key: value for key, value in _PPO_BEFORE_FORMAT_3.items() if scales or key != "algo.renew_scale"}
+
+
+def without_inapplicable(settings: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    """Leaves out what was implied for PPO, if the algorithm is a user's copy of it whose `fields` lack that.
+
+    A stored run does not say whether its class was a copy or a subclass.
+    """
+    if "gae_lambda" not in fields:
+        return settings
+    lacking = [key for key in _PPO_BEFORE_FORMAT_3 if key.removeprefix("algo.") not in fields]
+    return {key: value for key, value in settings.items() if not (key in lacking and value is False)}
+
+
 def _is_users(stored: dict[str, Any]) -> bool:
     """Such an algorithm may lack any setting. No preset reaches it, and the fields' own defaults change nothing."""
     return imports.is_reference(str(stored.get("algorithm")))
@@ -76,6 +99,32 @@ def _learner(stored: dict[str, Any]) -> dict[str, Any]:
 def checkpoint_notes(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 noted the log's length in bytes, which an editor can change. Its last step says the same."""
     return {name: value for name, value in stored.items() if name != "log_bytes"}
+
+
+def critic_units(policies: dict[str, Any], states: list[dict[str, Any]], step: int) -> dict[str, Any]:
+    """The `return_moments` beside each PPO critic among `policies`, which before format 3 only the state held.
+
+    They come from whichever of the `states` has that very critic. Without one they are unknown, and so NaN.
+    """
+    critics: dict[str, dict[str, Any]] = {}
+    for name, array in policies.items():
+        if found := re.fullmatch(r"(.+?)\.critic\.(.+)", name):
+            critics.setdefault(found[1], {})[found[2]] = array
+    learners = [
+        (state, name.removesuffix(".return_moments.count"))
+        for state in states
+        for name in state
+        if name.endswith(".return_moments.count")
+    ]
+    units = {}
+    for policy, critic in critics.items():
+        moments = dict.fromkeys(("count", "mean", "variance"), np.float32(np.nan if step else 0))
+        for state, learner in learners:
+            if all(np.array_equal(state.get(f"{learner}.critic.params.{name}", ()), critic[name]) for name in critic):
+                moments = {part: state[f"{learner}.return_moments.{part}"] for part in moments}
+                break
+        units |= {f"{policy}.return_moments.{part}": value for part, value in moments.items()}
+    return units
 
 
 def state(version: int, arrays: dict[str, Any]) -> dict[str, Any]:

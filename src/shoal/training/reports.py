@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from shoal.contracts.types import Episodes, Mean, Metrics, PerEnv, Transition
+from shoal.contracts.types import Episodes, Latest, Mean, Metrics, PerEnv, Transition
 from shoal.ops import parallel
 from shoal.training.playing.collector import DROPPED, ILLEGAL, finite, from_environment, stuck
+
+
+class Largest(Latest):
+    """A metric logged as its largest value in the whole run so far."""
 
 
 class Report(NamedTuple):
@@ -48,12 +52,22 @@ def report_steps(totals: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
     dropped = rollout.extras.get(DROPPED, jnp.zeros_like(done))
     counts = jnp.stack([done, faulty, stuck(rollout.before).any(-1), dropped], -1)
     columns = jnp.concatenate([jnp.where(done[..., None], running, 0), counts], -1, jnp.float32).sum(0)
-    returns, lengths, ended, faulty, blocked, dropped = parallel.gathered(columns).T
-    metrics = {"return": Mean(returns.sum(), ended.sum()), "length": Mean(lengths.sum(), ended.sum())}
+    columns = jnp.column_stack([columns, _largest_size(rollout.after.reward)])
+    returns, lengths, ended, faulty, blocked, dropped, largest = parallel.gathered(columns).T
+    metrics: Metrics = {
+        "return": Mean(returns.sum(), ended.sum()),
+        "length": Mean(lengths.sum(), ended.sum()),
+        "largest_reward": Largest(largest.max()),
+    }
     steps = jnp.int32(len(done) * len(ended))
     illegal = parallel.gathered(rollout.extras[ILLEGAL].any(0)).any(0) if ILLEGAL in rollout.extras else None
     faults = _first(faulty), _first(blocked), _first(illegal)
     return PerEnv(last), Report(steps, jnp.int32(ended.sum()), *faults, jnp.int32(dropped.sum()), metrics)
+
+
+def _largest_size(rewards: Float[Array, "time env agent"]) -> Float[Array, " env"]:
+    """The size of each environment's largest finite reward."""
+    return jnp.where(jnp.isfinite(rewards), jnp.abs(rewards), 0).max((0, 2))
 
 
 def _first(counts: Array | None) -> Array:
@@ -62,10 +76,14 @@ def _first(counts: Array | None) -> Array:
 
 def report_episodes(episodes: Episodes, blocked: Array | None, illegal: Array) -> Report:
     counted = episodes.finite
-    metrics = {
+    metrics: Metrics = {
         "return": Mean(jnp.where(counted, episodes.returns, 0).sum(), counted.sum()),
         "length": Mean(jnp.where(counted, episodes.lengths, 0).sum(), counted.sum()),
         "non_finite_episodes": Mean((~counted).sum(), len(counted)),
     }
+    if episodes.transitions is not None:
+        rewards = episodes.transitions.after.reward
+        played = jnp.arange(len(rewards))[:, None] < episodes.lengths
+        metrics["largest_reward"] = Largest(_largest_size(jnp.where(played[..., None], rewards, 0)).max())
     faults = _first(None), _first(blocked), _first(illegal.any(0))
     return Report(episodes.lengths.sum(), jnp.int32(len(counted)), *faults, (~counted).sum(), metrics)

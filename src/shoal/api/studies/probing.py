@@ -9,6 +9,7 @@ import numpy as np
 from shoal.api.policies.loading import LoadedPolicy
 from shoal.contracts import spaces
 from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.layout import notice
 from shoal.contracts.types import Carry, Control, Critic, Transition, Tree
 from shoal.networks.policies import NetworkPolicy, all_layers
 from shoal.ops import trees
@@ -51,6 +52,8 @@ class Probe:
         steps = steps if state_fits else steps._replace(before=steps.before._replace(global_state=None))
         layers = self._in_pieces(self._read_layers, {}, steps) if self._layers else {}
         values = self._values(steps) if state_fits else None
+        if values is not None and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(self._loaded.params)):
+            notice("`value` is NaN, because an earlier release did not store this critic's units. `last` has them.")
         return dict(spaces.leaves(layers, "layer")) | ({} if values is None else {"value": values[:, 0]})
 
     def open_loop(self, steps: Transition, seed: int, forced: bool) -> Transition:

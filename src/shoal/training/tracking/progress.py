@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shoal.contracts.types import Latest
-from shoal.training.reports import Report
+from shoal.training.reports import Largest, Report
 
 Evaluation = dict[str, Any]
 """`step`, the winning `policy` with its `score`, standard `error` and `return`, and every policy's `scores`."""
@@ -38,7 +38,9 @@ class Progress:
         self.dropped += int(reports.dropped.sum(dtype=np.int64))
         self.training_seconds += seconds
         for name, metric in reports.metrics.items():
-            if isinstance(metric, Latest):
+            if isinstance(metric, Largest):
+                self.values[name] = max(self.values.get(name, -np.inf), float(metric.value.max()))
+            elif isinstance(metric, Latest):
                 self.values[name] = metric.value[-1].tolist()
             else:
                 # Strictly one after another, so that where a chunk ends cannot change the rounding.
