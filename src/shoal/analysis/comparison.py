@@ -221,8 +221,8 @@ def learning_curves(
     labels = [_wrapped(f"{method} (n={len(runs)})") for method, runs in methods.items()]
     figure.legend(handles, labels, loc="outside lower center", ncols=2)
     caption = (
-        "The IQM over seeds and its 95% interval at each step, on a grid of the steps that all of a method's seeds cover. "
-        "Time is their mean to reach each step, compiling included."
+        "The IQM over seeds and its 95% interval at each step, on a grid of the steps that all of a method's "
+        "seeds cover. Time is their mean to reach each step, compiling included."
     )
     return Section(f"curves-{index}", task, caption, figure, numbers)
 
