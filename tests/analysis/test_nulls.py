@@ -39,7 +39,7 @@ def test_a_unit_that_follows_a_variable_within_a_window_is_found(tmp_path):
     x, hidden, since = walks(rng, 40, 60), walks(rng, 40, 60, 32), np.arange(60) - rng.integers(50, size=(40, 1))
     hidden[..., 7] = x + 0.5 * hidden[..., 7]
     path = recording(tmp_path / "a.h5", hidden, x=np.where((since >= 0) & (since < 10), x, np.nan))
-    assert np.flatnonzero(shoal.tuning(path, "info.x").p_value < 0.05).tolist() == [7]
+    assert np.flatnonzero(shoal.tuning(path, "info.x").p_value < 0.01).tolist() == [7]
 
 
 def test_blocks_hold_each_episode_once_and_only_steps_that_all_their_episodes_have():

@@ -121,10 +121,11 @@ def test_a_closure_reaches_workers_and_an_endless_environment_is_cut(tmp_path):
 )
 def test_a_fault_ends_the_run_with_its_cause(fault, workers, message, tmp_path, capsys):
     settings = f"{QUIET} {SMALL} env.fault={fault} workers={workers} env.time_limit=5 checkpoint.every=24"
+    earlier = psutil.Process().children()  # Another test may have started multiprocessing's resource tracker.
     assert main(["train", "ppo", sim("Awkward"), *settings.split(), "--out", str(tmp_path)]) == 1
     assert message in capsys.readouterr().err
     assert checkpoint_steps(tmp_path) == [24, 48]
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= set(earlier)
 
 
 @pytest.mark.slow

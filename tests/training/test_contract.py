@@ -39,6 +39,11 @@ BREACHES = {
     r"tell must return the metric 'reward' as a scalar": telling(
         lambda self, state, steps: (state, {"reward": steps.after.reward})
     ),
+    r"tell gives the metric 'return', which would hide": telling(lambda self, state, steps: (state, {"return": 1})),
+    r"init makes 'seen' an integer, which would lose the fraction": changed(
+        init=lambda self, weights, key: {"weights": weights, "seen": 0},
+        tell=lambda self, state, behaviour, steps, clock: (state | {"seen": 0.5}, {}),
+    ),
     r"Branches.tell failed \(.*breaches.py, line \d+\) with a use of a traced value": breaches.Branches,
     r"policies must return weights by name": changed(policies=lambda self, state: [state["weights"]]),
     r"policies must give 'actor' shaped like `init_weights`, .* is missing": changed(
@@ -88,17 +93,10 @@ def test_state_that_differs_between_devices_is_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_lost_fraction_a_misspelt_method_and_a_clashing_metric_are_warned_of(tmp_path, capsys):
-    kind = changed(
-        init=lambda self, weights, key: {"weights": weights, "seen": 0},
-        tell=lambda self, state, behaviour, steps, clock: (state | {"seen": 0.5}, {"return": 1}),
-        values=lambda self, weights, episode: None,
-    )
+def test_a_misspelt_method_is_warned_of(tmp_path, capsys):
+    kind = changed(values=lambda self, weights, episode: None)
     shoal.train(kind, toy("Counter"), words(f"{SMALL} devices=1"), out=tmp_path / "run")
-    said = capsys.readouterr().err
-    assert (
-        "Mine.init makes 'seen' an integer" in said and "'return' replaces" in said and "Did you mean `value`" in said
-    )
+    assert "Did you mean `value`" in capsys.readouterr().err
 
 
 def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices():

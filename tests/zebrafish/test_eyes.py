@@ -170,7 +170,8 @@ def test_the_nearest_prey_give_nearly_all_of_the_preys_photons(task, most):
         return [env.senses.mean_photons(state)[0] for env in (quick, exact)]
 
     nearest, every = repeats(both, 1000)
-    assert (nearest <= every + 1e-4).all() and (every - nearest).mean() < most
+    # A prey's width is the difference of two close angles, which float32 rounds by up to a part in a thousand.
+    assert (nearest <= 1.001 * every + 1e-4).all() and (every - nearest).mean() < most
     assert 0.95 < nearest.sum() / every.sum() < 1
 
 

@@ -81,7 +81,7 @@ def test_every_task_has_the_same_spaces_and_only_those_with_a_predator_log_escap
 def test_a_shipped_curriculum_makes_worlds_and_ends_in_the_task_itself(algorithm, task):
     config = requests.request({"algorithm": algorithm, "environment": f"zebrafish/{task}"}).config
     stages = [schema.with_env(config, values).env for values in schedules.stages(config.schedule).values()]
-    worlds = [tasks.make(task, **each.model_dump(exclude={"time_limit", "team_reward"})) for each in stages]
+    worlds = [tasks.make(task, **each.model_extra) for each in stages]
     assert not worlds or worlds[0].facts != worlds[-1].facts == tasks.make(task).facts
     assert config.net.encoder == "shoal.zebrafish:Retina" and not config.algo.normalise_observations
 

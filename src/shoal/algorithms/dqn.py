@@ -33,6 +33,8 @@ from shoal.ops import trees
 from shoal.settings import Code, Config, Count, Horizon, Positive, Whole, load_code
 
 Errors = Float[Array, "time sequence agent"]
+_TRACE_OF_A_CORE = 8
+"""A core learns what to remember only from gradients that run back in time."""
 
 
 class DQNSettings(QSettings):
@@ -45,8 +47,8 @@ class DQNSettings(QSettings):
 
     burn_in: Whole = 0
     """Steps at the start of a replayed sequence that only warm up the carry."""
-    trace: Count = 1
-    """Steps after those, which are trained."""
+    trace: Whole = 0
+    """Steps after those, which are trained. 0 stands for `algo.period`, and with a core for at least 8."""
     period: Count = 1
     """Steps between the starts of sequences, and in each environment in each iteration."""
     n_step: Count = 3
@@ -70,6 +72,10 @@ class DQNSettings(QSettings):
     def sequence_length(self) -> int:
         """It runs on after the trace, so that the last trained step has all of its n rewards."""
         return self.burn_in + self.trace + self.n_step - 1
+
+    def derived_values(self, config: Config) -> dict[str, Any]:
+        shortest = 1 if config.net.core == "none" else _TRACE_OF_A_CORE
+        return super().derived_values(config) | {"algo.trace": self.trace or max(self.period, shortest)}
 
     def check_run(self, config: Config, spec: EnvSpec) -> None:
         super().check_run(config, spec)

@@ -1,11 +1,11 @@
 """What every Q-learner shares: the network, epsilon-greedy play, a team's mixer, and the value of the next step."""
 
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
+from pydantic import model_validator
 
 from shoal import (
     Algorithm,
@@ -58,17 +58,19 @@ class QSettings(ActivitySettings, DecaySettings):
     epsilon: Fraction = 1.0
     """Each agent's chance of a random action, at first."""
     epsilon_min: Fraction = 0.05
-    """That chance after `algo.epsilon_steps`. Until then it falls linearly."""
+    """That chance after `algo.epsilon_steps`. Until then it falls linearly. By default, at most `algo.epsilon`."""
     epsilon_steps: Horizon = 0
     """The length of that fall. 0 stands for a fifth of the run's first budget."""
 
     def derived_values(self, config: Config) -> dict[str, Any]:
         return super().derived_values(config) | {"algo.epsilon_steps": self.epsilon_steps or max(1, config.steps // 5)}
 
-    def notices(self, config: Config) -> Iterator[str]:
-        yield from super().notices(config)
-        if self.epsilon < self.epsilon_min:
-            yield f"Warning: algo.epsilon is below algo.epsilon_min={self.epsilon_min}. Lower that too."
+    @model_validator(mode="before")
+    @classmethod
+    def _exploration_never_rises_unasked(cls, values: dict[str, Any]) -> dict[str, Any]:
+        epsilon = values.get("epsilon")
+        is_low = isinstance(epsilon, int | float) and epsilon < cls.model_fields["epsilon_min"].default
+        return {"epsilon_min": epsilon} | values if is_low else values
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         if self.mixer == "qmix":

@@ -225,12 +225,16 @@ class SweepFolder:
             curves = [_from_columns(**columns) for columns in stored.get("curves", ())]
             return Trial(**stored | {"values": settings(stored["values"]), "curves": curves})
 
-        resolved = settings(document["resolved"])
+        resolved, first = settings(document["resolved"]), self.seeds("trial-0")
+        observation = first[0].spec().observation if run_format < run.FORMAT and first and first[0].exists() else None
+        implied = migrations.implied_settings(run_format, resolved) | migrations.implied_reading(
+            run_format, observation
+        )
         return dataclasses.replace(
             Sweep(**document),
             given=settings(document["given"]),
             vary={key: axis(key, text) for key, text in document["vary"].items()},
-            resolved=migrations.implied_settings(run_format, resolved) | resolved,
+            resolved=implied | resolved,
             trials=list(map(trial, document["trials"])),
             copies=[Copy(**copy | {"values": settings(copy["values"])}) for copy in document["copies"]],
         )

@@ -32,7 +32,6 @@ from shoal.contracts.types import (
 from shoal.ops import population
 from shoal.settings.algo import AlgoSettings
 from shoal.settings.sections import Config
-from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError, describe
 from shoal.training.playing.collector import blank_timestep
 
@@ -127,7 +126,7 @@ class Checked:
         )
         for name, metric in counted(metrics).items():
             if name in ("return", "length", "episodes") and _is_own(self._kind):
-                say(f"Warning: {self._kind.__name__}.tell's metric '{name}' replaces shoal's own train/{name}.")
+                raise self._breach("tell", f"gives the metric '{name}', which would hide shoal's own. Rename it")
             self._arrays("tell", {name: metric})
             scalars = all(isinstance(part, Number) or getattr(part, "shape", None) in ((), (1,)) for part in metric)
             wanted = f"the metric '{name}' as a scalar, a shoal.Mean of two, or a shoal.Latest"
@@ -157,10 +156,8 @@ class Checked:
             raise self._breach(method, f"must return a state shaped like the one from `init`, but {difference}")
         for name, old, new in zip(stored_paths(before), jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
             if _is_float(new) and not _is_float(old):
-                say(
-                    f"Warning: {self._kind.__name__}.init makes '{name}' an integer, so it loses the fraction that "
-                    f"{method} gives it."
-                )
+                lost = f"makes '{name}' an integer, which would lose the fraction that {method} gives it"
+                raise self._breach("init", f"{lost}. Start it as a float")
         return after, result[1]
 
     def _check_behaviour(self, behaviour: Behaviour) -> None:

@@ -73,13 +73,15 @@ def decoding_of(activity: Activity, values: Values, permutations: int = PERMUTAT
         time for time in np.flatnonzero(real.sum(0) >= FEWEST_EPISODES) if np.ptp(values.table[real[:, time], time]) > 0
     ]
     times = np.array(usable, int)[np.linspace(0, len(usable) - 1, min(len(usable), _MOST_TIMES)).astype(int)]
-    orders = nulls.orders(np.random.default_rng(0), permutations, len(real))
+    counted = real.any(1)
+    orders = nulls.orders(np.random.default_rng(0), permutations, counted.sum())
     scores, weights = np.empty((len(orders), len(times))), np.empty((len(times), hidden.shape[-1]))
     for index, time in enumerate(times):
         # One row for each episode, so no episode is on both sides of a split.
         reached = real[:, time]
         rows, targets = hidden[reached, time].astype(float), _targets(values.table[reached, time], values.kind)
-        exchanges = np.argsort(np.argsort(orders[:, reached]))  # The same at each time that the same episodes reach.
+        # They are the same at each time that the same episodes reach.
+        exchanges = np.argsort(np.argsort(orders[:, reached[counted]]))
         batches = np.array_split(exchanges, min(len(orders), 1 + len(orders) * targets.shape[1] // _MOST_TARGETS))
         scores[:, index] = np.concatenate([_scores(rows, targets[batch.T], values.kind) for batch in batches])
         weights[index] = np.linalg.norm(np.atleast_2d(_read_out().fit(rows, targets).coef_), axis=0)

@@ -55,7 +55,15 @@ class Points:
         self._available: int | None = None
 
     def request(self, values: Values) -> Request:
-        return requests.further_request(self._old_defaults | self._sweep.given | syntax.flatten(values))
+        return requests.further_request(
+            self._old_defaults | self._sweep.given | self._parent() | syntax.flatten(values)
+        )
+
+    def _parent(self) -> dict[str, Any]:
+        """The very weights that the first trial began with, so that all do, even if `init.run` trains on meanwhile."""
+        resolved, is_varied = self._sweep.resolved, any(key.startswith("init.") for key in self._sweep.vary)
+        is_pinned = resolved.get("init.checksum") and not is_varied
+        return {key: resolved[key] for key in resolved if key.startswith("init.")} if is_pinned else {}
 
     def first_request(self) -> Request:
         """With the first of each list, and the low end of each range."""
@@ -70,7 +78,8 @@ class Points:
         self._available = self._available or find_devices(config.devices)
         cache.enable_cache()
         stages = schedules.of_section(config.schedule, "env")
-        made_from = syntax.show([config.environment, request.env_settings, config.conventions, stages])
+        evaluated = [config.eval.env, config.eval.true_scores]
+        made_from = syntax.show([config.environment, request.env_settings, config.conventions, stages, evaluated])
         if made_from not in self._environments:
             self._environments[made_from] = Staged(request, self.factory or config.environment)
             self._environments[made_from].plain.close()
