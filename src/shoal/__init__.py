@@ -7,5 +7,5 @@ The public names are those of `shoal`, `shoal.algorithms`, `shoal.networks`, `sh
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -81,7 +81,7 @@ def test_dm_env(timeout):
 
 @pytest.mark.slow
 def test_workers_change_nothing_and_every_environment_is_closed(tmp_path):
-    notes = tmp_path / "notes"
+    notes, earlier = tmp_path / "notes", psutil.Process().children()
     for workers in (0, 2):
         train(
             "ppo",
@@ -93,7 +93,7 @@ def test_workers_change_nothing_and_every_environment_is_closed(tmp_path):
     assert lines(tmp_path / "0")[-1]["train/length"] == lines(tmp_path / "0")[-1]["eval/length"] == 5
     events = notes.read_text().split()
     assert events.count("made") == events.count("closed") and len(set(events[1::2])) == 3
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= set(earlier)
     assert shoal.evaluate(tmp_path / "0", {"workers": 1})["return"] == lines(tmp_path / "0")[-1]["eval/return"]
     assert shoal.resume(tmp_path / "0", {"steps": 144}).summary["final"]["step"] == 144
     policy, (observation, info) = shoal.load(tmp_path / "0"), shoal.make_env(sim("Awkward")).inner.env.reset()

@@ -131,6 +131,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("runs", nargs="+", metavar="RUN", help="run folders, random, or file.py:name of a scripted player")
     add("--episodes", type=int, default=128, metavar="N", help="for each pair in each seat (default: 128)")
     add("--seed", type=int, default=0, metavar="N", help="picks the episodes")
+    add(
+        "--opening", type=int, default=1, metavar="N", help="random first moves, where a game would repeat (default: 1)"
+    )
     add("--json", action="store_true", help="print one JSON object")
     add = command(
         "render", commands.render, "Draw an episode with the suite's own renderer.", trial, intervention, trust

@@ -164,7 +164,7 @@ def report(args: Arguments) -> None:
 
 
 def versus(args: Arguments) -> None:
-    options = {name: getattr(args, name) for name in ("episodes", "seed", "export", "trust")}
+    options = {name: getattr(args, name) for name in ("episodes", "seed", "opening", "export", "trust")}
     with console.diverted():
         standings = shoal.versus(args.runs, args.out, **options)
     if args.json:

@@ -62,7 +62,7 @@ class EnvSettings(Section):
     one_hot_codes: bool = True
     """Networks get a `MultiDiscrete` observation one-hot. Otherwise they get its codes as numbers."""
     hide_privileged: bool = True
-    """For Brax and Playground: keys of the observation that start with `privileged` go only to a critic."""
+    """For a single agent: keys of the observation that start with `privileged` go only to a critic."""
     waive: list[Refusal] = []
     """Refusals of the environment that become warnings. Each refusal gives its name."""
 

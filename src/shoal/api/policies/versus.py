@@ -22,7 +22,7 @@ from shoal.api.trust import require_trust
 from shoal.contracts.info import FullInfo
 from shoal.contracts.types import EnvSpec, Weights
 from shoal.envs import registry
-from shoal.settings import rosters, syntax
+from shoal.settings import rosters, schema, syntax
 from shoal.settings.sections import MOST_EPISODES
 from shoal.storage.run import RunFolder
 from shoal.support import imports
@@ -170,10 +170,11 @@ class _Played(NamedTuple):
 
 class _Arena:
     def __init__(self, host: Trained, seeds: np.ndarray, opening: int) -> None:
-        self._config, self._spec, self._seeds, self._opening = host.config, host.spec, seeds, opening
+        self._config = config = schema.for_evaluation(host.config)
+        self._spec, self._seeds, self._opening = host.spec, seeds, opening
         if host.spec.num_agents == 1:
             raise UsageError(f"{host.config.environment} has only one agent. Compare its runs with `shoal report`.")
-        self._env = registry.make(host.config.environment, host.config.env.model_dump(), host.config.conventions)
+        self._env = registry.make(config.environment, config.env.model_dump(), config.conventions)
         self._seats = teams_of(host.spec) or list(_each_agent(host.spec))
 
     def close(self) -> None:
