@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo fish install test test-quick test-slow test-exhaustive lint marks kills census docs reference bench gpu scores games site
+.PHONY: demo fish install test test-quick test-slow test-exhaustive test-newest lint marks kills census docs reference bench gpu scores games site
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
@@ -25,6 +25,14 @@ test-slow: .venv/.all ## Run the tests that compile an algorithm, start processe
 
 test-exhaustive: .venv/.all ## Repeat the slow tests of seeds, devices and the like on every other algorithm
 	$(PYTEST) -m exhaustive
+
+test-newest: | $(BIN)/uv ## Install the newest versions that pyproject.toml allows, for PYTHON, and train twice on one cache
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(BIN)/uv venv --quiet --python $(PYTHON) "$$scratch/venv"; \
+	$(BIN)/uv pip install --quiet --python "$$scratch/venv/bin/python" .; \
+	for run in first second; do \
+		XDG_CACHE_HOME="$$scratch" "$$scratch/venv/bin/shoal" train steps=1e4 --out "$$scratch/$$run"; \
+	done
 
 lint: .venv/.all
 	$(BIN)/ruff check .
