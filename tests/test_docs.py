@@ -45,7 +45,8 @@ def test_the_snippets_of_a_page_run_in_order(page, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_notebook_runs(tmp_path):
+def test_the_notebook_runs(tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # A suite that another test imported may have set it.
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
     NotebookClient(notebook, timeout=None, resources={"metadata": {"path": tmp_path}}).execute()
     pictures = [out for cell in notebook.cells for out in cell.get("outputs", ()) if "image/png" in out.get("data", ())]

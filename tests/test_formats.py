@@ -57,7 +57,8 @@ def test_a_stored_run_scores_as_it_did_and_resumes_to_its_pinned_numbers(run, tm
         assert stored(after, "state")["iteration"] == stored(before, "state")["iteration"] + 1
     found = numbers(copy)
     for name, pinned in np.load(run.with_suffix(".resumed.npz")).items():
-        np.testing.assert_allclose(found[name], pinned, rtol=1e-4, atol=1e-6, err_msg=name)
+        if not name.endswith("train/qd_score"):  # It was of the episodes that picked the elites, and is of fresh ones.
+            np.testing.assert_allclose(found[name], pinned, rtol=1e-4, atol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: f"{path.parent.name}-{path.stem}")

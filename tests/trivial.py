@@ -37,5 +37,9 @@ class Trivial(shoal.Algorithm):
     def tell(self, state, behaviour, steps, clock):
         head = state["actor"]["head"]
         paid = steps.after.reward[..., None] * jax.nn.one_hot(steps.action, head["kernel"].shape[1])
-        kernel = head["kernel"] + self.settings.lr * jnp.einsum("teai,teaj->ij", steps.before.observation, paid)
-        return state | {"actor": {"head": head | {"kernel": kernel}}}, {"size": jnp.square(kernel).sum()}
+        seen = jnp.resize(
+            steps.before.observation.T, (len(head["kernel"]), *paid.shape[-2::-1])
+        )  # For any other width.
+        kernel = head["kernel"] + self.settings.lr * jnp.einsum("iaet,teaj->ij", seen, paid)
+        actor = state["actor"] | {"head": head | {"kernel": kernel}}
+        return state | {"actor": actor}, {"size": jnp.square(kernel).sum()}

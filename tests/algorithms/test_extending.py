@@ -75,7 +75,7 @@ def uphill(rate):
 def test_a_users_optimiser_is_the_one_that_steps(name):
     """Its first step is the opposite of `sgd`'s."""
     settings = {
-        "ppo": "num_envs=4 algo.normalise_observations=false algo.epochs=1 algo.minibatches=1",
+        "ppo": "num_envs=4 algo.normalise_observations=false algo.scale_returns=false algo.epochs=1 algo.minibatches=1",
         "r2d2": "net.core=none num_envs=4 algo.warmup_steps=0 algo.burn_in=0 algo.trace=8 "
         "algo.updates_per_step=0.04 algo.buffer_size=64",
         "td3": "env.continuous=true algo.warmup_steps=0 algo.updates=1 algo.buffer_size=64",

@@ -47,6 +47,7 @@ def outcomes(commands, env, settings, run, tmp_path, capsys):
         ("Dice", "env.fault=stuck", "no legal action at step 2"),
         ("Dice", "env.fault=range", "Correct it, or its space"),
         ("shared", "", "the same environment every time"),
+        ("normalised", "", "NormalizeObservation keeps running statistics"),
     ],
 )
 def test_a_broken_contract_is_refused_by_every_command(env, settings, message, sound, tmp_path, capsys):
@@ -88,7 +89,6 @@ def test_trying_an_environment_leaves_the_global_generator_as_it_was():
 @pytest.mark.parametrize(
     ("env", "settings", "warning"),
     [
-        ("normalised", "", "NormalizeObservation keeps running statistics"),
         ("Pennies", "", "agents 0 and 1 oppose each other"),
         ("Pennies", "env.total=3", "agents 0 and 1 oppose each other"),
         ("Duel", "", "agents even and odd oppose each other"),
@@ -248,11 +248,12 @@ def meddling(trouble):
     [
         ("exit", 1, "failed at step 1 with SystemExit"),
         ("close", 0, "`close` failed with AssertionError: the port"),
-        ("none", 0, "Meddling changes actions"),
+        ("none", 2, "Meddling changes actions"),
     ],
 )
 def test_an_environment_that_exits_or_fails_to_close_or_renumbers_is_named(trouble, status, message, tmp_path, capsys):
     layout.notice.cache_clear()
     settings = f"{SMALL} steps=1 devices=1 eval.absolute_episodes=0 env.trouble={trouble} eval.info=[distance]".split()
+    settings += ["env.waive=[mask]"] * (trouble != "none")
     assert main(["train", "ppo", f"{__file__}:meddling", *settings, "--out", str(tmp_path)]) == status
     assert message in capsys.readouterr().err

@@ -50,7 +50,10 @@ def test_a_lesion_tells_the_holders_from_other_units(run, capsys):
     assert found["controls"] == [1] * 39 and {len(units) for units in found["control_units"]} == {3}
     assert len(set(map(tuple, found["control_units"]))) > 30
     # The differences are 0 or -2, so their mean has a standard error of nearly 1 / sqrt(64).
-    np.testing.assert_allclose(found["interval"], found["lesioned"] - 1 + np.array([-0.245, 0.245]), atol=0.06)
+    # Each end also allows for one more episode, which differs by 2 in its direction.
+    mean = found["lesioned"] - 1
+    ends = [(64 * mean + 2 * side) / 65 + side * 2 / 8 for side in (-1, 1)]
+    np.testing.assert_allclose(found["interval"], ends, atol=0.03)
     assert shoal.lesion(run, "0-2", controls=20, episodes=8, trust=True)["p_value"] == 1
     assert shoal.lesion(run, HOLDERS, controls=20, episodes=8, during="0-1", trust=True)["lesioned"] == 1
 

@@ -53,6 +53,9 @@ def test_the_folder_holds_what_is_promised(seven):
         "approx_kl",
         "clip_fraction",
         "explained_variance",
+        "value",
+        "reward_rate",
+        "largest_reward",
         "episodes",
         "return",
         "length",
@@ -68,7 +71,7 @@ def test_the_folder_holds_what_is_promised(seven):
     assert seven.summary["final"]["return"] == seven.metrics[-1]["eval/return"]
     assert seven.summary["best"]["return"] == max(line["eval/return"] for line in seven.metrics)
     assert seven.summary["absolute"]["step"] == seven.summary["best"]["step"]
-    assert json.loads((seven.path / "run.json").read_text())["format_version"] == 2
+    assert json.loads((seven.path / "run.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.pictures

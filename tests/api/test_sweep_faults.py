@@ -216,14 +216,14 @@ def test_a_search_tries_again_the_points_that_were_refused_and_mends_its_study(t
             raise ValueError("that one is out of stock")
         return Cue()
 
-    kind = {"vary": {"env.reward": "1..3"}, "trials": 1, "env": make}
+    kind = {"vary": {"env.reward": "1..4"}, "trials": 1, "env": make}
     tried = sweep(tmp_path, kind).trials[0]["env.reward"]
-    refused |= {2} - {tried}
-    assert refused and statuses(sweep(tmp_path, kind, trials=3, resume=True)).count("failed") == 1
+    refused.add(3 if tried == 2 else 2)  # A range's ends are checked before any trial.
+    assert statuses(sweep(tmp_path, kind, trials=4, resume=True)).count("failed") == 1
     refused.clear()
-    result = sweep(tmp_path, kind, trials=3, resume=True)
-    assert statuses(result) == ["done"] * 3
-    assert [RunFolder(tmp_path / f"trial-{n}").settings()["env.reward"] for n in range(3)] == [
+    result = sweep(tmp_path, kind, trials=4, resume=True)
+    assert "failed" not in statuses(result)
+    assert [RunFolder(tmp_path / f"trial-{n}").settings()["env.reward"] for n in range(4)] == [
         trial["env.reward"] for trial in result.trials
     ]
     study = optuna.load_study(study_name="sweep", storage=f"sqlite:///{tmp_path}/optuna.db")

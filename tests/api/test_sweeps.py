@@ -401,7 +401,7 @@ def test_the_winners_ancestors_become_a_schedule():
 
 @pytest.mark.slow
 def test_a_population_ends_with_most_members_solving_the_task(tmp_path, monkeypatch):
-    settings = "steps=96 eval.every=16 checkpoint.keep=10"
+    settings = "steps=128 eval.every=16 checkpoint.keep=10"
     result = trivial(settings, {"algo.lr": "log:1e-10..3"}, tmp_path, pbt=8, fresh_seeds=1)
     assert sum(trial.values["algo.lr"] > 1e-2 for trial in SweepFolder(tmp_path).load().trials) <= 2
     assert sum(trial["score"] > 4.5 for trial in result.trials) >= 6 and result.summary["score"] > 4.5

@@ -70,7 +70,7 @@ def test_the_step_counter_passes_two_to_the_31_and_32():
 
 
 def test_reported_steps_and_returns_are_the_real_ones():
-    report = Rig(TRIVIAL, toy("Counter"), "num_envs=5 env.agents=3 env.reward=2 algo.agent_id=false").iterate(3)
+    report = Rig(TRIVIAL, toy("Counter"), "num_envs=5 env.agents=3 env.reward=2").iterate(3)
     assert report.steps == 20
     assert report.metrics["return"] == (10 * 6, 10), "each environment ends an episode at its steps 9 and 12"
     assert report.metrics["length"] == (10 * 3, 10)

@@ -119,10 +119,10 @@ def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices()
 
 @pytest.mark.slow
 def test_what_the_first_release_allowed_is_no_breach(tmp_path):
-    """PPO's fields without its rules, a metric with an axis of one agent, and a stored setting that has no effect."""
+    """PPO's settings in another algorithm, a metric with an axis of one agent, and a stored setting that has no effect."""
     kind = telling(lambda self, state, steps: (state, {"reward": steps.after.reward.mean((0, 1))}))
     kind.Settings = shoal.PPO.Settings
-    result = shoal.train(kind, toy("Counter"), words(f"{SMALL} devices=1 algo.minibatches=5"), out=tmp_path)
+    result = shoal.train(kind, toy("Counter"), words(f"{SMALL} devices=1"), out=tmp_path)
     assert result.metrics[0]["train/reward"] == 1
     with (tmp_path / "config.yaml").open("a") as file:
         file.write("workers: 0\n")

@@ -139,7 +139,17 @@ def state(version: int, arrays: dict[str, Any]) -> dict[str, Any]:
                 renamed[f"{found[1]}.optimiser.0.{found[2]}"] = array
                 renamed |= {f"{found[1]}.steps": array} if found[2] == "count" else {}
     arrays = renamed | arrays
-    return _of_r2d2(arrays) | arrays
+    return _of_r2d2(arrays) | (_of_pool(arrays) if version < 3 else {}) | arrays
+
+
+def _of_pool(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Past versions of PPO had no units for their critics. Nothing reads those, since only their actors play."""
+    units = {}
+    for name, array in arrays.items():
+        if found := re.fullmatch(r"(.+\.pool\.versions\..+?)\.critic\..+", name):
+            empty = np.zeros(len(array), np.float32)
+            units |= {f"{found[1]}.return_moments.{part}": empty for part in ("count", "mean", "variance")}
+    return units
 
 
 def _of_r2d2(arrays: dict[str, Any]) -> dict[str, Any]:
