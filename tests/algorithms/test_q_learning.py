@@ -49,9 +49,13 @@ def q_along(algorithm, weights, carry, steps):
     ("mixer", "settings"),
     [
         ("none", "algo.n_step=1"),
-        ("none", "algo.n_step=3"),
-        ("sum", "algo.n_step=3 algo.double_q=false algo.cut_returns=false"),
-        ("qmix", f"algo.n_step=2 algo.trace=4 algo.period=2 algo.burn_in=1 {CORE} algo.previous_action_reward=true"),
+        ("none", "algo.n_step=3 algo.cut_margin=0.1"),
+        ("sum", "algo.n_step=3 algo.double_q=false algo.cut_margin=null"),
+        (
+            "qmix",
+            f"algo.n_step=2 algo.trace=4 algo.period=2 algo.burn_in=1 {CORE} algo.previous_action_reward=true "
+            "algo.cut_margin=0.1",
+        ),
     ],
 )
 def test_dqns_errors_match_a_plain_loop(mixer, settings):
@@ -66,24 +70,33 @@ def test_dqns_errors_match_a_plain_loop(mixer, settings):
     errors, along = jax.jit(algorithm._td_errors)(online, target, batch)[0], jax.jit(q_along, static_argnums=0)
     assert errors.shape == (own.trace, 32, 3 if mixer == "none" else 1)
 
-    for index in range(32):
+    def values(index):
+        """Of one sequence's steps: the reward, Q and Q' of the action taken, and Q' of the best one after it."""
         steps = _, before, action, after = trees.take(batch[1:], (slice(None), index))
-        (q, next_q), (_, next_target) = (
+        (q, next_q), (q_target, next_target) = (
             jax.device_get(along(algorithm, each, trees.take(batch.carry, index), steps)) for each in (online, target)
         )
         states = [each.global_state if mixer == "qmix" else [None] * len(q) for each in (before, after)]
-        reward = after.reward if mixer == "none" else after.reward.mean(-1, keepdims=True)
-        greedy = q[..., :4].argmax(-1) == action  # The fifth is illegal.
-        greedy = (greedy if mixer == "none" else greedy.all(-1, keepdims=True)) | (not own.cut_returns)
-        for time in range(own.burn_in, own.burn_in + own.trace):
-            last = next((t for t in range(time, time + own.n_step) if after.done[t]), time + own.n_step - 1)
-            value = 0
-            for now in range(last, time - 1, -1):
-                best = (next_q if own.double_q else next_target)[now, :, :4].argmax(1)
-                guess = mix(mixer, target, next_target[now, range(3), best], states[1][now]) * ~after.terminated[now]
-                value = reward[now] + 0.8 * (guess if now == last else np.where(greedy[now + 1], value, guess))
-            taken = mix(mixer, online, q[time, range(3), action[time]], states[0][time])
-            np.testing.assert_allclose(errors[time - own.burn_in, index], value - taken, atol=1e-4)
+        for time in range(len(q)):
+            best = (next_q if own.double_q else next_target)[time, :, :4].argmax(1)  # The fifth is illegal.
+            yield (
+                after.reward[time] if mixer == "none" else after.reward[time].mean(keepdims=True),
+                mix(mixer, online, q[time, range(3), action[time]], states[0][time]),
+                mix(mixer, target, q_target[time, range(3), action[time]], states[0][time]),
+                mix(mixer, target, next_target[time, range(3), best], states[1][time]) * ~after.terminated[time],
+            )
+
+    reward, taken, judged, guess = np.moveaxis(np.array([list(values(index)) for index in range(32)]), 2, 0)
+    noise = np.sqrt(np.mean((reward + 0.8 * guess - judged)[:, own.burn_in :] ** 2))
+    cut = guess[:, :-1] - judged[:, 1:] > (np.inf if own.cut_margin is None else own.cut_margin * noise)
+    assert own.cut_margin != 0.1 or 0.05 < cut.mean() < 0.95
+    for index, time in np.ndindex(32, own.trace):
+        first = own.burn_in + time
+        last = next((t for t in range(first, first + own.n_step) if batch.after.done[t, index]), first + own.n_step - 1)
+        value = reward[index, last] + 0.8 * guess[index, last]
+        for now in range(last - 1, first - 1, -1):
+            value = reward[index, now] + 0.8 * np.where(cut[index, now], guess[index, now], value)
+        np.testing.assert_allclose(errors[time, index], value - taken[index, first], atol=1e-4)
 
 
 def test_qmix_trains_its_mixer_and_copies_it_with_the_target():
@@ -147,7 +160,7 @@ def test_epsilon_falls_linearly_over_a_fifth_of_the_budget():
 )
 def test_a_pqn_update_matches_a_plain_loop(mixer, settings):
     steps = "algo.rollout_length=6 algo.epochs=2 algo.minibatches=1 algo.gamma=0.8 algo.q_lambda=0.6"
-    steps += " algo.epsilon=0.3 algo.epsilon_min=0.3"
+    steps += " algo.epsilon=0.3 algo.epsilon_min=0.3 algo.cut_margin=1e-4"  # Every action that is not greedy cuts.
     sgd = "algo.optimiser=sgd algo.lr=0.3 algo.lr_decay=false algo.max_grad_norm=null"
     plain = "critic.layer_norm=false" * (mixer == "qmix")
     rig = Rig(
@@ -212,6 +225,15 @@ def test_pqn_learns_the_same_on_two_devices(tmp_path):
 def test_a_time_limit_is_not_a_termination(algorithm, settings):
     metrics = Rig(algorithm, toy("Constant"), f"{settings} algo.gamma=0.9 algo.lr=0.005").iterate(400).metrics
     assert metrics["q_value"].total / metrics["q_value"].count == pytest.approx(10, abs=0.3)
+
+
+def test_a_core_gets_a_trace_and_exploration_never_rises_unasked():
+    def settings(**given):
+        return shoal.make_algorithm("dqn", toy("Cue"), {key.replace("__", "."): given[key] for key in given}).settings
+
+    assert (settings().trace, settings(net__core="gru").trace, settings(algo__period=4).trace) == (1, 8, 4)
+    assert (settings(algo__epsilon=0.01).epsilon_min, settings(algo__epsilon=0.5).epsilon_min) == (0.01, 0.05)
+    assert settings(algo__epsilon=0.01, algo__epsilon_min=0.2).epsilon_min == 0.2
 
 
 class Tightrope:

@@ -35,7 +35,9 @@ def test_an_illegal_action_cannot_enter_the_target():
 
 
 def test_replay_reproduces_the_acting_and_the_targets_match_a_plain_loop():
-    rig = Rig("r2d2", toy("Match"), f"{SMALL} algo.warmup_steps=400 env.time_limit=4 algo.gamma=0.8")
+    rig = Rig(
+        "r2d2", toy("Match"), f"{SMALL} algo.warmup_steps=400 env.time_limit=4 algo.gamma=0.8 algo.cut_margin=1e-4"
+    )
     algorithm, acted = rig.algorithm, []
     for _ in range(4):
         acted.append(rig.collect()[1].extras["q_values"])
@@ -58,7 +60,7 @@ def test_replay_reproduces_the_acting_and_the_targets_match_a_plain_loop():
         np.arange(3),
     )
     for index in range(4):
-        carries, taken, next_value, greedy = [trees.take(batch.carry, index)] * 2, [], [], []
+        carries, taken, next_value, judged = [trees.take(batch.carry, index)] * 2, [], [], []
         for time in range(13):
             first, before, action, after = trees.take(batch[1:], (time, index))
             carries = [algorithm.policy.initial_carry()] * 2 if first else carries
@@ -66,14 +68,14 @@ def test_replay_reproduces_the_acting_and_the_targets_match_a_plain_loop():
                 *(step(w, c, before, action) for w, c in zip((online, target), carries, strict=True)), strict=True
             )
             next_q = [np.asarray(step(w, c, after, action)[1]) for w, c in zip((online, target), carries, strict=True)]
-            greedy.append(np.asarray(q[0])[:, :4].argmax(1) == action)
+            judged.append(ops.signed_parabolic(np.asarray(q[1])[agents, action]))
             taken.append(np.asarray(q[0])[agents, action])
             next_value.append(ops.signed_parabolic(next_q[1][agents, next_q[0][:, :4].argmax(1)]) * ~after.terminated)
         reward, done = batch.after.reward[:, index], batch.after.done[:, index]
         for time in range(3, 13):
             later = next_value[time]
             if not (done[time] or time == 12):
-                later = np.where(greedy[time + 1], reward[time + 1] + 0.8 * next_value[time + 1], later)
+                later = np.where(later - judged[time + 1] > 1e-3, later, reward[time + 1] + 0.8 * next_value[time + 1])
             np.testing.assert_allclose(
                 errors[time - 3, index], ops.signed_hyperbolic(reward[time] + 0.8 * later) - taken[time], atol=1e-4
             )

@@ -233,7 +233,8 @@ class DQN(QLearning):
         truncated = (steps.after.truncated | jnp.roll(steps.first, -1, 0)) & ~terminated
         steps = steps._replace(after=steps.after._replace(truncated=truncated))
         next_value = self.unscale(self.next_value(now if settings.double_q else lagging, lagging, steps))
-        reward, cuts = self.reward(steps.after), self.strays_next(now, steps)
+        reward, value = self.reward(steps.after), self.unscale(self.taken_value(lagging, steps))
+        cuts = ops.trace_cuts(reward, value, next_value, terminated, settings.gamma, settings.cut_margin)
         returns = ops.n_step_returns(reward, next_value, terminated, truncated, settings.gamma, settings.n_step, cuts)
-        taken = self.mixed(online, ops.chosen_values(now.q, steps.action), steps.before)
+        taken = self.taken_value(now, steps)
         return trees.take((self.rescale(returns) - taken, taken, now.hidden), slice(settings.trace))

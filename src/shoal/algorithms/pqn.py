@@ -96,11 +96,12 @@ class PQN(QLearning):
         return PQNState(online, statistics), jax.tree.map(jnp.mean, metrics)
 
     def _returns(self, network: Unrolled, steps: ops.Sequences) -> Values:
-        """G_t = r_t + gamma ((1 - lambda) max Q(s_t+1) + lambda G_t+1). Before a random action, lambda is 0."""
-        settings, after = self.settings, steps.after
-        next_value = self.next_value(network, network, steps)
-        decay = jnp.where(self.strays_next(network, steps), 0, settings.q_lambda)
-        return ops.lambda_returns(self.reward(after), next_value, after.terminated, after.done, settings.gamma, decay)
+        """G_t = r_t + gamma ((1 - lambda) max Q(s_t+1) + lambda G_t+1). Where the trace is cut, lambda is 0."""
+        settings, after, reward = self.settings, steps.after, self.reward(steps.after)
+        value, next_value = self.taken_value(network, steps), self.next_value(network, network, steps)
+        cuts = ops.trace_cuts(reward, value, next_value, after.terminated, settings.gamma, settings.cut_margin)
+        decay = jnp.where(cuts, 0, settings.q_lambda)
+        return ops.lambda_returns(reward, next_value, after.terminated, after.done, settings.gamma, decay)
 
     def _loss(self, params: Weights, statistics: Weights, minibatch: Rollout) -> tuple[Array, Metrics]:
         """This device's part of the mean of (G - Mix(Q(s, a)))^2 / 2."""
@@ -108,7 +109,7 @@ class PQN(QLearning):
         network = self.unroll(weights, steps, minibatch.steps.extras.get("core_noise"))
         # A carry goes stale as the weights change, so with a core the returns come from the network as it now is.
         returns = self._returns(network, steps) if minibatch.returns is None else minibatch.returns
-        taken = self.mixed(weights, ops.chosen_values(network.q, steps.action), steps.before)
+        taken = self.taken_value(network, steps)
         errors = returns - taken
         means = {"loss": 0.5 * errors**2, "q_value": taken, "td_error": jnp.abs(errors)}
         metrics = {name: each.mean() / ops.device_count() for name, each in means.items()}

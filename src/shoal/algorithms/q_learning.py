@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 from pydantic import model_validator
 
 from shoal import (
@@ -24,7 +24,7 @@ from shoal import (
 )
 from shoal.networks import Architecture, Mixer, QMixer, QPolicy
 from shoal.ops import trees
-from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, Positive
+from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, NonNegative, Positive
 
 Values = Float[Array, "time sequence agent"]
 
@@ -47,8 +47,8 @@ class QSettings(ActivitySettings, DecaySettings):
     """Give the network the one-hot previous action and the tanh of the previous reward."""
     gamma: Fraction = 0.99
     """Discount factor."""
-    cut_returns: bool = True
-    """End a return of several steps before an action that is not greedy, so that exploring does not bias it."""
+    cut_margin: NonNegative | None = 3.0
+    """End a return before an action that is worse than the best by this many typical TD errors. `null` never does."""
     lr: Positive = 1e-3
     """The learning rate."""
     adam_epsilon: Positive = 1e-5
@@ -210,14 +210,9 @@ class QLearning(Algorithm):
         best = ops.double_q(chooser.q, judge.q, steps.before.action_mask)
         return self.mixed(judge.weights, ops.next_values(best, steps.after.truncated, value_after), steps.after)
 
-    def strays_next(self, network: Unrolled, steps: ops.Sequences) -> Bool[Array, "time sequence agent"]:
-        """Where the next action is not the network's best, so that a return must bootstrap here (Watkins 1989).
-
-        With a mixer, that is the action of any living agent. It is nowhere without `algo.cut_returns`.
-        """
-        best = ops.double_q(network.q, network.q, steps.before.action_mask)
-        strays = (ops.chosen_values(network.q, steps.action) < best) & steps.before.alive & self.settings.cut_returns
-        return jnp.roll(strays.any(-1, keepdims=True) if self.mixer else strays, -1, 0)
+    def taken_value(self, network: Unrolled, steps: ops.Sequences) -> Values:
+        """Mix(Q(s, a), s) of the actions that were taken."""
+        return self.mixed(network.weights, ops.chosen_values(network.q, steps.action), steps.before)
 
     def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Array]:
         if not self.mixer or (self.mixer.sees_state and step.before.global_state is None):

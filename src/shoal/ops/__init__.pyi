@@ -40,6 +40,7 @@ from .returns import next_values as next_values
 from .returns import signed_hyperbolic as signed_hyperbolic
 from .returns import signed_parabolic as signed_parabolic
 from .returns import td_target as td_target
+from .returns import trace_cuts as trace_cuts
 from .sequences import SequenceBuffer as SequenceBuffer
 from .sequences import Sequences as Sequences
 from .strategies import CEM as CEM

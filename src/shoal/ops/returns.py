@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from shoal.contracts.types import Metrics, TimeStep, Tree
-from shoal.ops import trees
+from shoal.ops import parallel, trees
 from shoal.ops.distributions import masked
 from shoal.ops.parallel import across_seeds
 
@@ -199,7 +199,7 @@ def n_step_returns(
         truncated: Where an episode was cut short.
         gamma: The discount factor.
         n: Rewards in a return before it bootstraps (Sutton and Barto 2018, chapter 7).
-        cuts: The steps after which a return bootstraps sooner, as it should before an exploratory action.
+        cuts: The steps after which a return bootstraps sooner, as `trace_cuts` gives.
 
     Returns:
         The return of each step and agent.
@@ -217,6 +217,46 @@ def n_step_returns(
         total = reward + gamma * jnp.where(terminated[..., None], 0, future)
         future = jnp.where(stops, next_value, jnp.roll(total, -1, 0))
     return total
+
+
+def trace_cuts(
+    reward: Float[Array, "time env agent"],
+    value: Float[Array, "time env agent"],
+    next_value: Float[Array, "time env agent"],
+    terminated: Bool[Array, "time env"],
+    gamma: float,
+    margin: float | None,
+) -> Bool[Array, "time env agent"]:
+    """The steps after which a return should bootstrap, because the next action is clearly worse than the best.
+
+    That is where V'_t - Q(s_t+1, a_t+1) is over `margin` times the root mean square of all the one-step errors
+    r + gamma V' - Q, on every device. So it cuts more as values become exact. A margin of 0 is Watkins's (1989) rule,
+    which also cuts wherever noise has reordered two nearly equal actions, and so learns more slowly.
+
+    Args:
+        reward: Of each step.
+        value: Q of the action that was taken at each step.
+        next_value: V' of the best action after it, as `next_values` gives.
+        terminated: Where nothing more could have been earned.
+        gamma: The discount factor.
+        margin: With `None`, nothing is cut.
+
+    Returns:
+        A flag for each step and agent. It means nothing at the last step of an episode, or of the rows.
+
+    Example:
+        >>> reward, value = jnp.array([[[0.0], [0.0]], [[0.9], [-9.0]]]), jnp.array([[[1.0], [1.0]], [[0.8], [-9.0]]])
+        >>> ended = jnp.array([[False, False], [True, True]])
+        >>> ops.trace_cuts(reward, value, jnp.ones((2, 2, 1)), ended, gamma=1.0, margin=5.0)[0].tolist()
+        [[False], [True]]
+    """
+    trees.require_alike(reward=reward.shape, value=value.shape, next_value=next_value.shape)
+    if margin is None:
+        return jnp.zeros(value.shape, bool)
+    value, next_value = jax.lax.stop_gradient((value, next_value))
+    errors = reward + gamma * jnp.where(terminated[..., None], 0, next_value) - value
+    noise = jnp.sqrt(parallel.sum_over_devices(jnp.mean(errors**2)) / parallel.device_count())
+    return next_value - jnp.roll(value, -1, 0) > margin * noise
 
 
 def chosen_values(q_values: Float[Array, "... choice"], action: Int[Array, "..."]) -> Float[Array, "..."]:

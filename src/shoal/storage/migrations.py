@@ -41,7 +41,7 @@ def _of_format_3(stored: dict[str, Any]) -> dict[str, Any]:
     if {"algo.member_noise", "algo.warmup_generations"} <= stored.keys() and stored.get("algo.lr_decay"):
         implied |= {"algo.decay_episodes": 0}
     if {"algo.previous_action_reward", "algo.epsilon_min"} <= stored.keys():
-        implied |= {"algo.cut_returns": False}
+        implied |= {"algo.cut_margin": None}
     return implied
 
 
