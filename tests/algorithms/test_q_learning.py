@@ -160,7 +160,7 @@ def test_epsilon_falls_linearly_over_a_fifth_of_the_budget():
 )
 def test_a_pqn_update_matches_a_plain_loop(mixer, settings):
     steps = "algo.rollout_length=6 algo.epochs=2 algo.minibatches=1 algo.gamma=0.8 algo.q_lambda=0.6"
-    steps += " algo.epsilon=0.3 algo.epsilon_min=0.3 algo.cut_margin=1e-4"  # Every action that is not greedy cuts.
+    steps += " algo.epsilon=0.3 algo.epsilon_min=0.3 algo.cut_margin=1e-6"  # Every action that is not greedy cuts.
     sgd = "algo.optimiser=sgd algo.lr=0.3 algo.lr_decay=false algo.max_grad_norm=null"
     plain = "critic.layer_norm=false" * (mixer == "qmix")
     rig = Rig(

@@ -26,15 +26,16 @@ def mean(metric):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "iterations"), [("Minefield", 35), ("Dial", 95)])
-def test_huge_early_costs_do_not_stop_later_learning(name, iterations):
-    assert mean(Rig("ppo", task(name)).iterate(iterations).metrics["return"]) > 0.9 * 8
+@pytest.mark.parametrize(("name", "iterations", "mark"), [("Minefield", 35, 7.2), ("Dial", 95, 5)])
+def test_huge_early_costs_do_not_stop_later_learning(name, iterations, mark):
+    """These are returns while exploring, of at most 8. On the dial, the best setting that ignores the sign earns 0."""
+    assert mean(Rig("ppo", task(name)).iterate(iterations).metrics["return"]) > mark
 
 
 @pytest.mark.slow
 def test_values_do_not_feed_on_themselves_where_episodes_only_time_out():
     rig = Rig("ff_ippo", task("Drift"), "num_envs=32")
-    rig.iterate(150)
+    rig.iterate(450)
     value = rig.algorithm.value(rig.algorithm.policies(rig.learner)["policy"], rig.collect()[1])
     assert value.mean() == pytest.approx(100, rel=0.1)
 

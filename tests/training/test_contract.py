@@ -119,7 +119,7 @@ def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices()
 
 @pytest.mark.slow
 def test_what_the_first_release_allowed_is_no_breach(tmp_path):
-    """PPO's settings in another algorithm, a metric with an axis of one agent, and a stored setting that has no effect."""
+    """PPO's settings elsewhere, a metric with an axis of one agent, and a stored setting that has no effect."""
     kind = telling(lambda self, state, steps: (state, {"reward": steps.after.reward.mean((0, 1))}))
     kind.Settings = shoal.PPO.Settings
     result = shoal.train(kind, toy("Counter"), words(f"{SMALL} devices=1"), out=tmp_path)
