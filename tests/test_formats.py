@@ -69,6 +69,16 @@ def test_a_stored_recording_opens_and_replays(path, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_stored_grid_trains_its_unbegun_trial_with_the_defaults_that_it_began_with(tmp_path):
+    """It is `dqn` on a MultiDiscrete observation. `grid-v1.resumed.npz` is how its release ended the second trial."""
+    copy = shutil.copytree(TESTS / "fixtures/grid-v1", tmp_path / "grid")
+    assert [trial["status"] for trial in shoal.resume(copy).trials] == ["done", "done"]
+    found = numbers(copy / "trial-1")
+    for name, pinned in np.load(TESTS / "fixtures/grid-v1.resumed.npz").items():
+        np.testing.assert_allclose(found[name], pinned, rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.slow
 def test_a_stored_sweep_reports_and_resumes_to_its_pinned_numbers(tmp_path):
     """It is a population that was stopped half way. `sweep-v1.resumed.csv` is how its release ended it."""
     copy = shutil.copytree(TESTS / "fixtures/sweep-v1", tmp_path / "sweep")

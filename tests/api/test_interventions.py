@@ -118,7 +118,7 @@ def test_an_intervention_that_does_nothing_changes_no_number(trained_as, trained
         run, tmp_path, layers="head", intervene=lambda carry, time, info: carry, stimulate={"all": 0}, silence=[]
     )
     names = [name for name in plain if "second" not in name]
-    xarray.testing.assert_equal(plain[names], idle[names])
+    xarray.testing.assert_allclose(plain[names], idle[names], rtol=0, atol=1e-6)  # XLA may fuse a product and a sum.
     moved = recorded(run, tmp_path, layers="head", clamp={"all": 1})
     assert np.nanmax(np.abs(moved["layer.head"] - plain["layer.head"])[:, 0]) > 0
 

@@ -70,7 +70,7 @@ def _versions(key: str, values: dict[Run, Any]) -> dict[Run, str]:
         return run.digests.get(key), without_paths(str(values[run]))
 
     versions = {run: " ".join(run.fingerprints[key]) for run in values if key in run.fingerprints}
-    by_clue = defaultdict(set)
+    by_clue: dict[tuple[str | None, str], set[str]] = defaultdict(set)
     for run, version in versions.items():
         by_clue[clue(run)] |= {version} if len(run.fingerprints[key]) == 1 else set()
     for run in values.keys() - versions.keys():

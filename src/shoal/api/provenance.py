@@ -51,7 +51,7 @@ def _of_registered(task: str) -> str | None:
 def _of_module(name: str) -> str | None:
     module = sys.modules.get(name)
     makers = [getattr(module, maker, None) for maker in ("parallel_env", "env")]
-    return module and fingerprint([module, *makers])
+    return fingerprint([module, *makers]) if module else None
 
 
 def _of_reference(reference: str) -> str | None:

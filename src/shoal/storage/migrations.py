@@ -116,7 +116,7 @@ def critic_units(policies: dict[str, Any], states: list[dict[str, Any]], step: i
         for name in state
         if name.endswith(".return_moments.count")
     ]
-    units = {}
+    units: dict[str, Any] = {}
     for policy, critic in critics.items():
         moments = dict.fromkeys(("count", "mean", "variance"), np.float32(np.nan if step else 0))
         for state, learner in learners:
@@ -144,7 +144,7 @@ def state(version: int, arrays: dict[str, Any]) -> dict[str, Any]:
 
 def _of_pool(arrays: dict[str, Any]) -> dict[str, Any]:
     """Past versions of PPO had no units for their critics. Nothing reads those, since only their actors play."""
-    units = {}
+    units: dict[str, Any] = {}
     for name, array in arrays.items():
         if found := re.fullmatch(r"(.+\.pool\.versions\..+?)\.critic\..+", name):
             empty = np.zeros(len(array), np.float32)

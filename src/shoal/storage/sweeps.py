@@ -223,7 +223,7 @@ class SweepFolder:
 
         def trial(stored: dict[str, Any]) -> Trial:
             curves = [_from_columns(**columns) for columns in stored.get("curves", ())]
-            return Trial(**stored | {"values": settings(stored["values"]), "curves": curves})
+            return dataclasses.replace(Trial(**stored), values=settings(stored["values"]), curves=curves)
 
         resolved, first = settings(document["resolved"]), self.seeds("trial-0")
         observation = first[0].spec().observation if run_format < run.FORMAT and first and first[0].exists() else None

@@ -65,18 +65,18 @@ def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, device
     # Each agent has a reward and an action too. On the host there are two time steps, and then their stacked copy.
     step = spec.num_agents * (trees.size_in_bytes(spec.observation) + 8) * (1 if compiled else 3)
     if isinstance(rollout, Steps):
-        count, length, members = algorithm.config.num_envs, rollout.length, 0
+        count, length = algorithm.config.num_envs, rollout.length
         remedy = "num_envs, or the steps that each takes in an iteration (algo.rollout_length)"
     else:
         count, length = rollout.members * rollout.each, spec.time_limit if rollout.transitions else 1
+        remedy = "algo.population, algo.episodes or the size of the network"
+    needed = seeds * count * length * step + (0 if compiled else count * _PYTHON_ENV_BYTES)
+    free = _free_on_devices(devices) * jax.process_count() if compiled else free_on_host()
+    _require(needed, free, "One iteration", remedy)  # First, since tracing a vast population itself takes memory.
+    if not isinstance(rollout, Steps):
         members = rollout.members * trees.size_in_bytes(weights.get("actor"))
         members = members if members < _FEW_BYTES else _members_own_bytes(algorithm)
-        remedy = "algo.population, algo.episodes or the size of the network"
-    needed = seeds * (count * length * step + members)
-    if compiled:
-        _require(needed, _free_on_devices(devices) * jax.process_count(), "One iteration", remedy)
-    else:
-        _require(needed + count * _PYTHON_ENV_BYTES, free_on_host(), "One iteration", remedy)
+        _require(needed + seeds * members, free, "One iteration", remedy)
 
 
 def _members_own_bytes(algorithm: Algorithm) -> int:
