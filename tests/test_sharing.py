@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import pytest
+from support import TESTS
 
+import shoal
 from shoal.support.sharing import without_paths
 
 
@@ -33,3 +35,14 @@ def test_settings_are_searched_at_any_depth_and_a_folder_may_have_spaces(tmp_pat
     (folder := tmp_path / "Ada King, 2nd/my lab").mkdir(parents=True)
     settings = {"env.maps": {"easy": (folder / "a.txt", 3)}, "label": f"from {folder}/first on suite/b", "lr": None}
     assert without_paths(settings) == {"env.maps": {"easy": ["a.txt", 3]}, "label": "from first on suite/b", "lr": None}
+
+
+@pytest.mark.slow
+def test_a_report_and_its_exports_name_no_folder(copy_of, tmp_path):
+    """The run's algorithm and its environment are both files."""
+    for name in ("runs/a", "runs/repeated"):
+        copy_of(name=name)
+    shoal.report(tmp_path / "runs", tmp_path / "out/a.html", export=tmp_path / "out", marl_eval=tmp_path / "out/a.json")
+    texts = [path.read_text("utf-8") for path in (tmp_path / "out").iterdir() if path.suffix != ".pdf"]
+    assert any("toys.py:Cue" in text for text in texts)
+    assert not [text for text in texts if str(TESTS) in text or str(tmp_path) in text]

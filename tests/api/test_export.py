@@ -16,7 +16,7 @@ import onnxruntime
 import pettingzoo
 import pytest
 from families import FAMILIES
-from support import TESTS, toy, train, words
+from support import TESTS, TRIVIAL, toy, train, words
 
 import shoal
 from shoal.cli import main
@@ -227,3 +227,26 @@ def test_unequal_agents_bytes_are_scaled_inside_the_file(tmp_path):
     (actions,) = session.run(None, {"observation": np.float32([[[0, 1, 0, 90, 7], [0.5, -1, 0, 0, 0]]])})
     expected, _, _ = shoal.load(run).act(Unequal().reset()[0], {})
     np.testing.assert_allclose(actions[0], [expected["eye"], expected["ear"]], atol=1e-6)
+
+
+class Curfew(gymnasium.Env):
+    """The second action pays, but is forbidden from step 390 of 400. Only then is there a mask."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        info = {"action_mask": np.array([1, 0], np.int8)} if self.time >= 390 else {}
+        return np.ones(1, np.float32), float(action), self.time == 400, False, info
+
+
+@slow
+def test_the_file_takes_a_mask_that_the_run_met_only_late_in_its_episodes(tmp_path):
+    run = train(TRIVIAL, Curfew, "steps=64 eval.every=64", tmp_path / "run").path
+    session = onnxruntime.InferenceSession(shoal.export(run, tmp_path / "a.onnx"))
+    inputs = {"observation": np.ones((2, 1), np.float32), "mask": np.array([[True, True], [True, False]])}
+    assert session.run(["action"], inputs)[0].tolist() == [1, 0]

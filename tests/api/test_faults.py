@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 from families import FAMILIES, SELF_PLAY
-from support import PLUMBING, QUIET, TRIVIAL, assert_same_run, cli, in_ci, lines, start, toy, train, wait_until
+from support import PLUMBING, QUIET, TESTS, TRIVIAL, assert_same_run, cli, in_ci, lines, start, toy, train, wait_until
 
 import shoal
 from shoal.storage import arrays
@@ -169,3 +169,4 @@ def test_every_logger_gets_every_line(tmp_path, monkeypatch):
     assert events.Histograms("train/fitness")[0].histogram_value.num == 5
     (offline,) = tmp_path.glob("run/wandb/offline-*/*.wandb")
     assert offline.read_bytes().count(b"train/fitness_max") >= len(log)
+    assert b"toys.py:" in offline.read_bytes() and bytes(TESTS) not in offline.read_bytes()
