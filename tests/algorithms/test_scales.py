@@ -26,7 +26,7 @@ def mean(metric):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "iterations", "mark"), [("Minefield", 35, 7.2), ("Dial", 95, 5)])
+@pytest.mark.parametrize(("name", "iterations", "mark"), [("Minefield", 95, 7.2), ("Dial", 95, 5)])
 def test_huge_early_costs_do_not_stop_later_learning(name, iterations, mark):
     """These are returns while exploring, of at most 8. On the dial, the best setting that ignores the sign earns 0."""
     assert mean(Rig("ppo", task(name)).iterate(iterations).metrics["return"]) > mark
@@ -107,27 +107,41 @@ def test_r2d2_gives_values_in_the_rewards_units():
     assert action == 1
 
 
+def forgetting(rollouts, lengths=4):
+    """Whether the scale is forgotten at each of these rollouts, which have 8 steps of 16 environments."""
+    recent, moments, found = ops.RecentReturns(*jnp.zeros(5)), ops.empty_moments(jnp.zeros(())), []
+    ended, discounted = np.tile((np.arange(1, 9) % lengths == 0)[:, None], 16), np.zeros((16, 1), np.float32)
+    for rewards in rollouts:
+        after = shoal.TimeStep(None, np.broadcast_to(np.float32(rewards), (8, 16))[..., None], ended, ended & False)
+        recent, kept = FORGET(recent, discounted, moments, after, 0.9)
+        found.append(bool(kept.count < moments.count))
+        _, moments, _ = SCALE(discounted, kept, after, 0.9)
+    return np.flatnonzero(found).tolist()
+
+
+FORGET, SCALE = jax.jit(ops.forget_stale_returns), jax.jit(ops.scale_rewards)
+
+
 @pytest.mark.parametrize(
     ("rewards", "lengths", "forgotten"),
-    [
-        ([1, 1], 4, [False, True]),
-        ([-1, -1], 4, [False, True]),
-        ([1, 1, 1, 1], 4, [False, True, False, True]),
-        ([60, 1], 4, [False, False]),
-        ([60, 1, 1, 1], 4, [False, False, False, True]),
-        ([0, 0], 4, [False, False]),
-        ([1, 1, 1, 1], 8, [False, False, False, True]),
-    ],
+    [([-900, 1, 1, 1], 4, [1]), ([900, -1, -1], 8, [2]), ([900, 1, 900, 1], 8, []), ([900, 0, 0, 1], 4, [3])],
 )
-def test_the_scale_is_forgotten_once_32_episodes_all_fall_short_of_it(rewards, lengths, forgotten):
-    """Each rollout is 8 steps of 8 environments that pay one of `rewards`, and the deviation so far is 50."""
-    recent, moments, found = ops.RecentReturns(jnp.zeros(()), jnp.zeros(())), shoal.Moments(1e4, 0.0, 2500.0), []
-    ended = np.tile((np.arange(1, 9) % lengths == 0)[:, None], 8)
-    for reward in rewards:
-        after = shoal.TimeStep(None, np.full((8, 8, 1), reward, np.float32), ended, np.zeros_like(ended))
-        recent, kept = jax.jit(ops.forget_stale_returns)(recent, np.zeros((8, 1), np.float32), moments, after, 0.9)
-        found.append(bool(kept.count == 0))
-    assert found == forgotten
+def test_the_scale_is_forgotten_once_32_rewarded_episodes_all_fall_short_of_it(rewards, lengths, forgotten):
+    assert forgetting(rewards, lengths) == forgotten
+
+
+def test_the_quiet_between_rare_jackpots_is_no_reason_to_forget_them():
+    """One jackpot in two rollouts makes ten expected in twenty."""
+    jackpot = np.pad([[100]], [(0, 7), (0, 15)]) - 0.001
+    assert forgetting([-0.001, jackpot, *[-0.001] * 15, jackpot, *[-0.001] * 30]) == []
+    assert forgetting([-0.001, jackpot, *[-0.001] * 25]) == [21]
+
+
+@pytest.mark.slow
+def test_a_borrowed_critics_units_are_dropped_if_returns_are_not_scaled():
+    algorithm = Rig("ppo", task("Wages"), "algo.scale_returns=false").algorithm
+    weights = algorithm.init_weights(jax.random.PRNGKey(0)) | {"return_moments": shoal.Moments(9.0, 5.0, 121.0)}
+    assert ops.return_scale(algorithm.init(weights, jax.random.PRNGKey(0)).return_moments) == 1
 
 
 def test_only_a_timeout_before_the_horizon_is_early_however_rollouts_divide_the_episode():

@@ -54,6 +54,15 @@ def test_the_interquartile_mean_of_unequal_tasks(tasks, kind, monkeypatch):
     assert_covers(bootstrap(interquartile_mean, scores((1000, 3))), truth, least)
 
 
+@pytest.mark.slow
+def test_the_interquartile_mean_of_many_tasks_on_which_about_a_quarter_fail(monkeypatch):
+    """The lower quartile lies at the gap between failures and successes."""
+    monkeypatch.setattr(statistics, "RESAMPLES", 200)
+    rng = np.random.default_rng(0)
+    scores, many = (rng.normal(rng.random(shape) > 0.28, 0.05) for shape in ((20, 400, 3), 400_000))
+    assert_covers(bootstrap(interquartile_mean, list(scores)), stats.trim_mean(many, 0.25), 0.85)
+
+
 def test_with_many_seeds_it_is_as_narrow_as_theory_allows():
     """The interquartile mean of n Normal scores has a variance of 1.195 / n."""
     _, low, high = bootstrap(interquartile_mean, [np.random.default_rng(0).normal(size=(20, 400))])
@@ -90,12 +99,18 @@ def test_a_payoff_of_any_returns(games, kind):
     assert_covers(estimates, draw(rng, 400_000).mean(), least)
 
 
-@pytest.mark.parametrize(("entrants", "games"), [(2, 3), (3, 3), (3, 32)])
-def test_a_rating(entrants, games, monkeypatch):
+@pytest.mark.parametrize(
+    ("truth", "games"), [([-20, 20], 8), ([-100, 0, 100], 12), ([-100, 0, 100], 32), ([-400, 100, 300], 128)]
+)
+def test_a_rating(truth, games, monkeypatch):
     monkeypatch.setattr(ratings, "_ROUNDS", 12)
-    rng, pairs = np.random.default_rng(0), list(itertools.combinations(range(entrants), 2))
-    truth = np.linspace(-100, 100, entrants)
+    rng, pairs = np.random.default_rng(0), list(itertools.combinations(range(len(truth)), 2))
     chances = special.expit([(truth[first] - truth[second]) * np.log(10) / 400 for first, second in pairs])
     results = 1.0 * (rng.random((300, len(pairs), games)) < chances[:, None])
-    estimates = [[part[0] for part in ratings.with_intervals(entrants, pairs, each)] for each in results]
+    estimates = [[part[0] for part in ratings.with_intervals(len(truth), pairs, each)] for each in results]
     assert_covers(estimates, truth[0], 0.93)
+
+
+def test_a_few_lucky_wins_give_no_interval():
+    rare = 1.0 * (np.arange(128) < 2)
+    assert np.isnan(ratings.with_intervals(3, [(0, 1), (0, 2), (1, 2)], [rare, rare, np.arange(128) % 2]).low).all()

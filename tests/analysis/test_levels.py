@@ -163,14 +163,19 @@ def test_lesion(episodes, controls, change):
         result = lesions.compare_returns(intact, lesioned, others + harms)
         if result["interval"]:
             (low, high), (least_gap, most_gap) = result["interval"], result["interval_to_controls"]
-            held.append([low <= mean <= high, least_gap <= 0 <= most_gap])
+            held.append([low <= mean <= high, least_gap <= -harms.mean() <= most_gap])
     print(f"p <= 0.05 in {np.mean(found):.3f}, intervals hold {np.mean(held, 0).round(3)}, of {len(held)}")
     assert np.mean(found) <= 0.09 and np.mean(held, 0).min() >= least
 
 
 def test_a_lesion_has_no_interval_without_the_data_for_one():
     returns = np.random.default_rng(0).normal(size=(5, 8))
-    assert lesions.compare_returns(*returns[:2], returns[3:])["interval_to_controls"] is None
     for table in (returns[:, :2], returns[[0] * 5]):
         result = lesions.compare_returns(*table[:2], table[2:])
         assert result["interval"] is result["interval_to_controls"] is None
+
+
+def test_sets_that_change_nothing_tie_however_their_means_are_rounded():
+    for seed in range(20):
+        returns = np.asfortranarray(np.tile(np.random.default_rng(seed).normal(size=100), (26, 1)))
+        assert lesions.compare_returns(*returns[:2], returns[2:])["p_value"] == 1

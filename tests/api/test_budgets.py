@@ -7,7 +7,8 @@ from support import TESTS, assert_same_run, cli, contents, lines, stored, toy, t
 from trivial import Trivial
 
 import shoal
-from shoal.api import requests
+from shoal.api import extending, requests
+from shoal.settings import schema
 from shoal.storage.run import RunFolder
 
 
@@ -82,6 +83,25 @@ def test_a_hybrids_decay_follows_a_budget_in_episodes():
     # Its episodes take 3 steps of the 200 that they may.
     shares = [settings.rate_share_at(shoal.Clock(None, done, 12.0 * done)) for done in (0, 5, 25, 30)]
     assert shares == pytest.approx([1, 0.8, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "replanned"),
+    [
+        ({}, {}, {}),
+        ({"algo.decay_episodes": 100}, {"episodes": 400}, {}),
+        ({}, {"episodes": 900}, {"algo.decay_episodes": 900}),
+    ],
+)
+def test_only_a_new_budget_plans_a_hybrids_decay_anew_and_never_the_users_own(own, asked, replanned, tmp_path):
+    """With a `decay_episodes` of 0, it is a run of the last release."""
+    given = {"env.continuous": True, "env.time_limit": 10, "episodes": 500, "algo.lr_decay": True}
+    saved = schema.flat(shoal.make_algorithm("erl_es", toy("Counter"), given).config)
+    saved |= {"algo.decay_episodes": 0} | own
+    folder = RunFolder(tmp_path)
+    folder.create(saved, shoal.EnvSpec(1, shoal.Discrete(2)), {"given": list(own)})
+    changes = extending.with_budget(folder, asked, requests.algorithm_class("erl_es").Settings)
+    assert {key: value for key, value in changes.items() if "decay_episodes" in key and value} == replanned
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ class PPOSettings(ActivitySettings, DecaySettings, MinibatchSettings):
     scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
     renew_scale: bool = True
-    """Measure that deviation anew whenever every recent return is smaller than it."""
+    """Measure that deviation anew once the large rewards that set it have ceased."""
     limit_bootstrap: bool = True
     """Where episodes time out early, keep the mean value of their final states within what the rewards can sum to."""
     adapt_to_bounds: bool = True
@@ -259,7 +259,8 @@ class PPO(Algorithm):
         optimisers, auxiliary = self._optimisers(), self.init_auxiliary(auxiliary_key)
         settings, zero = self.settings, jnp.zeros(())
         # A borrowed critic keeps its units until the first rollout, whose own returns then replace them.
-        return_moments = weights.get("return_moments", ops.empty_moments(zero))._replace(count=zero)
+        borrowed = weights.get("return_moments") if settings.scale_returns else None
+        return_moments = (borrowed or ops.empty_moments(zero))._replace(count=zero)
         return PPOState(
             actor=optimisers["actor"].init(weights["actor"]),
             critic=optimisers["critic"].init(weights["critic"]),
@@ -269,7 +270,7 @@ class PPO(Algorithm):
             return_moments=return_moments,
             intrinsic=self.init_intrinsic(intrinsic_key),
             auxiliary=None if auxiliary is None else optimisers["auxiliary"].init(auxiliary),
-            recent_returns=ops.RecentReturns(zero, zero) if settings.scale_returns and settings.renew_scale else None,
+            recent_returns=ops.RecentReturns(*[zero] * 5) if settings.scale_returns and settings.renew_scale else None,
             elapsed=PerEnv(jnp.zeros(self.config.num_envs, jnp.int32)) if settings.limit_bootstrap else None,
         )
 
@@ -353,8 +354,10 @@ class PPO(Algorithm):
 
         next_value = ops.next_values(value, after.truncated, value_after)
         if state.elapsed is not None:
-            elapsed, cut = ops.early_timeouts(state.elapsed.value, rollout, settings.gamma)
-            next_value = ops.limit_bootstrap(next_value, reward, cut, settings.gamma)
+            # In a game of turns, an agent discounts only on its own.
+            own_turns = 1 if after.acting is None else _mean_over_devices(after.acting.mean((0, 1))).min()
+            elapsed, cut = ops.early_timeouts(state.elapsed.value, rollout, settings.gamma**own_turns)
+            next_value = ops.limit_bootstrap(next_value, reward, cut, settings.gamma**own_turns)
             state = state._replace(elapsed=PerEnv(elapsed))
         advantage = ops.gae(
             reward, value, next_value, after.terminated, after.done, settings.gamma, settings.gae_lambda, after.acting

@@ -8,8 +8,8 @@ from scipy.sparse import csgraph
 
 from shoal.analysis.statistics import TAIL, Estimate
 
-FEWEST_GAMES = 3
-"""For an interval."""
+FEWEST_WINS = 3
+"""With fewer, the added draw moves a rating further than its interval allows for."""
 _ROUNDS = 60
 _ELO_PER_LOGIT = 400 / np.log(10)
 
@@ -45,8 +45,8 @@ def with_intervals(count: int, pairs: Sequence[tuple[int, int]], scores: Sequenc
     """The ratings of `count` entrants, with Student's intervals from the sandwich estimate of their variance.
 
     For each pair, `scores` has the first one's score from 0 to 1 in each episode, or NaN if that is not counted. All
-    pairs play the same episodes, so an episode's effect is summed over them. There are no intervals if some entrants
-    won every game against the rest, since no finite lead is then too large.
+    pairs play the same episodes, so an episode's effect is summed over them. There are no intervals unless a chain
+    leads from each entrant to each other one, in which each has beaten the next `FEWEST_WINS` times.
     """
     won, games = np.zeros((2, count, count))
     surprise = np.zeros((count, len(scores[0])))
@@ -55,7 +55,7 @@ def with_intervals(count: int, pairs: Sequence[tuple[int, int]], scores: Sequenc
         won[first, second], won[second, first] = np.nansum(own), np.nansum(1 - own)
         surprise[[first, second]] += np.outer([1, -1], np.nan_to_num(own - np.nanmean(own)))
     rating, fewest = elo(won, games), min(games[pair] for pair in pairs)
-    if fewest < FEWEST_GAMES or csgraph.connected_components(won > 0, connection="strong")[0] > 1:
+    if fewest < FEWEST_WINS or csgraph.connected_components(won >= FEWEST_WINS, connection="strong")[0] > 1:
         return Estimate(rating, rating * np.nan, rating * np.nan)
     strength = rating / _ELO_PER_LOGIT
     # A run of like results leaves doubt, so each entrant's spread also includes one more win and one more loss.

@@ -78,9 +78,12 @@ def bootstrap(statistic: Callable[..., np.ndarray], tasks: Sequence[np.ndarray])
     if seeds.min() < FEWEST_SEEDS:
         return Estimate(value, value * np.nan, value * np.nan)
     rng, count = np.random.default_rng(0), max(_FEWEST_RESAMPLES, RESAMPLES // len(tasks))
-    parts = np.stack([_variance_from(task, statistic, tasks, count, rng) for task in range(len(tasks))], -1)
-    variance = np.where(parts.any(-1), parts.sum(-1), np.nan)
-    freedom = variance**2 / (parts**2 / (seeds - 1)).sum(-1)  # Welch and Satterthwaite's.
+    parts = np.stack([_variance_from([task], statistic, tasks, count, rng) for task in range(len(tasks))], -1)
+    apart = np.where(parts.any(-1), parts.sum(-1), np.nan)
+    freedom = apart**2 / (parts**2 / (seeds - 1)).sum(-1)  # Welch and Satterthwaite's.
+    # One task alone may never move a quartile across a gap between scores, as all of them together do.
+    together = _variance_from(range(len(tasks)), statistic, tasks, RESAMPLES, rng) if len(tasks) > 1 else apart
+    variance = np.maximum(apart, together)
     margin = stats.t.isf(TAIL, freedom) * np.sqrt(variance)
     down, up = (statistic(*_with_one_run_moved(tasks, upwards)) - value for upwards in (False, True))
     return Estimate(value, value - np.hypot(margin, down), value + np.hypot(margin, up))
@@ -96,18 +99,26 @@ def _with_one_run_moved(tasks: Sequence[np.ndarray], upwards: bool) -> list[np.n
 
 
 def _variance_from(
-    task: int, statistic: Callable[..., np.ndarray], tasks: Sequence[np.ndarray], count: int, rng: np.random.Generator
+    chosen: Sequence[int],
+    statistic: Callable[..., np.ndarray],
+    tasks: Sequence[np.ndarray],
+    count: int,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """That task's part in the variance of the statistic, from `count` resamples of its seeds."""
-    seeds = tasks[task].shape[-1]
+    """The variance of the statistic over `count` resamples of the seeds of the `chosen` tasks."""
+    seeds = min(tasks[index].shape[-1] for index in chosen)
     # A few resamples at a time, since a statistic may copy every score.
-    batches = np.array_split(
-        rng.integers(seeds, size=(count, seeds)), min(count, 1 + count * sum(map(np.size, tasks)) // _MOST_NUMBERS)
-    )
+    batches = np.array_split(np.arange(count), min(count, 1 + count * sum(map(np.size, tasks)) // _MOST_NUMBERS))
 
-    def resampled(picks: np.ndarray) -> np.ndarray:
-        others = [np.repeat(each[..., None, :], len(picks), -2) for each in (*tasks[:task], *tasks[task + 1 :])]
-        return statistic(*others[:task], tasks[task][..., picks], *others[task:])
+    def resampled(batch: np.ndarray) -> np.ndarray:
+        def picks(index: int, own: int) -> np.ndarray:
+            return (
+                rng.integers(own, size=(len(batch), own))
+                if index in chosen
+                else np.tile(np.arange(own), (len(batch), 1))
+            )
+
+        return statistic(*(task[..., picks(index, task.shape[-1])] for index, task in enumerate(tasks)))
 
     values = np.concatenate(list(map(resampled, batches)), -1)
     # Without the shift, rounding would give equal values a variance. The factor makes that of a mean unbiased.

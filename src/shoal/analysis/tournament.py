@@ -139,8 +139,8 @@ class Tournament:
         )
         if np.isnan(rated.low).any():
             caption += (
-                f" There are no intervals, because a pair has under {ratings.FEWEST_GAMES} different games, or some "
-                "entrants won every game against the rest, which sets no limit to their lead."
+                f" There are no intervals, because some entrants won under {ratings.FEWEST_WINS} different games "
+                "against each of the rest, which says little of how far behind they are."
             )
         return Section("ratings", "Ratings", caption, None, numbers, table)
 

@@ -18,8 +18,10 @@ def with_budget(folder: RunFolder, asked: dict[str, Any], algo: type[AlgoSetting
         asked = {"steps": longest, "episodes": None} | asked
     config = schema.validate(saved | asked, algo)
     step = max(max(checkpoint_steps(seed.path), default=0) for seed in folder.seeds())
-    if _decay_follows_budget(saved, folder.description.get("given", ())):
-        asked = asked | _replanned(saved, step, {"steps": config.steps, "episodes": config.episodes or 0})
+    budget = {"steps": config.steps, "episodes": config.episodes or 0}
+    if budget != {unit: saved.get(unit) or 0 for unit in budget}:
+        following = _following_the_budget(saved, folder.description.get("given", ()))
+        asked = asked | _replanned(saved, step, {key: budget[DECAY_HORIZONS[key]] for key in following})
     if config.steps > max(saved["steps"], step):
         _refuse_idle_steps(saved | asked, config.steps, algo, folder)
     return asked
@@ -28,9 +30,8 @@ def with_budget(folder: RunFolder, asked: dict[str, Any], algo: type[AlgoSetting
 def without_old_decay(from_file: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
     """A settings file whose budget is replaced, less a decay that was planned over that budget."""
     replaced = any(typed[key] != from_file.get(key) for key in typed.keys() & {"steps", "episodes"})
-    if not (replaced and _decay_follows_budget(from_file, given=from_file)):
-        return from_file
-    return syntax.without(from_file, *DECAY_HORIZONS, *(f"schedule.{key}" for key in DECAY_HORIZONS))
+    following = _following_the_budget(from_file, given=from_file) if replaced else []
+    return syntax.without(from_file, *following, *(f"schedule.{key}" for key in following))
 
 
 def _last_value(settings: dict[str, Any], key: str) -> Any:
@@ -42,25 +43,30 @@ def _decays(settings: dict[str, Any]) -> bool:
     return any(value for key, value in settings.items() if key.endswith("algo.lr_decay"))
 
 
-def _decay_follows_budget(settings: dict[str, Any], given: Collection[str]) -> bool:
-    """A length that the user gave is their own plan, unless it is the budget, as in a run that repeats another."""
-    ends_with_budget = _last_value(settings, "algo.decay_steps") == settings.get("steps")
-    return "algo.decay_steps" in settings and (ends_with_budget or "algo.decay_steps" not in given)
+def _following_the_budget(settings: dict[str, Any], given: Collection[str]) -> list[str]:
+    """The lengths of the decay that shoal planned.
+
+    One that the user gave is their own plan, unless it is the budget, as in a run that repeats another. If they gave
+    either, shoal has planned neither.
+    """
+    lengths = [key for key in DECAY_HORIZONS if key in settings]
+    own = [key for key in lengths if _last_value(settings, key) not in (0, settings.get(DECAY_HORIZONS[key]))]
+    return [] if any(key in given for key in own) else lengths
 
 
-def _replanned(saved: dict[str, Any], step: int, budget: dict[str, int]) -> dict[str, Any]:
+def _replanned(saved: dict[str, Any], step: int, lengths: dict[str, int]) -> dict[str, Any]:
     """The lengths of the decay change at `step`, by a schedule, so that the stored settings still describe the run."""
     changes: dict[str, Any] = {}
-    for key, unit in DECAY_HORIZONS.items():
-        if not _decays(saved) or key not in saved or _last_value(saved, key) == budget[unit]:
+    for key, length in lengths.items():
+        if not _decays(saved) or _last_value(saved, key) == length:
             continue
         points = saved.get(f"schedule.{key}") or [[0, saved[key]]]
         past = [point for point in points if point[0] < step]
         if not past:
-            changes |= {key: budget[unit], f"schedule.{key}": None}
+            changes |= {key: length, f"schedule.{key}": None}
         else:
             held = [[step - 1, past[-1][1]]] if past[-1][0] < step - 1 else []
-            changes[f"schedule.{key}"] = [*past, *held, [step, budget[unit]]]
+            changes[f"schedule.{key}"] = [*past, *held, [step, length]]
     return changes
 
 

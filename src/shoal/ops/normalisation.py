@@ -13,6 +13,7 @@ from shoal.ops import parallel, trees
 
 _LIMIT = 10.0
 _FEWEST_EPISODES = 32
+_FEWEST_MISSED = 10
 
 
 def empty_moments(like: Tree) -> Moments:
@@ -219,32 +220,40 @@ def return_scale(moments: Moments, any_unit: bool = True) -> Float[Array, ""]:
     return jnp.where(constant, 1, jnp.sqrt(moments.variance))
 
 
-@stored_as("largest", "episodes")
+@stored_as("squares", "squares_squared", "rollouts", "quiet_rollouts", "quiet_episodes")
 class RecentReturns(NamedTuple):
-    """What `forget_stale_returns` has seen since it last judged the scale.
+    """What `forget_stale_returns` has seen since it last forgot. Each is a scalar, and at first zero.
 
     Args:
-        largest: The size of the largest discounted return.
-        episodes: How many have ended.
+        squares: The sum of e, which is the sum of one environment's squared rewards in one rollout.
+        squares_squared: The sum of e^2.
+        rollouts: How many there have been.
+        quiet_rollouts: How many of the last have had only returns that are smaller than the deviation.
+        quiet_episodes: How many episodes ended in those.
 
     Example:
-        >>> nothing_yet = ops.RecentReturns(jnp.zeros(()), jnp.zeros(()))
+        >>> nothing_yet = ops.RecentReturns(*jnp.zeros(5))
     """
 
-    largest: Float[Array, ""]
-    episodes: Float[Array, ""]
+    squares: Array
+    squares_squared: Array
+    rollouts: Array
+    quiet_rollouts: Array
+    quiet_episodes: Array
 
 
 def forget_stale_returns(
     recent: RecentReturns, discounted: Float[Array, "env agent"], moments: Moments, after: TimeStep, gamma: float
 ) -> tuple[RecentReturns, Moments]:
-    """Empties the moments of `scale_rewards` once every recent return is smaller than their deviation. Call it first.
+    """Empties the moments of `scale_rewards` once the large rewards that set them have ceased. Call it first.
 
-    Otherwise large early rewards would shrink all later ones for good. It judges after as many episodes as there are
-    environments, and at least 32, so that a reward at an episode's end is seen. Episodes with no reward prove nothing.
+    Otherwise large early rewards would shrink all later ones for good. Every return must have been smaller than the
+    deviation for 32 episodes, and one for each environment, so that a reward at an episode's end is seen. And that
+    must be no chance, as it is between rare jackpots: at their earlier rate, ten large rewards would have come by now.
+    Their number so far is taken to be (sum of e)^2 / (sum of e^2). A rollout with no reward proves nothing.
 
     Args:
-        recent: At first zeros.
+        recent: What the last call gave.
         discounted: As for `scale_rewards`.
         moments: Likewise.
         after: Likewise.
@@ -255,18 +264,23 @@ def forget_stale_returns(
 
     Example:
         >>> after = shoal.TimeStep(None, jnp.ones((16, 2, 1)), terminated=jnp.ones((16, 2), bool))
-        >>> recent, moments = ops.RecentReturns(0.0, 0.0), shoal.Moments(count=500.0, mean=-900.0, variance=1e6)
+        >>> recent = ops.RecentReturns(2e7, 2e13, 1.0, 0.0, 0.0)  # One rollout had twenty rewards of -1000.
+        >>> moments = shoal.Moments(count=500.0, mean=-900.0, variance=1e6)
         >>> float(ops.forget_stale_returns(recent, jnp.zeros((2, 1)), moments, after, 0.9)[1].count)
         0.0
     """
     _, running = _discounted_so_far(discounted, after, gamma)
-    each_env = jnp.stack([jnp.abs(running).max((0, 2)), after.done.sum(0, jnp.float32)], -1)
-    sizes, ended = parallel.gathered(each_env).T
-    largest, episodes = jnp.maximum(recent.largest, sizes.max()), recent.episodes + ended.sum()
-    enough = episodes >= max(len(ended), _FEWEST_EPISODES)
-    stale = enough & (largest > 0) & (largest < jnp.sqrt(moments.variance))
-    recent = RecentReturns(jnp.where(enough, 0, largest), jnp.where(enough, 0, episodes))
-    return recent, moments._replace(count=jnp.where(stale, 0, moments.count))
+    each_env = [jnp.abs(running).max((0, 2)), after.done.sum(0, jnp.float32), jnp.square(after.reward).sum((0, 2))]
+    sizes, ended, squares = parallel.gathered(jnp.stack(each_env, -1)).T
+    quiet, paid = sizes.max() < jnp.sqrt(moments.variance), jnp.float32(sizes.max() > 0)
+    latest = RecentReturns(squares.sum(), jnp.square(squares).sum(), paid, paid, paid * ended.sum())
+    recent = jax.tree.map(jnp.add, recent, latest)
+    recent = recent._replace(quiet_rollouts=quiet * recent.quiet_rollouts, quiet_episodes=quiet * recent.quiet_episodes)
+    large_rewards, earlier = recent.squares**2 / recent.squares_squared, recent.rollouts - recent.quiet_rollouts
+    missed = large_rewards * recent.quiet_rollouts / jnp.maximum(earlier, 1)
+    stale = (recent.quiet_episodes >= max(len(ended), _FEWEST_EPISODES)) & (missed >= _FEWEST_MISSED)
+    afresh = latest._replace(quiet_rollouts=0 * paid, quiet_episodes=0 * paid)
+    return trees.select(stale, afresh, recent), moments._replace(count=jnp.where(stale, 0, moments.count))
 
 
 def masked_mean(values: Array, real: Bool[Array, "..."]) -> Float[Array, ""]:

@@ -66,14 +66,13 @@ def _of_ppo(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_inapplicable(settings: dict[str, Any], fields: Collection[str]) -> dict[str, Any]:
-    """Leaves out what was implied for PPO, if the algorithm is a user's copy of it whose `fields` lack that.
+    """Leaves out what was implied for a built-in algorithm, if this is a user's copy of it whose `fields` lack that.
 
     A stored run does not say whether its class was a copy or a subclass.
     """
-    if "gae_lambda" not in fields:
-        return settings
-    lacking = [key for key in _PPO_BEFORE_FORMAT_3 if key.removeprefix("algo.") not in fields]
-    return {key: value for key, value in settings.items() if not (key in lacking and value is False)}
+    implied = _PPO_BEFORE_FORMAT_3 | {"algo.cut_margin": None, "algo.decay_episodes": 0}
+    lacking = [key for key in implied if key.removeprefix("algo.") not in fields] if _is_users(settings) else []
+    return {key: value for key, value in settings.items() if not (key in lacking and value == implied[key])}
 
 
 def _is_users(stored: dict[str, Any]) -> bool:

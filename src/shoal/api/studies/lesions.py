@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.analysis.statistics import FEWEST_SEEDS, Estimate, mean_with_interval
+from shoal.analysis.statistics import mean_with_interval
 from shoal.api.policies.trial import Trial
 from shoal.api.studies.intervening import During, Experiment, Numbers, Plan, hidden_widths
 from shoal.envs.registry import Source
@@ -54,9 +54,8 @@ def lesion(
     Returns:
         The `step`, the `units`, and the mean return when `intact`, when `lesioned`, and for each of the `controls`,
         whose sets are `control_units`. `p_value` is the chance that a random set does at least as much harm.
-        `interval` covers lesioned minus intact, and `interval_to_controls` lesioned minus a random set's mean. Both
-        hold with 95% confidence. They are `None` with under three episodes, or if no set changed any return, and the
-        second with under three controls too.
+        `interval` covers lesioned minus intact, and `interval_to_controls` lesioned minus these controls' mean. Both
+        are 95% intervals over episodes, or `None` with under three episodes, or if no set changed any return.
 
     Example:
         >>> len(shoal.lesion(run, "0-1", controls=19, episodes=4)["controls"])
@@ -122,26 +121,18 @@ def compare_returns(intact: np.ndarray, lesioned: np.ndarray, controls: np.ndarr
     A lesion may spoil an episode too rarely to have been seen to. So each interval allows for one more episode, with
     the largest change that any set made.
     """
-    means, reach = controls.mean(1), np.abs(np.vstack([lesioned, controls]) - intact).max()
-    to_intact = _errors(mean_with_interval(lesioned - intact, -reach, reach))
-    over_episodes = _errors(mean_with_interval(lesioned - controls.mean(0), -reach, reach))
-    over_sets = np.zeros(2)  # The controls are a sample too.
-    if np.ptp(means) or len(means) < FEWEST_SEEDS:
-        over_sets = _errors(mean_with_interval(-means, -means.max(), -means.min()))
+    reach = np.abs(np.vstack([lesioned, controls]) - intact).max()
+    as_harmful = (controls - lesioned).mean(1) <= 0  # Two equal rows' own means may be rounded differently.
+
+    def interval(differences: np.ndarray) -> list[float] | None:
+        _, low, high = mean_with_interval(differences, -reach, reach)
+        return None if np.isnan(low) else [float(low), float(high)]
+
     return {
         "intact": float(intact.mean()),
         "lesioned": float(lesioned.mean()),
-        "controls": means.tolist(),
-        "p_value": float((1 + np.sum(means <= lesioned.mean())) / (1 + len(means))),
-        "interval": _interval(lesioned.mean() - intact.mean(), to_intact),
-        "interval_to_controls": _interval(lesioned.mean() - means.mean(), np.hypot(over_episodes, over_sets)),
+        "controls": controls.mean(1).tolist(),
+        "p_value": float((1 + as_harmful.sum()) / (1 + len(controls))),
+        "interval": interval(lesioned - intact),
+        "interval_to_controls": interval(lesioned - controls.mean(0)),
     }
-
-
-def _errors(estimate: Estimate) -> np.ndarray:
-    """How far its interval reaches below and above its value."""
-    return np.array([estimate.value - estimate.low, estimate.high - estimate.value])
-
-
-def _interval(value: float, errors: np.ndarray) -> list[float] | None:
-    return None if np.isnan(errors).any() else [float(value - errors[0]), float(value + errors[1])]
