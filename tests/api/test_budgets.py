@@ -67,6 +67,16 @@ def test_an_extension_within_the_users_own_plan_equals_a_longer_run(copy_of, tra
     assert_same_run(run, trained(*DECAYING, "steps=24 eval.every=8"))
 
 
+@pytest.mark.slow
+def test_seeds_are_not_extended_together_once_one_has_been_by_itself(copy_of):
+    run = copy_of(*DECAYING, "steps=16 eval.every=8 num_seeds=2")
+    shoal.resume(run / "seed-1", {"steps": 24})
+    before = contents(run)
+    with pytest.raises(shoal.UsageError, match="seed-1 was extended by itself"):
+        shoal.resume(run, {"steps": 32})
+    assert contents(run) == before
+
+
 def test_an_algorithm_that_borrows_settings_gets_their_rules():
     class Borrower(Trivial):
         Settings = shoal.algorithms.PPOSettings

@@ -230,9 +230,11 @@ def test_a_run_that_nan_ended_resumes_by_dropping(tmp_path):
 def meddling(trouble):
     class Meddling(gymnasium.ActionWrapper):
         def action(self, action):
-            return sys.exit(0) if trouble == "exit" else action
+            return 5 - action if trouble == "none" else action
 
         def step(self, action):
+            if trouble == "exit":
+                sys.exit(0)
             return *super().step(action)[:4], {"distance": np.nan}
 
         def close(self):
@@ -254,6 +256,5 @@ def meddling(trouble):
 def test_an_environment_that_exits_or_fails_to_close_or_renumbers_is_named(trouble, status, message, tmp_path, capsys):
     layout.notice.cache_clear()
     settings = f"{SMALL} steps=1 devices=1 eval.absolute_episodes=0 env.trouble={trouble} eval.info=[distance]".split()
-    settings += ["env.waive=[mask]"] * (trouble != "none")
     assert main(["train", "ppo", f"{__file__}:meddling", *settings, "--out", str(tmp_path)]) == status
     assert message in capsys.readouterr().err

@@ -56,3 +56,13 @@ def test_the_stored_settings_name_the_same_weights_from_any_folder_and_for_good(
     shutil.rmtree(child / "checkpoints")
     (child / "summary.json").unlink()
     np.testing.assert_equal(lines(train(*command, resume=True).path), expected)
+
+
+@pytest.mark.slow
+def test_runs_from_the_same_weights_are_seeds_of_one_method_wherever_those_lay(copy_of, tmp_path):
+    for seed in range(2):
+        parent = copy_of(name=f"parent-{seed}")
+        train(*PLUMBING[:2], f"steps=16 seed={seed} init.run={parent}", tmp_path / f"runs/{seed}")
+    assert [row["seeds"] for row in shoal.report(tmp_path / "runs", tmp_path / "a.html").tables["Final scores"]] == [
+        "2"
+    ]

@@ -8,7 +8,7 @@ from counters import gymnax_counter, jaxmarl_counter
 from gymnasium import spaces, wrappers
 from habits import CLOCK, Control, Shows, Team, play
 from pettingzoo import AECEnv
-from support import cli
+from support import TRIVIAL, cli
 
 import shoal
 from shoal.api import checking
@@ -50,6 +50,9 @@ UNOBEYED = {
     "'avail_actions' is not obeyed": lambda: Team(a=Shows(info={"avail_actions": [1, 0, 1]})),
     "'mask' is not obeyed": lambda: Shows(spaces.Dict(a=CLOCK, mask=FLAGS), {"a": [0], "mask": [1, 0, 1]}),
     "where it is not obeyed": lambda: Shows(spaces.Dict(a=spaces.Dict(b=CLOCK, action_mask=FLAGS)), {"a": {"b": [0]}}),
+    "FlattenObservation hides": lambda: wrappers.FlattenObservation(
+        Shows(spaces.Dict(a=CLOCK, action_mask=FLAGS), {"a": np.zeros(1), "action_mask": np.int8([1, 0, 1])})
+    ),
     "changes the action space": lambda: wrappers.TransformAction(masking(Shows(), [0, 1, 1]), int, spaces.Discrete(2)),
     "Reversed changes actions, so Shows": lambda: Reversed(masking(Shows(), [0, 1, 1])),
     "Reversed changes actions, so the": lambda: Reversed(Shows(info={"action_mask": [0, 1, 1]})),
@@ -69,6 +72,7 @@ def test_a_mask_that_would_not_be_obeyed_is_refused_or_if_waived_named_once(caus
         (lambda: Shows(actions=spaces.Box(-1, 1, (2,)), info={"action_mask": [1, 1]}), [1, 1]),
         (lambda: Shows(info={"legal_action_mask": [0, 1, 1]}), [0, 1, 1]),
         (lambda: Shows(info={"action_mask": [0, 1, 1], "legal_moves": [1, 2]}), [0, 1, 1]),
+        (lambda: wrappers.TransformAction(Shows(info={"action_mask": [0, 1, 1]}), int, None), [0, 1, 1]),
         (lambda: wrappers.StickyAction(Shows(info={"action_mask": [0, 1, 1]}), 0.1), [0, 1, 1]),
     ],
 )
@@ -305,6 +309,14 @@ def test_episodes_of_a_fixed_length_beyond_the_default_limit_are_refused_with_th
         checked(factory)
     assert "Time limit: 50." in checked(factory, time_limit=50)
     assert "Time limit: 1000." in checked(lambda: Lasts(1100, 1200)), "a trained policy may end these far sooner"
+
+
+@pytest.mark.parametrize("key", ["env.length", "eval.env.length"])
+def test_training_refuses_them_too_and_writes_nothing(key, tmp_path, monkeypatch):
+    monkeypatch.setattr("shoal.api.random_play._HORIZON_SECONDS", 600)
+    with pytest.raises(shoal.UsageError, match=r"Set env\.time_limit=1100"):
+        shoal.train(TRIVIAL, lambda length=5: Shows(length=length), {key: 1100, "steps": 1}, out=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
 
 
 def vector_of(make, wrapper=lambda env: env):

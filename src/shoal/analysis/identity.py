@@ -25,9 +25,16 @@ def settings_as_text(runs: Sequence[Run]) -> tuple[dict[Run, dict[str, str]], li
         for key, value in ({"conventions": CONVENTIONS} | run.settings).items():
             if value is not None:
                 values[key][run] = value
+    parents: dict[str, Any] = {}
+    for run, checksum in values.get("init.checksum", {}).items():  # The same weights, wherever they lay at the time.
+        first = parents.setdefault(checksum, run)
+        values["init.run"][run], values["init.checkpoint"][run] = (
+            values["init.run"][first],
+            values["init.checkpoint"][first],
+        )
     shown: dict[Run, dict[str, str]] = {run: {} for run in runs}
     notes = [
-        f"{run.path} was resumed after {key} had changed, so it is apart from runs that had only one version."
+        f"{run.path} was resumed after the code or file of `{key}` had changed, so it is pooled with no other."
         for run in runs
         for key, history in run.fingerprints.items()
         if len(history) > 1

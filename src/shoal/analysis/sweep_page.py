@@ -14,7 +14,7 @@ from shoal.analysis.pages import Section, shortened
 from shoal.analysis.tables import as_csv
 from shoal.settings import syntax
 from shoal.settings.axes import Axis, Range
-from shoal.storage.sweeps import Sweep, SweepFolder, Trial
+from shoal.storage.sweeps import Sweep, Trial
 
 _MARKS: dict[str, dict[str, Any]] = {
     "done": {"marker": "o", "color": "C0", "alpha": 0.8},
@@ -58,7 +58,7 @@ def title(sweep: Sweep) -> str:
     return f"{method[sweep.method].format(sweep.count)}: {names[0]} on {names[1]}"
 
 
-def sections(sweep: Sweep, folder: SweepFolder) -> Iterator[Section]:
+def sections(sweep: Sweep) -> Iterator[Section]:
     best = sweep.trials[sweep.winner["trial"]] if sweep.winner else None
     if best:
         yield _winner(sweep, best)
@@ -67,7 +67,7 @@ def sections(sweep: Sweep, folder: SweepFolder) -> Iterator[Section]:
         yield _both(sweep)
     if sweep.method == "pbt":
         yield _paths(sweep, best)
-    yield _curves(sweep, folder, best)
+    yield _curves(sweep, best)
     rows = _trial_rows(sweep)
     ranked = sorted(
         rows, key=lambda row: (row["status"] != "done", math.inf if row["score"] is None else -row["score"])
@@ -193,13 +193,13 @@ def _paths(sweep: Sweep, best: Trial | None) -> Section:
     return Section("paths", "Each setting's path", caption, figure)
 
 
-def _curves(sweep: Sweep, folder: SweepFolder, best: Trial | None) -> Section:
+def _curves(sweep: Sweep, best: Trial | None) -> Section:
     figure, (axes,) = _panels(1)
     for trial in sorted(sweep.trials, key=lambda trial: trial is best):
         style: Any = (
             {"color": "C1", "linewidth": 2} if trial is best else {"color": "C0", "alpha": 0.35, "linewidth": 1}
         )
-        for curve in filter(None, folder.curves(trial.name, sweep.metric)):
+        for curve in filter(None, trial.curves):
             axes.plot(*zip(*curve, strict=True), marker="o" * (len(curve) == 1), **style)
     axes.set(xlabel="environment steps", ylabel=sweep.metric, xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

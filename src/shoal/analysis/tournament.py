@@ -165,7 +165,7 @@ class Tournament:
         if any(games.opened for games in self.games.values()):
             yield "Pairs that would play one game over and over began with random moves, the same in each seat."
         if any(np.isnan(games.own).any() for games in self.games.values()):
-            yield "Where neither the game nor the players use chance, identical games count once. See each seat's."
+            yield "Where neither the game nor the players use chance, identical games count once."
         if self.cooperative:
             apart = np.nanmean(value[~np.eye(len(value), dtype=bool)])
             together = np.nanmean(value.diagonal())

@@ -95,10 +95,15 @@ def _as_one_batch(env: PythonEnv, build: Callable[[], PythonEnv], drops: bool) -
     return Together(build)
 
 
-def start_audit(env: Any, source: Source, config: Config, teams: Teams) -> RandomPlay:
+def start_audit(
+    env: Any, source: Source, config: Config, teams: Teams, report: Callable[[str], None] = say
+) -> RandomPlay:
     """Tries a Python environment, which it then closes. A JAX one is left to the caller, who has the weights."""
-    audit = Audit(dataclasses.replace(env.spec, teams=teams), config.algo.normalise_observations, env.limit_is_default)
+    spec = dataclasses.replace(env.spec, teams=teams)
+    audit = Audit(spec, config.algo.normalise_observations, env.limit_is_default, report)
     play = RandomPlay(audit, BRIEF, checks_masks=config.conventions > 1)
     if isinstance(env, PythonEnv):
-        play.in_python(env, recipe(source, config.env.model_dump(), config.conventions), config.eval.info)
+        # The settings hold shoal's default limit as if it had been chosen.
+        settings = config.env.model_dump() | ({"time_limit": None} if env.limit_is_default else {})
+        play.in_python(env, recipe(source, settings, config.conventions), config.eval.info)
     return play

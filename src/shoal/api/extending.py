@@ -20,6 +20,7 @@ def with_budget(folder: RunFolder, asked: dict[str, Any], algo: type[AlgoSetting
     step = max(max(checkpoint_steps(seed.path), default=0) for seed in folder.seeds())
     budget = {"steps": config.steps, "episodes": config.episodes or 0}
     if budget != {unit: saved.get(unit) or 0 for unit in budget}:
+        _refuse_seeds_with_own_plans(folder, saved)
         following = _following_the_budget(saved, folder.description.get("given", ()))
         asked = asked | _replanned(saved, step, {key: budget[DECAY_HORIZONS[key]] for key in following})
     if config.steps > max(saved["steps"], step):
@@ -68,6 +69,16 @@ def _replanned(saved: dict[str, Any], step: int, lengths: dict[str, int]) -> dic
             held = [[step - 1, past[-1][1]]] if past[-1][0] < step - 1 else []
             changes[f"schedule.{key}"] = [*past, *held, [step, length]]
     return changes
+
+
+def _refuse_seeds_with_own_plans(folder: RunFolder, saved: dict[str, Any]) -> None:
+    """Seeds that train together share one decay, which cannot fit one that has been extended by itself."""
+    for seed in filter(RunFolder.exists, folder.seeds()) if _decays(saved) else ():
+        if (steps := seed.settings()["steps"]) > saved["steps"]:
+            raise UsageError(
+                f"{seed.path} was extended by itself to {steps:,} steps, so its learning rate has a plan of its own. "
+                f"Extend each seed by itself, as in: shoal resume {seed.path} steps=N"
+            )
 
 
 def _refuse_idle_steps(settings: dict[str, Any], steps: int, algo: type[AlgoSettings], folder: RunFolder) -> None:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from shoal.analysis import comparison, grouping, marl_eval_format, pages, sweep_page
 from shoal.analysis.runs import find_runs
 from shoal.api.outputs import check_new, export_folder, write_all
-from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import SweepFolder
 from shoal.support.errors import unknown
 
@@ -60,7 +59,14 @@ def report(
     baseline = None if baseline is None else grouping.method_called(baseline, tasks)
     sections, files = comparison.sections(tasks, metric, baseline, bool(figures)), []
     if len(roots) == 1 and (sweep := SweepFolder(roots[0])).exists():
-        sections = itertools.chain(sweep_page.sections(sweep.load(), sweep), sections)
+        record = sweep.load()
+        sections = itertools.chain(sweep_page.sections(record), sections)
+        notes += [
+            f"{trial.folder} was extended or deleted after the sweep scored it. The sweep's own sections keep that "
+            "score, and those from Final scores on show the folders as they now are."
+            for trial in record.trials
+            if trial.status == "done" and sweep.curves(trial.folder, record.metric) != trial.curves
+        ]
     if document:
         content, remarks = marl_eval_format.document(tasks)
         files.append((document, json.dumps(content, indent=1).encode()))
@@ -73,7 +79,7 @@ def report(
 
 
 def _from_inside(note: str, roots: list[str | Path]) -> str:
-    """The note with each run named by its place under the folder that was given, since a page holds no path."""
+    """The note with each run named from the folder that was given on, since a page holds no path."""
     for root in (Path(root).absolute() for root in roots):
-        note = note.replace(f"{root}/", f"{root.name}/" if RunFolder(root).exists() else "")
+        note = note.replace(f"{root}/", f"{root.name}/")
     return note

@@ -51,9 +51,10 @@ class Parent:
                     f"The checkpoint '{checkpoint}' of {run} no longer holds the weights that init.checksum names. "
                     "To start from it as it now is, give init.run again."
                 )
-        except UsageError:
+        except UsageError as error:
             if not (home and readable_steps(home / PARENT)):
-                raise
+                copy = f" A run that began with these weights has a copy, in RUN/{PARENT}." * bool(checksum)
+                raise UsageError(f"init.run cannot be read. {error}{copy}") from error
             return cls.read(home / PARENT, str(readable_steps(home / PARENT)[-1]))
         return parent
 

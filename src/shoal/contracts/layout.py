@@ -344,7 +344,8 @@ class Layout:
             except (ValueError, TypeError, LookupError) as error:
                 raise OutsideSpace(
                     f"an action mask does not fit the action space {action} ({error}). "
-                    "It needs one entry for each option of each choice: 1 if that is legal, and 0 if not"
+                    "It needs one entry for each option of each choice: 1 if that is legal, and 0 if not. If a wrapper "
+                    "stacks observations, move the mask from the observation to the info"
                 ) from error
 
         return xp.array(list(map(pack, self.actions, self._flat_actions, self._own_masks, self._by_agent(raw))))

@@ -33,7 +33,7 @@ def refuse_other_names(reading: Reading, action: ActionSpace, *containers: Any) 
         fields = container._asdict() if hasattr(container, "_asdict") else container
         for name in sorted(_OTHER_NAMES.intersection(fields)) if isinstance(fields, Mapping) else ():
             if fields[name] is not None and (name != "mask" or _fits(fields[name], action)):
-                cause = f"The environment's '{name}' is not obeyed as a mask, so forbidden actions would be played."
+                cause = f"The environment's '{name}' is not obeyed as a mask. If it is one, forbidden moves are played."
                 reading.refuse("mask", cause, "Give the legal actions as flags, named 'action_mask'.")
 
 
@@ -48,6 +48,14 @@ def refuse_misplaced(reading: Reading) -> None:
         "mask",
         "The environment has an action_mask where it is not obeyed, so forbidden actions would be played.",
         "Put it at the top of the observation, or in an environment of shoal's own kind, in the TimeStep's field.",
+    )
+
+
+def refuse_hidden(reading: Reading, wrapper: str) -> None:
+    reading.refuse(
+        "mask",
+        f"The wrapper {wrapper} hides the observation's action_mask, so forbidden actions would be played.",
+        "Give the mask in the info too, or remove the wrapper: shoal takes nested observations as they are.",
     )
 
 

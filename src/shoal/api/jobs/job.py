@@ -127,7 +127,10 @@ class Job:
 
     @cached_property
     def _random_play(self) -> RandomPlay:
-        return start_audit(self._env, self._source, self.config, self._algorithm.spec.teams)
+        teams = self._algorithm.spec.teams
+        if self._evaluated is not self._env:  # Only for its refusals, since its warnings would be the same.
+            start_audit(self._evaluated, self._source, schema.for_evaluation(self.config), teams, lambda _: None)
+        return start_audit(self._env, self._source, self.config, teams)
 
     @cached_property
     def _evaluator(self) -> Evaluator:

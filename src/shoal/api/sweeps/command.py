@@ -216,7 +216,7 @@ def _carry_out(sweep: Sweep, folder: SweepFolder, points: Points, on_metrics: Li
             sweep.winner = winner.confirm(runner, best, earlier) if best else None
         with pages.style():
             page = folder.path / "report.html"
-            drawn, _ = pages.render(page, sweep_page.title(sweep), [], sweep_page.sections(sweep, folder), None)
+            drawn, _ = pages.render(page, sweep_page.title(sweep), [], sweep_page.sections(sweep), None)
         folder.write(page.name, drawn[-1][1])
         runner.save()
     if not sweep.winner:

@@ -72,8 +72,10 @@ class Gymnasium:
         self.global_state = views.of_critic(observation)
         self.layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside).under(reading.conventions)
         self._mask_declared = current and gym_spaces.declares_mask(native.observation_space)
+        self._mask_hider = _mask_hider(stack) if current else None
         self._mask_giver = python_wrappers.mask_giver(stack, _action_space, reading) if current else None
-        self._mapper = python_wrappers.unheeding_mapper(stack)
+        self._unchecked = stack
+        """The layers, until a first mask has had them checked."""
         self._resets = python_wrappers.ResetWatch(native, reading)
 
     def reset(self, seed: int | None) -> TimeStep:
@@ -97,8 +99,9 @@ class Gymnasium:
         mask = None if isinstance(observation, np.ndarray) else self.layout.mask_in(observation)
         if mask is None and (type(info) is not dict or "action_mask" in info):
             mask = self.layout.mask_in(info)
-        if mask is not None and self._mapper is not None:
-            python_wrappers.refuse_mask_beneath(self._mapper, self._reading)
+        if mask is not None and self._unchecked:
+            python_wrappers.check_mask_from_beneath(self._unchecked, self._reading)
+            self._unchecked = []
         if mask is None and playable:
             if self._mask_giver is not None:
                 return python_wrappers.mask_from(self._mask_giver)
@@ -106,9 +109,17 @@ class Gymnasium:
                 raise python_wrappers.missing_mask()
             if type(info) is dict and "legal_action_mask" in info and "mask" not in self._reading.waive:
                 return info["legal_action_mask"]  # As EnvPool's board games call it.
+            if self._mask_hider is not None:
+                masks.refuse_hidden(self._reading, self._mask_hider)
             if info or type(observation) is not np.ndarray:
                 masks.refuse_other_names(self._reading, self.layout.action, observation, info)
         return mask
+
+
+def _mask_hider(stack: list[Any]) -> str | None:
+    """The name of the wrapper whose observations lack the `action_mask` of those beneath it."""
+    has_mask = [gym_spaces.declares_mask(getattr(layer, "observation_space", None)) for layer in stack]
+    return type(stack[has_mask.index(True) - 1]).__name__ if any(has_mask) and not has_mask[0] else None
 
 
 def _action_space(layer: Any) -> Any:

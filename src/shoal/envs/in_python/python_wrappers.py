@@ -1,11 +1,15 @@
 """What the adapters of Python suites look for in a stack of wrappers: masks, and the ends of episodes."""
 
+import contextlib
 import itertools
 from typing import Any
+
+import numpy as np
 
 from shoal.contracts.layout import OutsideSpace
 from shoal.envs.reading import Reading
 from shoal.support.errors import UsageError
+from shoal.support.libraries import is_instance
 
 _INNER = ("aec_env", "env", "_env", "_environment")
 
@@ -40,31 +44,37 @@ def mask_giver(stack: list[Any], actions: Any, reading: Reading) -> Any:
         reading.refuse("mask", f"{method} is not obeyed, since a wrapper changes the action space.", remedy)
         return None
     for layer in filter(_maps_actions, itertools.takewhile(lambda layer: layer is not giver, stack)):
-        reading.refuse("mask", f"{_renumbers(layer)} {method} may forbid the wrong ones.", remedy)
+        if not _keeps_choices(layer, reading):
+            reading.refuse("mask", f"{_renumbers(layer)} {method} may forbid the wrong ones.", remedy)
     return giver
 
 
-def unheeding_mapper(stack: list[Any]) -> Any:
-    """The wrapper that changes actions, if no layer from there outwards could change a mask in step with them."""
+def check_mask_from_beneath(stack: list[Any], reading: Reading) -> None:
+    """Refuses a wrapper that changes actions, if no layer from there outwards could change a mask in step with them."""
     for layer in stack:
         methods = (getattr(type(layer), name, None) for name in ("reset", "step", "observation"))
         if not all(method is None or method.__module__.startswith("gymnasium.") for method in methods):
-            return None
+            return
         if "Transform" in type(layer).__name__ and hasattr(type(layer), "observation"):
-            return None
-        if _maps_actions(layer):
-            return layer
-    return None
-
-
-def refuse_mask_beneath(mapper: Any, reading: Reading) -> None:
-    cause = f"{_renumbers(mapper)} the action_mask from beneath it may forbid the wrong ones."
-    reading.refuse("mask", cause, "Renumber the mask too, in that wrapper's `reset` and `step`.")
+            return
+        if _maps_actions(layer) and not _keeps_choices(layer, reading):
+            cause = f"{_renumbers(layer)} the action_mask from beneath it may forbid the wrong ones."
+            reading.refuse("mask", cause, "Renumber the mask too, in that wrapper's `reset` and `step`.")
 
 
 def _maps_actions(layer: Any) -> bool:
     """A sticky action is the environment's own noise, and renumbers nothing."""
     return callable(getattr(type(layer), "action", None)) and type(layer).__name__ != "StickyAction"
+
+
+def _keeps_choices(mapper: Any, reading: Reading) -> bool:
+    """Whether it only changes their type. Asking may disturb a wrapper, so that is done only in place of a refusal."""
+    space = mapper.action_space
+    if "mask" in reading.waive or not is_instance(space, "Discrete"):
+        return False
+    with contextlib.suppress(Exception):  # It may need a reset first.
+        return all(np.array_equal(mapper.action(choice), choice) for choice in space.start + np.arange(space.n))
+    return False
 
 
 def _renumbers(layer: Any) -> str:
