@@ -355,7 +355,7 @@ class PPO(Algorithm):
         next_value = ops.next_values(value, after.truncated, value_after)
         if state.elapsed is not None:
             # In a game of turns, an agent discounts only on its own.
-            own_turns = 1 if after.acting is None else _mean_over_devices(after.acting.mean((0, 1))).min()
+            own_turns: Any = 1 if after.acting is None else _mean_over_devices(after.acting.mean((0, 1))).min()
             elapsed, cut = ops.early_timeouts(state.elapsed.value, rollout, settings.gamma**own_turns)
             next_value = ops.limit_bootstrap(next_value, reward, cut, settings.gamma**own_turns)
             state = state._replace(elapsed=PerEnv(elapsed))
