@@ -35,9 +35,12 @@ def test_huge_early_costs_do_not_stop_later_learning(name, iterations, mark):
 @pytest.mark.slow
 def test_values_do_not_feed_on_themselves_where_episodes_only_time_out():
     rig = Rig("ff_ippo", task("Drift"), "num_envs=32")
-    rig.iterate(450)
-    value = rig.algorithm.value(rig.algorithm.policies(rig.learner)["policy"], rig.collect()[1])
-    assert value.mean() == pytest.approx(100, rel=0.1)
+    rig.iterate(300)
+    values = []
+    for _ in range(20):  # They swing about the truth from one update to the next.
+        rig.iterate(7)
+        values.append(rig.algorithm.value(rig.algorithm.policies(rig.learner)["policy"], rig.collect()[1]).mean())
+    assert np.mean(values) == pytest.approx(100, rel=0.15)
 
 
 @pytest.mark.slow

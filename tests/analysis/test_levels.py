@@ -67,6 +67,16 @@ def test_tuning(episodes, gaps):
     assert_holds_its_level(simulate)
 
 
+def test_tuning_to_a_variable_of_a_short_window_anywhere_in_long_episodes():
+    def simulate(rng):
+        since = np.arange(200) - rng.integers(191, size=(40, 1))
+        x = number(np.where((since >= 0) & (since < 10), walks(rng, 40, 200), np.nan))
+        activity = Activity(walks(rng, 40, 200, 64), np.ones(since.shape, bool))
+        return both(encoding.tuning_of(activity, x, permutations=PERMUTATIONS))
+
+    assert_holds_its_level(simulate)
+
+
 def test_tuning_of_units_that_only_answer_to_the_variables_presence():
     def simulate(rng):
         real = steps_of(rng, 20, "window")
