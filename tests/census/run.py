@@ -3,6 +3,7 @@
 import importlib
 import multiprocessing
 import os
+import re
 import sys
 import traceback
 
@@ -76,7 +77,8 @@ def survey(suite, worker):
     for name in names:
         if name.startswith(f"{suite}/"):
             outcome, reason = worker.call("compare", name)
-            # Without the task's name, equal reasons share a row.
+            # Without the task's name and the place of the error, equal reasons share a row.
+            reason = re.sub(r" \(/[^()]*, line \d+\)\.?", "", reason)
             reason = " ".join(reason.replace(f" {name}", "").replace("`", "'").split())
             tasks[name.partition("/")[2]] = (outcome, reason)
             print(f"{name} {outcome} {reason}".strip(), flush=True)
