@@ -71,6 +71,7 @@ def refusal(name, kind):
 def rig(name, kind):
     settings = [f"env.{key}={str(value).lower()}" for key, value in KINDS[kind].items()]
     settings += ["net.encoder=cnn"] * kind.startswith("alone")
+    settings += ["net.channels=[2] net.hidden=[4]"] * (kind.startswith("alone") and name == "cma_es")
     settings += ["algo.descriptors=[place] algo.ranges=[[0,1]]"] * (name == "map_elites")
     return Rig(name, f"{__file__}:Shapes", " ".join(settings))
 
