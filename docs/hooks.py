@@ -59,6 +59,8 @@ def source_page(name):
     if path.suffix == ".ipynb":
         cells = [(cell["cell_type"], "".join(cell["source"])) for cell in json.loads(path.read_text("utf-8"))["cells"]]
         return "\n\n".join(fenced(text, "python") if kind == "code" else text for kind, text in cells)
+    if path.suffix == ".md":
+        return path.read_text("utf-8").replace("](docs/", "](../")
     if path.is_dir():
         parts = [
             f"## {file.name}\n\n{fenced(file.read_text('utf-8'), file.suffix[1:])}" for file in sorted(path.iterdir())
