@@ -82,7 +82,7 @@ def check(settings: LogSettings) -> None:
         raise UsageError("log.wandb needs the package 'wandb'. In shoal's checkout, run: pip install '.[wandb]'")
 
 
-def open_all(folder: RunFolder, config: Config, resumed_at: int, listener: None = None) -> Iterator[Logger]:
+def open_all(folder: RunFolder, config: Config, resumed_at: int) -> Iterator[Logger]:
     if not folder.writes:
         return
     if config.log.tensorboard:
