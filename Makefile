@@ -41,7 +41,7 @@ lint: .venv/.all
 	$(BIN)/lint-imports
 
 kills: .venv/.all ## Kill four algorithms, self-play and three sweeps five times each, and compare them with uninterrupted runs
-	SHOAL_KILLS=5 $(BIN)/pytest -q tests/api/test_faults.py tests/api/test_sweeps.py -k random_moments
+	SHOAL_KILLS=5 $(BIN)/pytest -q tests/runs/test_faults.py tests/sweeps/test_sweeps.py -k random_moments
 
 census: .venv/.all ## Step every task beside its suite, and write docs/census.md; ONLY="suite ..." picks some
 	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m census.run $(ONLY)

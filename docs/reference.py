@@ -4,9 +4,9 @@ import typing
 
 from pydantic.fields import FieldInfo
 
-from shoal.api import requests
 from shoal.settings import AlgoSettings, Section, catalogue, schema, syntax
 from shoal.settings.fields import NamesCode
+from shoal.setup import requests
 from shoal.zebrafish.bouts import Bout
 from shoal.zebrafish.facts import Facts
 from shoal.zebrafish.tethered import Stimulus

@@ -25,8 +25,8 @@ import pytest
 from support import AS_USERS_COMPILE, PLUMBING, train
 
 from shoal.analysis import curves
+from shoal.runs.tracking import journal
 from shoal.training.programs.cache import enable_cache
-from shoal.training.tracking import journal
 
 enable_cache()
 

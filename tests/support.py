@@ -19,12 +19,12 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.api import requests
-from shoal.api.jobs import planning
-from shoal.api.jobs.staging import Staged
 from shoal.cli import main
 from shoal.contracts.types import Clock
+from shoal.runs import planning
+from shoal.runs.staging import Staged
 from shoal.settings import syntax
+from shoal.setup import requests
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import checkpoint_steps
 from shoal.training import keys

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support import TESTS
 
-from shoal.api.provenance import fingerprints
+from shoal.runs.provenance import fingerprints
 from shoal.support import imports
 from shoal.support.fingerprints import fingerprint
 

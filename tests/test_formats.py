@@ -13,8 +13,8 @@ import xarray
 from support import TESTS, lines, stored
 
 import shoal
-from shoal.api.requests import algorithm_class
 from shoal.settings.catalogue import presets
+from shoal.setup.requests import algorithm_class
 from shoal.storage.run import RunFolder
 
 RUNS = sorted(path.parent for path in TESTS.glob("fixtures/v*/*/run.json"))

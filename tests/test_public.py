@@ -21,9 +21,9 @@ from support import TESTS, slow
 
 import shoal
 from shoal import cli, networks, ops
-from shoal.api import requests
 from shoal.contracts.spaces import ArraySpec
 from shoal.settings import catalogue, schema
+from shoal.setup import requests
 
 PACKAGES = [shoal, shoal.algorithms, shoal.networks, shoal.ops, shoal.ops.trees, shoal.settings, shoal.zebrafish]
 PUBLIC = {f"{package.__name__}.{name}": getattr(package, name) for package in PACKAGES for name in package.__all__}

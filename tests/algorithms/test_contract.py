@@ -11,8 +11,8 @@ from families import FAMILIES, ON_PYTHON, family_run
 from support import assert_close_weights, assert_resumes_exactly, in_ci, lines, train
 
 import shoal
-from shoal.api.requests import algorithm_class
 from shoal.settings.catalogue import presets
+from shoal.setup.requests import algorithm_class
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 each_way_to_update = pytest.mark.parametrize("family", in_ci(["ppo", "sac", "r2d2", "es"], FAMILIES))

@@ -15,9 +15,9 @@ from support import TESTS, Rig, assert_close, assert_same_run, stored, toy, trai
 
 import shoal
 from shoal import ops
-from shoal.api import requests
 from shoal.networks import Architecture, DeterministicPolicy
 from shoal.settings import catalogue, schema
+from shoal.setup import requests
 
 EXAMPLES = TESTS.parent / "examples"
 SMALL = "net.hidden=[5] num_envs=4 algo.rollout_length=8 eval.episodes=2"

@@ -10,8 +10,8 @@ from support import TESTS, Rig, stored, train
 
 import shoal
 from shoal import networks, ops
-from shoal.api import requests
 from shoal.ops import parallel
+from shoal.setup import requests
 from shoal.storage import migrations
 
 STORED = TESTS / "fixtures/v1/rec_ppo"

@@ -10,8 +10,8 @@ from families import FAMILIES
 from support import Rig
 
 import shoal
-from shoal.api.requests import algorithm_class
 from shoal.settings.catalogue import presets
+from shoal.setup.requests import algorithm_class
 
 ACTIONS = {
     "discrete": shoal.Discrete(5),

@@ -18,8 +18,8 @@ from habits import CLOCK, Control, Shows, Team
 from support import TESTS, train
 
 import shoal
-from shoal.api import checking
 from shoal.contracts.layout import OutsideSpace
+from shoal.setup import checking
 from shoal.storage.run import RunFolder
 
 PAIR = spaces.MultiDiscrete([3, 2], start=[5, 0])

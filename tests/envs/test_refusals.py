@@ -11,8 +11,8 @@ from pettingzoo import AECEnv
 from support import TRIVIAL, cli
 
 import shoal
-from shoal.api import checking
 from shoal.contracts import layout
+from shoal.setup import checking
 
 FLAGS = spaces.MultiBinary(3)
 
@@ -304,7 +304,7 @@ class Lasts(Shows):
 @pytest.mark.parametrize("factory", [lambda: Shows(length=1100), lambda: Lasts(1100)])
 def test_episodes_of_a_fixed_length_beyond_the_default_limit_are_refused_with_that_length(factory, monkeypatch):
     monkeypatch.setattr(checking, "BUDGET", checking.BUDGET._replace(episodes=1, steps=5))
-    monkeypatch.setattr("shoal.api.random_play._HORIZON_SECONDS", 600)
+    monkeypatch.setattr("shoal.setup.random_play._HORIZON_SECONDS", 600)
     with pytest.raises(shoal.UsageError, match=r"Set env\.time_limit=1100"):
         checked(factory)
     assert "Time limit: 50." in checked(factory, time_limit=50)
@@ -313,7 +313,7 @@ def test_episodes_of_a_fixed_length_beyond_the_default_limit_are_refused_with_th
 
 @pytest.mark.parametrize("key", ["env.length", "eval.env.length"])
 def test_training_refuses_them_too_and_writes_nothing(key, tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.api.random_play._HORIZON_SECONDS", 600)
+    monkeypatch.setattr("shoal.setup.random_play._HORIZON_SECONDS", 600)
     with pytest.raises(shoal.UsageError, match=r"Set env\.time_limit=1100"):
         shoal.train(TRIVIAL, lambda length=5: Shows(length=length), {key: 1100, "steps": 1}, out=tmp_path / "run")
     assert not list(tmp_path.iterdir())

@@ -12,9 +12,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from support import QUIET, TESTS, lines, start, train, wait_until
 
 import shoal
-from shoal.api import requests
-from shoal.api.environments import collector_for
 from shoal.contracts.layout import notice
+from shoal.setup import requests
+from shoal.setup.environments import collector_for
 from shoal.storage.run import checkpoint_steps
 
 

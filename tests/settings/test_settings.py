@@ -8,9 +8,9 @@ import pytest
 from support import toy
 
 import shoal
-from shoal.api import requests
 from shoal.cli import main
 from shoal.settings import catalogue, syntax
+from shoal.setup import requests
 
 BASE = ["ppo", toy("Counter")]
 CONTINUOUS = [toy("Counter"), "env.continuous=true"]

@@ -10,7 +10,7 @@ import pytest
 from support import QUIET, TRIVIAL, assert_same_run, slow, start, toy, train
 
 import shoal
-from shoal.api import requests
+from shoal.setup import requests
 from shoal.training import trainer
 from shoal.training.machine import memory
 from shoal.training.programs import cache, compiling

@@ -11,8 +11,8 @@ from tank import action, play, repeats, world
 
 import shoal
 from shoal import cli
-from shoal.api import requests
 from shoal.settings import schedules, schema, syntax
+from shoal.setup import requests
 from shoal.zebrafish import tasks
 
 DOT = "start: 1, duration: 1, angle: 0, distance: 3"

@@ -128,7 +128,7 @@ def lesion(args: Arguments) -> None:
 
 
 def inspect(args: Arguments) -> None:
-    from shoal.api.outputs import check_new
+    from shoal.storage.outputs import check_new
 
     variables = {"decode": args.decode, "event": args.event, "variables": args.variable}
     points = None
@@ -180,8 +180,8 @@ def versus(args: Arguments) -> None:
 
 
 def render(args: Arguments) -> None:
-    from shoal.api.policies.rendering import render
-    from shoal.api.studies.intervening import Experiment
+    from shoal.policies.intervening import Experiment
+    from shoal.policies.rendering import render
 
     with console.diverted():
         earned = render(args.run, args.out, Experiment(**_intervention(args)), **_trial_options(args))
@@ -196,7 +196,7 @@ def export(args: Arguments) -> None:
 
 
 def check(args: Arguments) -> None:
-    from shoal.api.checking import check
+    from shoal.setup.checking import check
 
     with console.diverted():
         facts = check(args.env, syntax.read_words(args.words))
@@ -217,7 +217,7 @@ def list_names(args: Arguments) -> None:
 
 
 def config(args: Arguments) -> None:
-    from shoal.api.jobs.training import explain
+    from shoal.runs.command import explain
 
     with console.diverted():
         settings = explain(*_names_and_settings(args.words), config=args.config, trust=args.trust)

@@ -1,1 +1,1 @@
-"""Collectors, the training cycle, evaluation and the run loop."""
+"""The training cycle, and what it runs on: collectors, compiled programs and devices."""

@@ -1,1 +1,0 @@
-"""`train` and `resume`: from a request to a plan, a job and its result."""

@@ -1,1 +1,0 @@
-"""A trained policy: loading, scoring, drawing and exporting it, and playing it against others."""

@@ -1,0 +1,1 @@
+"""`export`: a trained policy as a file that runs without shoal."""

@@ -1,0 +1,187 @@
+"""`export`: a greedy policy as an ONNX file, which is tried against the policy before it is written."""
+
+import contextlib
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import partial_eval
+
+import shoal
+from shoal.contracts.spaces import Box
+from shoal.contracts.types import TimeStep
+from shoal.envs.registry import Source
+from shoal.exporting.signature import RARELY_READ, Arrays, Signature, carry_by_name
+from shoal.ops import trees
+from shoal.policies.evaluation import Trial
+from shoal.policies.loading import LoadedPolicy, of_one_team
+from shoal.storage import outputs
+from shoal.storage.checkpoints import Checkpoint, Damaged
+from shoal.storage.run import readable_steps
+from shoal.support.errors import UsageError, describe
+from shoal.teams.lineup import Lineup
+from shoal.teams.team import Team
+from shoal.training.playing.host_collector import HostCollector
+
+_TRIED_STEPS = 256
+_MOST_TIES = 0.01
+"""The share of choices that may differ, since two options can be equal to within rounding."""
+_MOST_BYTES = 2**31
+
+
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    checkpoint: str | int = "last",
+    policy: str | None = None,
+    team: str | None = None,
+    env: Source | None = None,
+    trust: bool = False,
+) -> Path:
+    """Writes a run's greedy policy as an ONNX file, which plays without Python or JAX.
+
+    Normalisation, the action mask, memory and the bounds of actions are all inside the file. Its inputs are
+    `observation`, `mask` if the environment ever gives one, and the carry's arrays. Its outputs are `action` and
+    `next_NAME` for each of the carry's. Each has a leading batch axis of any size.
+
+    Args:
+        run: Its folder.
+        out: A new file, ending in `.onnx`.
+        checkpoint: `last`, `best` or a step.
+        policy: Which of the run's policies, if it has several. By default, the one that earned the logged score.
+        team: With several teams, the policy of this one alone, with its own spaces.
+        env: Where the run's environment is now, if it has moved. The file is tried on its observations.
+        trust: Import the code that the run folder names.
+
+    Returns:
+        `out`.
+
+    Example:
+        >>> import onnxruntime
+        >>> session = onnxruntime.InferenceSession(shoal.export(run, "policy.onnx"))
+        >>> [each.name for each in session.get_inputs()]
+        ['observation', 'cell', 'hidden']
+    """
+    target = outputs.check_new(out, ".onnx")
+    for package in ("onnx", "onnxruntime"):
+        if not importlib.util.find_spec(package):
+            raise UsageError(f"Export needs the package '{package}'. In shoal's checkout, run: pip install '.[export]'")
+    with contextlib.closing(Trial(run, checkpoint=checkpoint, policy=policy, env=env, trust=trust)) as trial:
+        loaded, seen_by = trial.loaded, Team.everyone(trial.loaded.spec)
+        if team is not None:
+            loaded = of_one_team(trial.trained, team)
+            seen_by = Team(team, (seen_by.game.teams or {})[team], seen_by.game)
+        elif isinstance(loaded._policy, Lineup) and loaded._policy.needs_key:
+            learning = " or ".join(each.name for side in trial.trained.sides for each in side.teams)
+            raise UsageError(
+                f"{run} has a team that chance or a script plays. Export one that learnt: --team {learning}"
+            )
+        timesteps = [seen_by.view(each) if team else each for each in _first_episodes(trial)]
+        narrowed = any((each.action_mask != loaded.spec.full_mask).any() for each in timesteps)
+        masked = not isinstance(loaded.spec.action, Box) and (narrowed or _gives_mask(trial, Path(run)))
+    signature = Signature(loaded, masked)
+    with jax.default_device(jax.devices("cpu")[0]):  # An accelerator rounds its products more coarsely.
+        model = _translated(signature, signature.inputs(timesteps[0], loaded.initial_carry()), loaded)
+        _compare(model, signature, loaded, timesteps)
+    outputs.write_all([(target, model)])
+    return Path(out)
+
+
+def _gives_mask(trial: Trial, run: Path) -> bool:
+    """A JAX environment shows it when traced. A Python one may give a mask only now and then, late in an episode."""
+    if trial.env.gives_mask or not isinstance(trial.collector, HostCollector):
+        return bool(trial.env.gives_mask)
+    for step in readable_steps(run):
+        with contextlib.suppress(Damaged):  # The one that is exported is sound.
+            if Checkpoint(run, step).notes().get("met_mask"):
+                return True
+    # That note leaves out the last evaluation, and a run of an earlier format has none.
+    episodes = trial.evaluator().play(trial.loaded.params, trial.seeds)
+    return any(trial.collector.met_mask for _ in episodes)
+
+
+def _first_episodes(trial: Trial) -> list[TimeStep]:
+    """What the agents saw at the start of an evaluation's first few episodes, one episode after another."""
+    width, behaviour = trial.collector.width, trial.evaluator().behaviour(trial.loaded.params)
+    running = np.arange(width) < 4
+    episodes: list[list[TimeStep]] = [[] for _ in range(width)]
+    for stretch in trial.collector.play(behaviour, np.resize(trial.seeds, width), running.copy(), None):
+        before, done = jax.tree.map(np.asarray, (stretch.before._replace(info=None), stretch.after.done))
+        for row in range(len(done)):
+            for slot in np.flatnonzero(running):
+                episodes[slot].append(trees.take(before, (row, slot)))
+            running &= ~done[row]
+            if not running.any() or sum(map(len, episodes)) >= _TRIED_STEPS:
+                return [timestep for episode in episodes for timestep in episode]
+    return [timestep for episode in episodes for timestep in episode]
+
+
+def _translated(signature: Signature, example: Arrays, policy: LoadedPolicy) -> bytes:
+    from onnx import helper
+
+    from shoal.exporting.onnx.graph import Graph, Untranslatable
+    from shoal.exporting.onnx.translation import translate
+
+    names: list[str] = []
+
+    def step(*arrays: Any) -> list[Any]:
+        results = signature(dict(zip(example, arrays, strict=True)))
+        names.extend(results)
+        return list(results.values())
+
+    if trees.size_in_bytes(policy.params) >= _MOST_BYTES:
+        raise UsageError("This policy cannot be exported, because an ONNX file holds at most 2 GB.")
+    traced, graph, operands = jax.make_jaxpr(step)(*example.values()), Graph(), []
+    jaxpr, used = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(names))
+    for (name, array), is_used, shape in zip(example.items(), used, traced.in_avals, strict=True):
+        if is_used or name not in RARELY_READ:
+            value = graph.input(name, array.shape, array.dtype)
+            operands += [graph.cast(value, shape.dtype)] * is_used
+    try:
+        results = translate(graph, traced.replace(jaxpr=jaxpr), operands)
+    except Untranslatable as reason:
+        raise UsageError(f"This policy cannot be exported, because it {reason}.") from None
+    model = graph.model(dict(zip(names, results, strict=True)))
+    model.producer_name, model.producer_version = "shoal", shoal.__version__
+    first = {name: np.asarray(value).tolist() for name, value in carry_by_name(policy.initial_carry()).items()}
+    agents = list(policy.spec.layout.agents if policy.spec.layout else range(policy.spec.num_agents))
+    helper.set_model_props(model, {"initial_carry": json.dumps(first), "agents": json.dumps(agents)})
+    return model.SerializeToString()
+
+
+def _compare(model: bytes, signature: Signature, policy: LoadedPolicy, timesteps: list[TimeStep]) -> None:
+    """On every step as one batch, and on the first by itself."""
+    import onnxruntime
+
+    step, carry, rows = jax.jit(signature.__call__), policy.initial_carry(), []
+    for timestep in timesteps:
+        inputs = signature.inputs(timestep, carry)
+        rows.append((inputs, step(inputs)))
+        carry = signature.carry_after(rows[-1][1])
+    inputs, expected = jax.tree.map(lambda *each: np.stack(each), *rows)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Its errors are raised too.
+    try:
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        taken = [each.name for each in session.get_inputs()]
+        first, every = (session.run(list(expected), {name: inputs[name][:n] for name in taken}) for n in (1, None))
+    except Exception as error:
+        raise UsageError(
+            f"This policy cannot be exported, because onnxruntime fails on it: {describe(error)}"
+        ) from error
+    for (name, wanted), alone, together in zip(expected.items(), first, every, strict=True):
+        got, wanted = np.concatenate([alone, together]), np.concatenate([wanted[:1], wanted])
+        if wanted.dtype.kind == "f":
+            agrees = np.allclose(got, wanted, rtol=1e-3, atol=1e-4 * max(np.abs(wanted).max(initial=0), 1e-2))
+        else:
+            agrees = (got != wanted).mean() <= _MOST_TIES
+        if not agrees:
+            difference = np.abs(got.astype(float) - wanted).max()
+            raise UsageError(
+                f"This policy cannot be exported, because the file's `{name}` would differ from the policy's own, by "
+                f"up to {difference:.3g}. Nothing was written."
+            )

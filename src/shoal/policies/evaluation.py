@@ -1,0 +1,140 @@
+"""A stored policy in an environment, which evaluating, recording, rendering and exporting all start from."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from shoal.contracts.info import FullInfo
+from shoal.envs import registry, true_scores
+from shoal.envs.registry import Source
+from shoal.policies.intervening import Experiment, Plan, Shapes
+from shoal.policies.loading import with_players
+from shoal.policies.trained import Trained
+from shoal.settings import completing, rosters, syntax
+from shoal.settings.sections import READING
+from shoal.setup import requests, suitability
+from shoal.setup.environments import check_fit, collector_for, name_of, start_audit
+from shoal.setup.trust import require_trust
+from shoal.storage import ragged
+from shoal.storage.run import RunFolder
+from shoal.support import imports
+from shoal.support.console import say
+from shoal.support.errors import UsageError
+from shoal.teams import building
+from shoal.training import keys
+from shoal.training.playing.collector import Collector
+from shoal.training.playing.evaluation import Evaluator
+from shoal.training.programs import cache, compiling
+
+_MAY_CHANGE = ("eval.greedy", "eval.episodes", "eval.info", "non_finite", "workers")
+
+
+class Trial:
+    """A stored policy, ready to play chosen episodes. Close it afterwards."""
+
+    def __init__(
+        self,
+        run: str | Path,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        checkpoint: str | int = "last",
+        policy: str | None = None,
+        env: Source | None = None,
+        episodes: int | None = None,
+        seed: int | None = None,
+        trust: bool = False,
+    ) -> None:
+        cache.enable_cache()
+        imports.forget_edited()
+        trained, changes = Trained.read(RunFolder(run), checkpoint, policy, trust), syntax.flatten(settings or {})
+        players = {key: requests.storable(key, value) for key, value in changes.items() if rosters.names_player(key)}
+        for key in syntax.without(changes, *filter(syntax.is_for_env, changes), *_MAY_CHANGE, *players):
+            may = ", ".join(["env.*", "eval.env.*", *_MAY_CHANGE, "teams.NAME.policy", "eval.opponent"])
+            raise UsageError(f"{key} cannot change once a policy is trained. Only {may} can.")
+        self.trained, self.loaded = trained, with_players(RunFolder(run), trained, players, trust)
+        self.algorithm, saved, changes = self.loaded._algorithm, dict(trained.settings), changes | players
+        if env is None:
+            require_trust({"environment": saved["environment"]}, Path(run), trust)
+            for key in {"env.time_limit", "eval.env.time_limit"} - set(RunFolder(run).description["given"]):
+                saved.pop(key, None)  # It was the environment's own, which other `env.*` may change.
+        else:
+            _point_out_dropped(syntax.without(saved, *READING), RunFolder(run).description["given"], changes)
+            reading = {key: saved[key] for key in READING if key in saved}
+            saved = (
+                syntax.without(saved, *filter(syntax.is_for_env, saved), "workers")
+                | reading
+                | {"environment": name_of(env)}
+            )
+        changes |= {key: value for key, value in (("eval.episodes", episodes), ("seed", seed)) if value is not None}
+        self.request = requests.request(_as_evaluated(saved) | _as_evaluated(changes), tune=False)
+        self.config = self.request.config
+        suitability.check_greedy(self.request)
+        self.seeds = keys.episode_seeds(self.config.seed, self.config.eval.episodes)
+        self.source = env if callable(env) else self.config.environment
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(compiling.numerics(self.config))
+            self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
+            if env is not None:
+                self._score_whole_games(changes)
+            stack.callback(self.env.close)
+            check_fit(self.loaded.spec, self.env.spec, self.config.environment)
+            completing.refuse_unused(changes, suitability.unused_by(self.env))
+            suitability.check_info(self.config, self.env)
+            self._audit = start_audit(self.env, self.source, self.config, self.loaded.spec.teams).audit
+            self.collector = collector_for(self.env, self.source, self.config, self.loaded._policy)
+            stack.callback(self.collector.close)
+            self._open = stack.pop_all()
+
+    def _score_whole_games(self, asked: dict[str, Any]) -> None:
+        """In another environment, which the run's `eval.env.*` does not speak of."""
+        wanted = true_scores.settings_for(self.env, self.source, self.config) if self.config.eval.true_scores else {}
+        if wanted := syntax.without(wanted, *_as_evaluated(asked)):
+            self.env.close()
+            self.request = requests.further_request(self.request.given | wanted, tune=False)
+            self.config = self.request.config
+            self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
+
+    def evaluator(self, **options: Any) -> Evaluator:
+        """All of a trial's evaluators share one program, so their controls may differ only in numbers."""
+        return self._evaluator(self.collector, **options)
+
+    def _evaluator(self, collector: Collector, **options: Any) -> Evaluator:
+        options["scoring"] = building.scoring(self.algorithm)
+        return Evaluator.of(collector, self.config, self.algorithm.rollout, self._audit, **options)
+
+    def plan(self, experiment: Experiment) -> Plan:
+        return experiment.planned(self.loaded, self.env.spec.time_limit, self._info_shapes)
+
+    def _info_shapes(self) -> Shapes:
+        """A Python environment declares none, so its first episode is played to find them."""
+        if self.collector.compiled:
+            return self.env.shapes[1].info
+        with contextlib.closing(collector_for(self.env, self.source, self.config, self.loaded._policy)) as scout:
+            steps = next(self._evaluator(scout).play(self.loaded.params, self.seeds[:1], FullInfo())).steps
+        assert steps is not None
+        columns = ragged.stack([detail.info for detail in (*steps.before.info, steps.after.info[-1])], "info")
+        return {
+            name.removeprefix("info."): jax.ShapeDtypeStruct(values.shape[1:], np.float32)
+            for name, values in columns.items()
+            if values.dtype != object
+        }
+
+    def close(self) -> None:
+        self._open.close()
+
+
+def _as_evaluated(settings: dict[str, Any]) -> dict[str, Any]:
+    """With each `eval.env.KEY` as `env.KEY`."""
+    replacing = {key.removeprefix("eval."): value for key, value in settings.items() if key.startswith("eval.env.")}
+    replaced = tuple(f"{key}." for key in replacing)
+    return {key: settings[key] for key in settings if not key.startswith(("eval.env.", *replaced))} | replacing
+
+
+def _point_out_dropped(saved: dict[str, Any], given: list[str], changes: dict[str, Any]) -> None:
+    """Such a setting may have shaped what the policy saw."""
+    if dropped := [key for key in saved if syntax.is_for_env(key) and key in given and key not in changes]:
+        say(f"Note: another environment does not get the run's {', '.join(dropped)}. Give again any that should hold.")

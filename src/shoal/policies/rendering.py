@@ -1,0 +1,81 @@
+"""`shoal render`: an evaluation episode, drawn by the suite's own renderer."""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import matplotlib
+import numpy as np
+
+from shoal.contracts.info import FullInfo
+from shoal.envs import registry
+from shoal.envs.animation import save_gif
+from shoal.envs.in_jax.jax_env import JaxEnv
+from shoal.policies.evaluation import Trial
+from shoal.policies.intervening import Experiment
+from shoal.storage import outputs
+from shoal.support.errors import UsageError, describe
+from shoal.training import keys
+
+
+def render(run: str, out: Path, experiment: Experiment, **options: Any) -> float:
+    """Draws the first episode that `eval` would play, and returns its return."""
+    outputs.check_new(out)
+    out = out.absolute()
+    with contextlib.closing(Trial(run, **options)) as trial, contextlib.redirect_stdout(sys.stderr):
+        out = outputs.check_new(out, getattr(trial.env.inner, "drawn_as", ".gif"))
+        if options.get("episodes") not in (None, 1):
+            raise UsageError("render draws one episode. Choose which with --seed, and leave out --episodes.")
+        plan = trial.plan(experiment)
+        episode = next(trial.evaluator(control=plan.control).play(trial.loaded.params, trial.seeds[:1], FullInfo()))
+        plan.warn_if_never_reached(int(episode.scores["length"]))
+        assert episode.steps is not None
+        draw = _draw_jax if isinstance(trial.env, JaxEnv) else _draw_python
+        with tempfile.TemporaryDirectory() as scratch:
+            drawn = Path(scratch) / out.name
+            try:
+                draw(trial, episode.seed, episode.steps.action, drawn)
+            except Exception as error:
+                if isinstance(error, OSError) and error.errno in outputs.NO_SPACE:
+                    raise outputs.write_failure(drawn, error, "Nothing was written.") from error
+                raise _no_renderer(trial.config.environment, error) from error
+            outputs.write_all([(out, drawn.read_bytes())])
+    return episode.scores["return"]
+
+
+def _no_renderer(environment: str, error: Exception) -> UsageError:
+    cause = str(error) if isinstance(error, UsageError) else describe(error)
+    needs_opengl = "mujoco" in sys.modules and not isinstance(error, NotImplementedError | UsageError)
+    remedy = " MuJoCo needs OpenGL: set MUJOCO_GL=egl or osmesa." if needs_opengl else ""
+    return UsageError(f"{environment} has no renderer that works here ({cause}).{remedy}")
+
+
+def _draw_jax(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:
+    if not hasattr(trial.env.inner, "animate"):
+        raise NotImplementedError("it has no method animate(states, path)")
+    key, step = jax.random.PRNGKey(seed), jax.jit(trial.env.step)
+    states = [jax.jit(trial.env.reset)(keys.for_reset(key))[0]]
+    for time, action in enumerate(actions):
+        states.append(step(states[-1], action, keys.for_step(key, time))[0])
+    matplotlib.use("agg")
+    with matplotlib.rc_context({"animation.writer": "pillow"}):  # The default, ffmpeg, warns where it is missing.
+        trial.env.inner.animate([inner for inner, _ in states], path)
+
+
+def _draw_python(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:
+    drawn = {"render_mode": "rgb_array"} if registry.accepts(trial.source, "render_mode") else {}
+    settings = trial.request.env_settings | drawn
+    with contextlib.closing(registry.make(trial.source, settings, trial.config.conventions)) as env:
+        env.reset(seed)
+        frames = [np.array(env.inner.env.render())]
+        if frames[0].ndim < 2:
+            raise NotImplementedError("its render() gives no image")
+        for action in actions:
+            done = env.step(action).done
+            frames.append(np.array(env.inner.env.render()))
+            if done:
+                break
+    save_gif(frames, path)

@@ -1,0 +1,1 @@
+"""`train`: the life of a run, from its plan to its result."""

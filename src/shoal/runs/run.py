@@ -1,0 +1,124 @@
+"""One run in a job: its folder, and a journal for each of its seeds."""
+
+import functools
+import math
+import platform
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from shoal.runs.planning import Plan
+from shoal.runs.provenance import fingerprints
+from shoal.runs.tracking.journal import Journal
+from shoal.settings.sections import Config
+from shoal.setup.warm_start import Parent
+from shoal.storage import checkpoints, loggers
+from shoal.storage.run import RunFolder
+from shoal.support.errors import UsageError
+from shoal.training.machine import cluster
+
+_PACKAGES = ("shoal-rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "jumanji")
+
+
+def is_complete(folder: RunFolder, config: Config) -> bool:
+    summary = folder.summary()
+    if summary is None:
+        return False
+    if not isinstance(summary.get("final"), dict) or not {"step", "episodes"} <= summary["final"].keys():
+        raise UsageError(f"{folder.path / 'summary.json'} is damaged. Remove it, and resume the run to write another.")
+    return summary["final"]["step"] >= config.steps or summary["final"]["episodes"] >= (config.episodes or math.inf)
+
+
+class Run:
+    """Making one writes nothing."""
+
+    def __init__(
+        self, plan: Plan, given: Iterable[str], path: Path, continuing: bool, listener: loggers.Listener | None = None
+    ) -> None:
+        """If it is `continuing`, it takes up whatever its folder holds."""
+        self.settings, self.config, self._spec = plan.settings, plan.algorithm.config, plan.algorithm.spec
+        self.folder, self._given, self._continuing = RunFolder(path, cluster.is_primary()), sorted(given), continuing
+        self.journals = [Journal(self.folder, self.config, listener)]
+        if self.config.num_seeds > 1:
+            seeds = range(self.config.seed, self.config.seed + self.config.num_seeds)
+            configs = [self.config.model_copy(update={"seed": seed, "num_seeds": 1}) for seed in seeds]
+            self.journals = [
+                Journal(RunFolder(self.folder.path / f"seed-{each.seed}"), each, listener) for each in configs
+            ]
+        self._written, self._opponents = False, plan.opponents
+        self._fingerprints = fingerprints(self.settings, plan.source)
+
+    def pending(self) -> list[Journal]:
+        return [journal for journal in self.journals if not is_complete(journal.folder, self.config)]
+
+    def folders(self) -> dict[RunFolder, dict[str, Any]]:
+        """Those that will be written to, each with its settings."""
+        folders = {} if is_complete(self.folder, self.config) else {self.folder: self.settings}
+        for journal in self.pending() if len(self.journals) > 1 else ():
+            own = {"seed": journal.config.seed, "num_seeds": 1, "devices": journal.config.devices}
+            folders[journal.folder] = self.settings | own
+        return folders
+
+    def check(self) -> None:
+        """Call it with the folders locked."""
+        for folder in self.folders():
+            if self._continuing and folder.exists():
+                folder.metrics()  # A damaged log is refused.
+                if folder.writes:
+                    checkpoints.recover(folder.path)
+            elif folder.writes:
+                folder.check_free()
+
+    def write(self, parent: Parent | None = None) -> None:
+        """Creates the folders, or brings their settings up to date. Nothing is refused after this."""
+        if self._written or not self.folder.writes:
+            return
+        for folder, settings in self.folders().items():
+            if self._continuing and folder.exists():
+                folder.reopen()
+                folder.write_settings(settings, self._fingerprints)
+            else:
+                folder.create(settings, self._spec, self._provenance(), self._fingerprints)
+            self._opponents.keep(self.config, folder.path)
+            if parent:
+                parent.keep(folder.path)
+        self._written = True
+
+    def _provenance(self) -> dict[str, Any]:
+        devices = jax.devices()[: self.settings["devices"]]
+        return {
+            "created": datetime.now(UTC).isoformat(),
+            "given": self._given,
+            "versions": _versions(),
+            "devices": [f"{device.platform}:{device.device_kind}" for device in devices],
+        }
+
+    def conclude(self) -> None:
+        """Sums up its seeds, once every one has finished."""
+        if len(self.journals) > 1 and not self.pending() and not is_complete(self.folder, self.config):
+            self.write()
+            self.folder.write_summary(_pooled([journal.folder.summary() for journal in self.journals]))
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
+
+
+def _pooled(summaries: list[Any]) -> dict[str, Any]:
+    """The mean return over seeds, at the step that all of them reached."""
+
+    def pool(entries: list[Any]) -> dict[str, Any] | None:
+        if None in entries:
+            return None
+        returns = [entry["return"] for entry in entries]
+        mean = None if None in returns else float(np.mean(returns))
+        reached = {key: min(entry[key] for entry in entries) for key in ("step", "episodes") if key in entries[0]}
+        return {**reached, "return": mean, "returns": returns}
+
+    return {name: pool([summary[name] for summary in summaries]) for name in ("final", "best", "absolute")}

@@ -1,0 +1,84 @@
+"""The environments of a run: the plain one, that of `eval.env.*`, and the stages of `schedule.env.*`."""
+
+import contextlib
+import dataclasses
+from typing import Any, NamedTuple
+
+from shoal.contracts.types import EnvSpec
+from shoal.envs import registry, true_scores
+from shoal.envs.registry import Source
+from shoal.settings import schedules, schema, syntax
+from shoal.settings.sections import Config
+from shoal.setup.requests import Request
+from shoal.support.errors import UsageError
+
+_SPACES = ("num_agents", "observation", "action", "global_state", "teams", "turns")
+
+
+class Stage(NamedTuple):
+    config: Config
+    env: Any
+    """Closed, which leaves a JAX one usable. A collector builds its own Python ones."""
+
+
+class Staged:
+    """Close `plain` afterwards."""
+
+    def __init__(self, request: Request, source: Source) -> None:
+        config, self.source = request.config, source
+        self.plain = registry.make(source, request.env_settings, config.conventions)
+        try:
+            changes = schedules.stages(config.schedule)
+            self.stages = {step: self._stage(config, source, step, values) for step, values in changes.items()}
+            """By the step at which each begins. There are none without a schedule."""
+            whole_games = true_scores.settings_for(self.plain, source, config) if config.eval.true_scores else {}
+            self._for_evaluation = {f"eval.{key}": value for key, value in whole_games.items()}
+            self.evaluated = self._evaluated(schema.updated(config, self._for_evaluation), source)
+            """The environment that evaluation plays."""
+        except BaseException:
+            self.plain.close()
+            raise
+
+    def _stage(self, config: Config, source: Source, step: int, values: dict[str, Any]) -> Stage:
+        return self._variant(config, source, values, f"The stage from step {step:,}, with {syntax.as_words(values)}")
+
+    def _evaluated(self, config: Config, source: Source) -> Stage:
+        if not config.eval.env:
+            return Stage(config, self.plain)
+        words = syntax.as_words(syntax.flatten({"eval.env": config.eval.env}))
+        values = syntax.flatten({"env": config.eval.env})
+        stage = self._variant(config, source, values, f"The environment for evaluation, with {words}")
+        if stage.env.spec.time_limit != self.plain.spec.time_limit:  # The stored `env.time_limit` must not replace it.
+            self._for_evaluation["eval.env.time_limit"] = stage.env.spec.time_limit
+        return stage
+
+    def _variant(self, config: Config, source: Source, values: dict[str, Any], name: str) -> Stage:
+        """The environment with other `env.*` values, which must leave its spaces as they are."""
+        try:
+            config = schema.with_env(config, values)
+            env = registry.make(source, config.env.model_dump(), config.conventions)
+        except UsageError as error:
+            raise UsageError(f"{name}, is refused. {error}") from error
+        with contextlib.closing(env):
+            for part in _SPACES:
+                if (staged := getattr(env.spec, part)) != (plain := getattr(self.plain.spec, part)):
+                    raise UsageError(
+                        f"{name}, changes the {part} from {plain} to {staged}. One network plays them all, so "
+                        "they must have the same spaces."
+                    )
+        return Stage(config, env)
+
+    @property
+    def spec(self) -> EnvSpec:
+        """What the algorithm must be ready for: the longest episode of any stage."""
+        limits = [env.spec.time_limit for env in (self.plain, *(stage.env for stage in self.stages.values()))]
+        return dataclasses.replace(self.plain.spec, time_limit=max(limits))
+
+    def evaluation_settings(self) -> dict[str, Any]:
+        """The `eval.env.*` values that follow from the environment."""
+        return self._for_evaluation
+
+    def derived(self) -> dict[str, schedules.Schedule]:
+        """A stage may have a time limit of its own, which the stored `env.time_limit` must not replace on a resume."""
+        limits = [[step, stage.env.spec.time_limit] for step, stage in self.stages.items()]
+        return {"env.time_limit": limits} if any(limit != self.plain.spec.time_limit for _, limit in limits) else {}

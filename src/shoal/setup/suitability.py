@@ -1,0 +1,87 @@
+"""Whether what was asked for suits the algorithm and the environment."""
+
+from collections.abc import Collection
+from typing import Any
+
+from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.info import locate
+from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
+from shoal.contracts.types import EnvSpec, Steps
+from shoal.envs.in_python.python_env import PythonEnv
+from shoal.settings import catalogue
+from shoal.settings.sections import Config
+from shoal.setup.requests import Request, algorithm_class
+from shoal.support.errors import UsageError, unknown
+from shoal.teams import building
+from shoal.training import tracing
+
+_SCORE_NAMES = ("step", "policy", "episodes", "return", "returns", "length", "lengths", "dropped_episodes")
+
+
+def check_info(config: Config, env: Any) -> None:
+    """A Python environment's keys show only when it is played."""
+    for key in config.eval.info:
+        if key in _SCORE_NAMES:
+            raise UsageError(f"eval.info cannot log '{key}', since shoal uses that name. Rename the key.")
+        if not isinstance(env, PythonEnv) and not locate(env.shapes[1].info, key):
+            raise unknown("eval.info key", key, env.shapes[1].info)
+
+
+def check_greedy(request: Request) -> None:
+    if request.kind.deterministic and not request.config.eval.greedy:
+        raise UsageError(
+            f"eval.greedy=false has no effect, because the policy of {request.config.algorithm} is deterministic."
+        )
+
+
+def check_actions(request: Request, spec: EnvSpec) -> None:
+    if not isinstance(spec.action, request.kind.actions):
+        suited = [name for name in catalogue.presets() if isinstance(spec.action, algorithm_class(name).actions)]
+        kind = {Box: "continuous", Discrete: "discrete", MultiDiscrete: "multi-discrete"}[type(spec.action)]
+        raise UsageError(
+            f"{request.config.algorithm} cannot learn the {kind} actions of {request.config.environment}. "
+            f"These algorithms can: {', '.join(suited)}."
+        )
+
+
+def takes_turns(request: Request, env: Any) -> bool:
+    """Whether the algorithm is to treat the environment as a game of turns."""
+    if env.spec.turns and not request.kind.takes_turns and not getattr(env.inner, "waits_by_acting", False):
+        suited = [name for name in catalogue.presets() if algorithm_class(name).takes_turns]
+        raise UsageError(
+            f"{request.config.algorithm} cannot learn {request.config.environment}, whose agents take turns (its "
+            f"`takes_turns` is false). These algorithms can: {', '.join(suited)}."
+        )
+    return env.spec.turns and request.kind.takes_turns
+
+
+def unused_by(env: Any) -> dict[str, str]:
+    if not isinstance(env, PythonEnv):
+        return dict.fromkeys(["workers", "overlap"], "this is a JAX environment")
+    return {"workers": "a vector environment has its own"} if env.is_vector else {}
+
+
+def overlaps(algorithm: Algorithm, env: Any) -> bool:
+    """Whether the environment is to step while the learner works. With replay that saves little, and can cost score."""
+    config, allowed = algorithm.config, algorithm.tolerates_lag and isinstance(algorithm.rollout, Steps)
+    if config.overlap and not allowed:
+        cause = "teams oppose each other" if algorithm.spec.teams else f"{config.algorithm}'s `tolerates_lag` is false"
+        raise UsageError(f"overlap=true cannot be had, because {cause}. Remove it.")
+    wanted = not algorithm.replays if config.overlap is None else config.overlap
+    return isinstance(env, PythonEnv) and allowed and wanted
+
+
+def check_changeable(algorithm: Algorithm, keys: Collection[str]) -> None:
+    """Refuses an `algo.*` key whose value could change during a run without any effect."""
+    if not keys:
+        return
+    algorithm = building.learner(algorithm)
+    uses = tracing.uses(algorithm)
+    for key in keys:
+        if key.removeprefix("algo.") in uses.compiled_in:
+            raise UsageError(
+                f"{key} cannot change during a run, because {type(algorithm).__name__} reads it before training, as "
+                "in `__init__`. Read it from self.settings inside `ask` or `tell`."
+            )
+        if key.removeprefix("algo.") in uses.only_at_start:
+            raise UsageError(f"{key} cannot change during a run, because it has no effect once training has begun.")

@@ -1,0 +1,148 @@
+"""The variables that a recording holds for each episode, whether it was played or replayed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shoal.contracts import spaces
+from shoal.contracts.info import FullInfo
+from shoal.contracts.types import Transition
+from shoal.networks.policies import CORE_NOISE
+from shoal.ops import trees
+from shoal.policies.evaluation import Trial
+from shoal.policies.intervening import Plan
+from shoal.policies.loading import LoadedPolicy
+from shoal.storage import ragged
+from shoal.storage.recording import Episode, Variable
+from shoal.studies import stimuli
+from shoal.studies.probing import Probe
+from shoal.support.errors import TrainingError, describe
+from shoal.teams.lineup import SEATING
+from shoal.training import keys
+from shoal.training.machine.signals import StopRequest
+from shoal.training.playing.collector import ILLEGAL
+from shoal.training.playing.evaluation import Played
+from shoal.training.playing.interventions import NON_FINITE
+
+_EACH_AGENT = ("time", "agent")
+_ACTIVITY = (
+    "hidden",
+    "cell",
+    "core",
+    "logits",
+    "q_values",
+    "action_mean",
+    "action_std",
+    "value",
+    "layer",
+    "chosen_action",
+)
+_INTERNAL = ("sample", "log_prob", "seconds", ILLEGAL, SEATING, NON_FINITE, CORE_NOISE)
+
+
+def played_episodes(trial: Trial, probe: Probe, plan: Plan, observer: Any, stop: StopRequest) -> Iterator[Episode]:
+    on_host = not trial.collector.compiled
+    # A Python environment can be slow, so no more episodes are under way than there are processes to step them.
+    together = max(1, trial.config.workers) if on_host else None
+    state_fits = trial.env.spec.global_state == trial.loaded.spec.global_state
+    evaluator = trial.evaluator(control=plan.control, poll=stop.check)
+
+    def episode(played: Played) -> Episode:
+        steps = played.steps
+        assert steps is not None
+        before, last = steps.before, trees.take(steps.after._replace(info=None), -1)
+        return {
+            **_named(before.observation, "observation", _EACH_AGENT),
+            **_named(
+                {
+                    "action": steps.action,
+                    "reward": steps.after.reward,
+                    "alive": before.alive,
+                    "action_mask": before.action_mask,
+                    "acting": before.acting,
+                },
+                "",
+                _EACH_AGENT,
+            ),
+            **_named(before.global_state, "global_state", ("time",)),
+            **_activity(steps.extras | probe.read_out(steps, state_fits)),
+            **_named(last.observation, "final_observation", ("agent",)),
+            **(_python_details(steps) if on_host else _jax_details(steps, observer)),
+            **_outcome(played, bool(last.terminated)),
+        }
+
+    return map(episode, evaluator.play(trial.loaded.params, trial.seeds, FullInfo(observer), together))
+
+
+def replayed_episode(
+    loaded: LoadedPolicy, probe: Probe, plan: Plan, seed: int, index: int, episode: Episode
+) -> Episode:
+    """The source's variables stay, apart from its activity. `chosen_action` is what the policy would now have done."""
+    given = stimuli.as_steps(episode, loaded.spec)
+    info = {key: given.before.info[key] for key, _ in plan.intervention.reads} if plan.intervention else None
+    seed = keys.episode_seeds(seed, index + 1)[index]
+    response = probe.open_loop(given._replace(before=given.before._replace(info=info)), seed, "action" in episode)
+    judged = response._replace(action=given.action) if "action" in episode else response
+    state_fits = given.before.global_state is not None or loaded.spec.global_state is None
+    activity = _activity(response.extras | probe.read_out(judged, state_fits) | {"chosen_action": response.action})
+    kept = {name: variable for name, variable in episode.items() if name.partition(".")[0] not in _ACTIVITY}
+    return {"action": activity["chosen_action"]} | kept | activity
+
+
+def _named(tree: Any, name: str, axes: tuple[str, ...]) -> Episode:
+    return {path: Variable(np.asarray(leaf), axes) for path, leaf in spaces.leaves(tree, name) if leaf is not None}
+
+
+def _activity(extras: dict[str, Any]) -> Episode:
+    def axes(name: str) -> tuple[str, ...]:
+        of_a_core = name.partition(".")[0] == "core" and np.shape(extras[name]) == np.shape(extras.get("hidden", 0))
+        return (*_EACH_AGENT, "unit") if of_a_core or name in ("hidden", "cell") else _EACH_AGENT
+
+    return {name: Variable(values, axes(name)) for name, values in extras.items() if name not in _INTERNAL}
+
+
+def _totals(**values: Any) -> Episode:
+    return {name: Variable(np.asarray(value), complete=True) for name, value in values.items()}
+
+
+def _outcome(played: Played, terminated: bool) -> Episode:
+    length = int(played.scores["length"])
+    return _totals(
+        length=length,
+        episode_return=played.scores["return"],
+        terminated=terminated,
+        episode_seed=played.seed,
+        steps_per_second=length / played.seconds,
+    )
+
+
+def _loose(rows: list[Any], constants: Any) -> Episode:
+    """Values of no fixed form: a row for each observation, the final one included, and the episode's constants."""
+    each_step = {name: Variable(values, ("time",)) for name, values in ragged.stack(rows[:-1], "info").items()}
+    once = ragged.single(rows[-1], "final_info") | ragged.single(constants, "episode")
+    return each_step | {name: Variable(values) for name, values in once.items()}
+
+
+def _python_details(steps: Transition) -> Episode:
+    details = [*steps.before.info, steps.after.info[-1]]
+    timings = _totals(
+        seconds_reset=details[0].seconds,
+        seconds_acting=steps.extras["seconds"].sum(),
+        seconds_stepping=sum(detail.seconds for detail in details[1:]),
+    )
+    return _loose([detail.info for detail in details], details[0].constants) | timings
+
+
+def _jax_details(steps: Transition, observer: Any) -> Episode:
+    final = trees.take(steps.after.info, -1)
+    own = _named(steps.before.info, "info", ("time",)) | _named(final, "final_info", ())
+    if observer is None:
+        return own
+    infos = [*(trees.take(steps.before.info, time) for time in range(len(steps.first))), final]
+    try:
+        rows: list[Any] = [observer.step(info) if hasattr(observer, "step") else {} for info in infos]
+        added = _loose(rows, observer.episode(infos[0]) if hasattr(observer, "episode") else {})
+    except Exception as error:
+        raise TrainingError(f"The observer failed with {describe(error)}") from error
+    return own | added

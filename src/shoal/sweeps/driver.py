@@ -1,0 +1,213 @@
+"""Trains a sweep's trials a batch at a time, and keeps the account of them."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from shoal.analysis import sweep_page
+from shoal.runs.run import Run
+from shoal.runs.runner import Job
+from shoal.setup.requests import Request
+from shoal.storage.log import Line
+from shoal.storage.loggers import Listener
+from shoal.storage.run import RunFolder
+from shoal.storage.sweeps import Sweep, SweepFolder, Trial, mean_score
+from shoal.support.console import say
+from shoal.support.errors import Diverged, NotSaved, TrainingError, UsageError, describe
+from shoal.sweeps.display import SweepDisplay
+from shoal.sweeps.points import Points
+from shoal.training.playing.evaluation import as_json
+
+
+class Runner:
+    """Close it afterwards. Nothing is written until a trial has run its first iteration."""
+
+    def __init__(self, sweep: Sweep, folder: SweepFolder, points: Points, on_metrics: Listener | None) -> None:
+        self.sweep, self.folder, self.points, self._on_metrics = sweep, folder, points, on_metrics
+        self.display = SweepDisplay(sweep)
+        self._job: Job | None = None
+        self._job_suits: Any = None
+        self._noticed: set[str] = set()
+        self._kinds_of_batches: dict[int, int] = {}
+        self._listener_error: BaseException | None = None
+
+    def close(self) -> None:
+        if self._job:
+            self._job.close()
+            self._job = None
+
+    def save(self) -> None:
+        self.folder.save(self.sweep)
+        for name, content in sweep_page.spreadsheets(self.sweep).items():
+            self.folder.write(name, content)
+
+    def create(self) -> None:
+        if not self.folder.exists():
+            self.save()
+
+    def request(self, trial: Trial) -> Request:
+        values, shared = self.sweep.values_now(trial), self.sweep.resolved
+        if self.sweep.method == "pbt":  # Members copy each other, so no report may pool them as independent seeds.
+            label = f"{shared['label'] or shared['algorithm']} (member {trial.number} of a population)"
+            values = values | {"seed": shared["seed"] + trial.number, "label": label}
+        return self.points.request(values)
+
+    def folder_for(self, request: Request, name: str) -> str:
+        """Where to train a run: in `name`, or in `name.1` and so on if the user has changed the budget there.
+
+        Such a run cannot be scored from its log, since its rate may have decayed over the other budget.
+        """
+        if not self._has_other_budget(request, name):
+            return name
+        numbered = (f"{name.partition('.')[0]}.{number}" for number in itertools.count(1))
+        other = next(each for each in numbered if not self._has_other_budget(request, each))
+        say(f"{name} has been given another budget than the sweep's. It stays as it is, and {other} takes its place.")
+        return other
+
+    def _has_other_budget(self, request: Request, name: str) -> bool:
+        folder = RunFolder(self.folder.path / name)
+        return folder.exists() and _budgets_differ(folder, self.points.plan_of(request).settings)
+
+    def job(self, request: Request, name: str, company: bool) -> Job:
+        """One that can train the run called `name`. If the last one can, nothing is traced or compiled again."""
+        plan, folder = self.points.plan_of(request, company), RunFolder(self.folder.path / name)
+        saved = {"devices": folder.settings()["devices"]} if folder.exists() and not plan.vectorised else {}
+        suits = self.points.kind(plan), plan.vectorised, saved.get("devices", plan.devices)
+        if self._job is None or suits != self._job_suits:
+            self.close()
+            self._job, self._job_suits = Job(request, saved, self.points.factory, company, self.points.opponents), suits
+            for notice in set(self._job.notices()) - self._noticed:
+                self._noticed.add(notice)
+                say(notice)
+        if folder.exists():
+            self._job.check_continuation(folder)
+        return self._job
+
+    def run(self, job: Job, request: Request, name: str, trial: int | None) -> Run:
+        plan = job.plan_for(request)
+
+        def listener(line: Line) -> None:
+            self.display.evaluated(trial, plan.algorithm.config, line)
+            if self._on_metrics:
+                try:
+                    self._on_metrics({"trial": trial} | line)
+                except BaseException as error:
+                    self._listener_error = error
+                    raise
+
+        return Run(plan, request.given, self.folder.path / name, True, listener)
+
+    @contextlib.contextmanager
+    def holding(self, job: Job, runs: list[Run]) -> Iterator[None]:
+        """Locks these runs' folders. Finished ones are locked too, since their scores are still to be read."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(job.holding(runs))
+            for run in runs:
+                for folder in {run.folder, *(journal.folder for journal in run.journals)} - run.folders().keys():
+                    stack.enter_context(folder.locked())
+                if run.folder.exists() and _budgets_differ(run.folder, run.settings):
+                    raise UsageError(f"Another process has just changed the budget of {run.folder.path}. Try again.")
+            yield
+
+    def batches(self) -> Iterator[list[Trial]]:
+        """Those with a trial that is still to train."""
+        for number in sorted({trial.batch for trial in self.sweep.waiting()}):
+            yield [trial for trial in self.sweep.trials if trial.batch == number]
+
+    @contextlib.contextmanager
+    def guarding(self, trials: list[Trial]) -> Iterator[None]:
+        """A fault that only these trials have ends them, and the sweep goes on."""
+        try:
+            yield
+        except NotSaved:
+            raise
+        except (UsageError, TrainingError, jax.errors.JaxRuntimeError) as error:
+            waiting = [trial for trial in trials if trial.status == "waiting"]
+            if error is self._listener_error or (isinstance(error, UsageError) and not self._are_to_blame(waiting)):
+                raise
+            if self._job:
+                self._job.stop.check()  # The signal that asked for a stop may also have ended their environments.
+            self.close()
+            for trial in waiting:
+                self.fail(trial, describe(error) if isinstance(error, jax.errors.JaxRuntimeError) else str(error))
+            self.save()
+
+    def _are_to_blame(self, refused: list[Trial]) -> bool:
+        """Whether their own values may have caused a refusal. Otherwise it is the user's to mend, and they wait."""
+        if not self.folder.exists() or any(self.folder.seeds(trial.folder) for trial in refused):
+            return False
+        self.points.check_again(refused)
+        trained = {self._kind(trial) for trial in self.sweep.trials if trial.step}
+        return any(self._kind(trial) not in trained for trial in refused)
+
+    def _kind(self, trial: Trial) -> int:
+        if trial.batch not in self._kinds_of_batches:
+            self._kinds_of_batches[trial.batch] = self.points.kind(self.points.plan(trial.values))
+        return self._kinds_of_batches[trial.batch]
+
+    def fail(self, trial: Trial, cause: str) -> None:
+        trial.status, trial.cause, trial.score = "failed", cause, None
+        say(f"{trial.name} failed: {cause}")
+
+
+def _budgets_differ(run: RunFolder, planned: dict[str, Any]) -> bool:
+    """Whether a run, or one of its seeds, has been resumed with another budget than the `planned` settings have."""
+
+    def budget(settings: dict[str, Any]) -> tuple[str, int]:
+        unit = "episodes" if settings.get("episodes") else "steps"
+        return unit, settings[unit]
+
+    return any(budget(folder.settings()) != budget(planned) for folder in (run, *run.seeds()) if folder.exists())
+
+
+class Batch:
+    """Trials that share a program. Train them inside `holding`, which locks their folders."""
+
+    def __init__(self, runner: Runner, trials: list[Trial]) -> None:
+        self._runner, self._trials = runner, trials
+        for trial in self.waiting():
+            trial.folder = runner.folder_for(runner.request(trial), trial.folder)
+        first = self.waiting()[0]
+        self.job = runner.job(runner.request(first), first.folder, company=len(trials) > 1)
+        self.runs: dict[int, Run] = {}
+        self.renew(self.waiting())
+
+    def waiting(self) -> list[Trial]:
+        return [trial for trial in self._trials if trial.status == "waiting"]
+
+    def renew(self, trials: list[Trial]) -> None:
+        """Takes up their present values."""
+        for trial in trials:
+            request = self._runner.request(trial)
+            self.runs[trial.number] = self._runner.run(self.job, request, trial.folder, trial.number)
+
+    def holding(self) -> contextlib.AbstractContextManager[None]:
+        return self._runner.holding(self.job, list(self.runs.values()))
+
+    def train(self, until: int | None = None) -> None:
+        """Those that are waiting. Follow it with `commit`, after whatever is decided from the scores."""
+        runner, trials = self._runner, self.waiting()
+        runs = [self.runs[trial.number] for trial in trials]
+        failures = self.job.train(runs, until, shown=False, before_writing=runner.create)
+        runner.create()
+        for trial, run in zip(trials, runs, strict=True):
+            run.write()
+            trial.curves = curves = runner.folder.curves(trial.folder, runner.sweep.metric)
+            trial.step = min(curve[-1][0] for curve in curves) if all(curves) else None
+            trial.score = as_json(mean_score(curves, until or math.inf))
+            if failed := [journal for journal in run.journals if journal in failures]:
+                seed = f"Seed {failed[0].config.seed}: " * (len(run.journals) > 1)
+                runner.fail(trial, f"{seed}{failures[failed[0]]}")
+                trial.diverged = any(isinstance(failures[journal], Diverged) for journal in failed)
+            elif not run.pending():
+                trial.status, trial.score = "done", as_json(mean_score(curves))
+                trial.on_fresh_episodes = runner.folder.on_fresh_episodes(trial.folder, runner.sweep.metric)
+
+    def commit(self) -> None:
+        self._runner.save()
+        self._runner.display.show()
+        self.job.stop.check()

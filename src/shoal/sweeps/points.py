@@ -1,0 +1,153 @@
+"""From a point, which is a value for each varied setting, to its run's plan; and which points can share a program."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shoal.envs.registry import Source
+from shoal.policies.opponents import Opponents
+from shoal.runs import planning
+from shoal.runs.planning import Plan
+from shoal.runs.staging import Staged
+from shoal.settings import schedules, syntax
+from shoal.setup import requests
+from shoal.setup.requests import Request
+from shoal.storage import loggers
+from shoal.storage.sweeps import Sweep, Trial, Values
+from shoal.support.errors import UsageError
+from shoal.sweeps import reuse
+from shoal.teams import building
+from shoal.training import tracing
+from shoal.training.machine.devices import find_devices
+from shoal.training.programs import cache
+
+_MOST_RUNS_IN_A_BATCH = 128
+"""Each holds a lock, and so an open file."""
+
+
+class _Kind(NamedTuple):
+    """Of runs that can share a program."""
+
+    structure: dict[str, str]
+    compiled_in: dict[str, Any]
+
+
+def spread(sweep: Sweep, count: int, seed: int) -> list[Values]:
+    """Points that cover the ranges evenly, however few are taken: a scrambled Sobol sequence."""
+    from scipy.stats import qmc  # Slow to import.
+
+    shares = qmc.Sobol(len(sweep.vary), seed=np.random.default_rng(seed)).random_base2((count - 1).bit_length())
+    return [point_at(sweep, row) for row in shares[:count]]
+
+
+def point_at(sweep: Sweep, shares: np.ndarray) -> Values:
+    return {key: axis.at(float(share)) for (key, axis), share in zip(sweep.vary.items(), shares, strict=True)}
+
+
+class Points:
+    def __init__(self, sweep: Sweep, factory: Source | None, opponents: Opponents | None = None) -> None:
+        self._sweep, self.factory, self.opponents = sweep, factory, opponents or Opponents()
+        self._old_defaults: dict[str, Any] = {}
+        self._environments: dict[str, Staged] = {}
+        self._kinds: list[_Kind] = []
+        self._available: int | None = None
+
+    def request(self, values: Values) -> Request:
+        return requests.further_request(
+            self._old_defaults | self._sweep.given | self._parent() | syntax.flatten(values)
+        )
+
+    def _parent(self) -> dict[str, Any]:
+        """The very weights that the first trial began with, so that all do, even if `init.run` trains on meanwhile."""
+        resolved, is_varied = self._sweep.resolved, any(key.startswith("init.") for key in self._sweep.vary)
+        is_pinned = resolved.get("init.checksum") and not is_varied
+        return {key: resolved[key] for key in resolved if key.startswith("init.")} if is_pinned else {}
+
+    def first_request(self) -> Request:
+        """With the first of each list, and the low end of each range."""
+        return self.request({key: axis.extremes[0] for key, axis in self._sweep.vary.items()})
+
+    def plan(self, values: Values) -> Plan:
+        with _naming(values):
+            return self.plan_of(self.request(values))
+
+    def plan_of(self, request: Request, company: bool = False) -> Plan:
+        config = request.config
+        self._available = self._available or find_devices(config.devices)
+        cache.enable_cache()
+        stages = schedules.of_section(config.schedule, "env")
+        evaluated = [config.eval.env, config.eval.true_scores]
+        made_from = syntax.show([config.environment, request.env_settings, config.conventions, stages, evaluated])
+        if made_from not in self._environments:
+            self._environments[made_from] = Staged(request, self.factory or config.environment)
+            self._environments[made_from].plain.close()
+        return planning.plan(
+            request, self._environments[made_from], self._available, company=company, opponents=self.opponents
+        )
+
+    def check_limits(self, around: Values) -> None:
+        """Of every value that the sweep could give."""
+        for key, axis in self._sweep.vary.items():
+            for value in axis.extremes:
+                with _naming({key: value}):
+                    request = self.request(around | {key: value})
+                    if key.startswith("env"):  # Only the environment knows its own limits.
+                        self.plan_of(request)
+
+    def check_again(self, trials: Sequence[Trial] = ()) -> None:
+        """Repeats checks that these trials, the first trial and a search's ranges have passed before.
+
+        What they refuse is therefore no trial's fault: a file has been moved, a package is missing, or the like.
+        """
+        self._environments.clear()
+        first = self._sweep.trials[0]
+        for trial in (first, *trials):
+            loggers.check(self.plan(trial.values).algorithm.config.log)
+        if len(self._sweep.trials) < self._sweep.count:
+            self.check_limits(first.values)
+
+    def keep_defaults(self) -> None:
+        """Where a default is no longer what the sweep began with, the old value stays."""
+        then, first = self._sweep.resolved, self._sweep.trials[0].values
+        now = self.plan(first).settings
+        changed = [key for key in then if key in now and syntax.show(then[key]) != syntax.show(now[key])]
+        self._old_defaults = {key: then[key] for key in changed if key != "devices"}
+        self._old_defaults |= {key: None for key in now if key.startswith("schedule.") and key not in then}
+
+    def kind(self, plan: Plan) -> int:
+        """A number that is the same for runs that differ only in what reaches the program as data."""
+        algorithm, structure = plan.algorithm, reuse.structure(plan)
+        learner = building.learner(algorithm)
+        for number, kind in enumerate(self._kinds):
+            if kind.structure == structure and kind.compiled_in.items() <= dict(algorithm.config.algo).items():
+                return number
+        names = () if tracing.is_built_in(learner) else tracing.uses(learner).compiled_in
+        self._kinds.append(_Kind(structure, {name: getattr(algorithm.config.algo, name) for name in names}))
+        return len(self._kinds) - 1
+
+    def assign_batches(self, trials: Sequence[Trial], plans: Sequence[Plan]) -> None:
+        """Numbers them on from those that the sweep has."""
+        numbers = itertools.count(max((trial.batch for trial in self._sweep.trials), default=-1) + 1)
+        filling: dict[int, tuple[int, int]] = {}
+        for trial, plan in zip(trials, plans, strict=True):
+            kind, seeds = self.kind(plan), plan.algorithm.config.num_seeds
+            batch, runs = filling.get(kind, (-1, _MOST_RUNS_IN_A_BATCH))
+            filling[kind] = (batch, runs + seeds) if runs + seeds <= _MOST_RUNS_IN_A_BATCH else (next(numbers), seeds)
+            trial.batch = filling[kind][0]
+
+    def check_comparable(self, plans: Sequence[Plan]) -> None:
+        if len(metrics := {str(plan.settings["eval.metric"]) for plan in plans}) > 1:
+            raise UsageError(
+                f"The trials would be scored by {' and '.join(sorted(metrics))}. Choose one with eval.metric."
+            )
+
+
+@contextlib.contextmanager
+def _naming(values: Values) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"With {syntax.as_words(values)}: {error}") from error

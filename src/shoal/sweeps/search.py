@@ -1,0 +1,110 @@
+"""A search: points spread evenly, and then those that Optuna's TPE proposes (Bergstra et al. 2011).
+
+Trials no better than the median stop early (Golovin et al. 2017). The sweep's own record is the truth, and the study
+is made from it, so a kill can neither lose a trial nor repeat one.
+"""
+
+import importlib.util
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+
+import numpy as np
+
+from shoal.runs.loop import next_multiple
+from shoal.settings import syntax
+from shoal.settings.sections import Config
+from shoal.storage.sweeps import Sweep, Trial, Values, mean_score
+from shoal.support.errors import UsageError
+from shoal.sweeps import optuna_study
+from shoal.sweeps.driver import Batch, Runner
+from shoal.sweeps.points import Points, point_at, spread
+
+AT_ONCE = 8
+_FEWEST_SPREAD = 16
+_FEWEST_TO_JUDGE = 4
+_RUNGS = (0.25, 0.5)
+"""The shares of the budget at which trials are judged."""
+
+
+def starting_points(sweep: Sweep, points: Points) -> list[Values]:
+    if not importlib.util.find_spec("optuna"):
+        raise UsageError("--trials needs the package 'optuna'. In shoal's checkout, run: pip install '.[search]'")
+    if (size := math.prod(map(len, sweep.vary.values()))) < sweep.count:
+        raise UsageError(f"These values make only {size} points. Leave out --trials {sweep.count} to try them all.")
+    return _new(sweep, _evenly(sweep, points.first_request().config.seed))
+
+
+def _evenly(sweep: Sweep, seed: int) -> Iterator[Values]:
+    yield from spread(sweep, 2048, seed)
+    rng = np.random.default_rng(seed)
+    while True:  # A list's last few combinations may not be among those.
+        yield point_at(sweep, rng.random(len(sweep.vary)))
+
+
+def _new(sweep: Sweep, candidates: Iterator[Values]) -> list[Values]:
+    """The next few that have not been tried."""
+    tried, found = {syntax.as_words(trial.values) for trial in sweep.trials}, list[Values]()
+    while len(found) < min(AT_ONCE, sweep.count - len(sweep.trials)):
+        if syntax.as_words(values := next(candidates)) not in tried:
+            tried.add(syntax.as_words(values))
+            found.append(values)
+    return found
+
+
+def carry_out(runner: Runner) -> None:
+    while True:
+        for trials in runner.batches():
+            with runner.guarding(trials):
+                _train(runner, Batch(runner, trials))
+        with optuna_study.quiet():
+            optuna_study.store(runner.sweep, runner.folder.path)
+            if len(runner.sweep.trials) >= runner.sweep.count:
+                return
+            _add_trials(runner)
+
+
+def _train(runner: Runner, batch: Batch) -> None:
+    with batch.holding():
+        for step in [*_rungs(batch.job.config), None]:
+            if batch.waiting():
+                batch.train(step)
+                if step:
+                    _stop_the_poor(runner, batch.waiting(), step)
+                batch.commit()
+
+
+def _rungs(config: Config) -> list[int]:
+    """Steps at which there is an evaluation."""
+    steps = {next_multiple(math.ceil(share * config.steps) - 1, config.eval.every) for share in _RUNGS}
+    return sorted(step for step in steps if step < config.steps)
+
+
+def _stop_the_poor(runner: Runner, trials: list[Trial], step: int) -> None:
+    """Those no better than the median of all that have come this far. One that ties with the best goes on."""
+    arrived = [trial for trial in runner.sweep.trials if trial.status != "failed" and (trial.step or 0) >= step]
+    scores = {trial.number: mean_score(trial.curves, step) for trial in arrived}
+    if len(scores) >= _FEWEST_TO_JUDGE:
+        median, best = statistics.median(scores.values()), max(scores.values())
+        for trial in trials:
+            if scores[trial.number] <= median and scores[trial.number] < best:
+                trial.status, trial.cause = "stopped", f"No better than the median, {median:.4g}, at step {step:,}."
+
+
+def _add_trials(runner: Runner) -> None:
+    sweep, seed = runner.sweep, runner.sweep.resolved["seed"]
+    informed = len(sweep.trials) >= max(_FEWEST_SPREAD, sweep.count // 3)
+    proposed = itertools.islice(optuna_study.proposals(sweep, seed), 8 * AT_ONCE * informed)
+    new = _new(sweep, itertools.chain(proposed, _evenly(sweep, seed)))
+    trials, valid, plans = [Trial(number, values) for number, values in enumerate(new, len(sweep.trials))], [], []
+    for trial in trials:
+        try:
+            plans.append(runner.points.plan(trial.values))
+            valid.append(trial)
+        except UsageError as error:
+            runner.points.check_again()
+            runner.fail(trial, str(error))
+    runner.points.assign_batches(valid, plans)
+    sweep.trials += trials
+    runner.save()
