@@ -25,7 +25,6 @@ import pytest
 from support import AS_USERS_COMPILE, PLUMBING, train
 
 from shoal.analysis import curves
-from shoal.runs.tracking import journal
 from shoal.training.programs.cache import enable_cache
 
 enable_cache()
@@ -61,7 +60,7 @@ def pytest_runtest_protocol(item):
         if item.get_closest_marker("optimised"):
             _optimise_training(patch)
         if not item.get_closest_marker("pictures"):
-            patch.setattr(journal, "save_learning_curve", lambda metrics, title, path: path.touch())
+            patch.setattr(curves, "save_learning_curve", lambda metrics, title, path: path.touch())
             patch.setattr(curves, "prepare", lambda: None)
         return (yield)
 

@@ -22,7 +22,7 @@ import shoal
 from shoal.cli import main
 from shoal.contracts.types import Clock
 from shoal.runs import planning
-from shoal.runs.staging import Staged
+from shoal.runs.environments import RunEnvironments
 from shoal.settings import syntax
 from shoal.setup import requests
 from shoal.storage.checkpoints import Checkpoint
@@ -111,8 +111,8 @@ class Rig:
 
     def __init__(self, algorithm, env, settings=""):
         request = requests.request({"algorithm": algorithm, "environment": env} | words(f"devices=1 {settings}"))
-        staged = Staged(request, env)
-        self.env, self.algorithm = staged.plain, planning.plan(request, staged, 1).algorithm
+        environments = RunEnvironments(request, env)
+        self.env, self.algorithm = environments.training, planning.plan(request, environments, 1).algorithm
         self.collector = CompiledCollector(self.env, self.algorithm.policy)
         self.cycle = Cycle(self.algorithm, self.collector)
         self._start = keys.base_keys(0), {}, coefficients_of(self.algorithm.settings)

@@ -7,15 +7,15 @@ from support import PLUMBING, TRIVIAL, cli, contents, lines, toy, train
 
 import shoal
 from shoal.runs import planning
-from shoal.runs.staging import Staged
+from shoal.runs.environments import RunEnvironments
 from shoal.setup import requests
 
 
 def planned(env, settings={}):  # noqa: B006
     request = requests.request(requests.gather("ppo", env, settings, None, trust=False))
-    staged = Staged(request, env)
-    staged.plain.close()
-    return planning.plan(request, staged, 1).settings
+    environments = RunEnvironments(request, env)
+    environments.training.close()
+    return planning.plan(request, environments, 1).settings
 
 
 @pytest.mark.slow

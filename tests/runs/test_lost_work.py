@@ -11,7 +11,7 @@ from trivial import Trivial
 
 import shoal
 from shoal.cli import main
-from shoal.runs.runner import Job
+from shoal.runs.runner import Runner
 from shoal.settings import catalogue
 from shoal.storage.run import FORMAT, RunFolder, checkpoint_steps
 
@@ -158,14 +158,14 @@ def test_an_occupied_untrusted_or_locked_run_is_refused_and_no_byte_changes(run,
 
 def overtaken_by(other, monkeypatch):
     """The next command is held up before it plans its run, until `other` has run."""
-    plan = Job.plan_for
+    plan = Runner.plan_for
 
-    def late(job, request):
-        monkeypatch.setattr(Job, "plan_for", plan)
+    def late(runner, request):
+        monkeypatch.setattr(Runner, "plan_for", plan)
         other()
-        return plan(job, request)
+        return plan(runner, request)
 
-    monkeypatch.setattr(Job, "plan_for", late)
+    monkeypatch.setattr(Runner, "plan_for", late)
 
 
 def test_a_resume_that_was_overtaken_does_not_put_back_the_budget_that_it_read(copy_of, monkeypatch):

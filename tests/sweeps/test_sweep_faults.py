@@ -12,7 +12,7 @@ from toys import Cue
 
 import shoal
 from shoal.analysis import sweep_page
-from shoal.runs.runner import Job
+from shoal.runs.runner import Runner
 from shoal.storage import files
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.storage.sweeps import SweepFolder
@@ -155,15 +155,15 @@ def test_format_1_takes_its_curves_from_the_folders_as_far_as_they_agree_with_it
 
 def unbegun_second_batch(out, settings="", **options):
     """Stops between the two batches."""
-    hold = Job.holding
+    hold = Runner.locked
 
-    def holding(job, runs):
+    def locked(runner, runs):
         if runs[0].folder.path.name == "trial-1":
             raise KeyboardInterrupt
-        return hold(job, runs)
+        return hold(runner, runs)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Job, "holding", holding)
+        patch.setattr(Runner, "locked", locked)
         sweep(out, IN_TURNS, settings, **options)
     return out
 

@@ -147,7 +147,7 @@ class DQN(QLearning):
             config.num_envs,
             settings.period,
             settings.sequence_length,
-            frames_once=config.conventions > 1,
+            frames_once=config.frames_once,
             global_state=bool(self.mixer and self.mixer.sees_state),
         )
 

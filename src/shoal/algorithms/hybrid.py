@@ -141,7 +141,7 @@ class Hybrid(Algorithm):
             settings.generation_episodes,
             spec.time_limit,
             global_state=settings.centralised,
-            frames_once=config.conventions > 1,
+            frames_once=config.frames_once,
             n_step=settings.n_step,
         )
         # The collector gives all weights equally many episodes, so those that need more are passed more than once.

@@ -32,6 +32,17 @@ class MATSettings(PPOSettings):
     def recurrent(self, config: Config) -> bool:
         return self.retention
 
+    def check_run(self, config: Config, spec: EnvSpec) -> None:
+        net = config.net
+        if net.core != "none":
+            raise UsageError(f"{config.algorithm} has no core. Use net.core=none, and for memory algo.retention=true.")
+        if not net.hidden or net.hidden[-1] % self.heads or net.hidden[-1] < 2 * self.heads:
+            raise UsageError(
+                f"The last of net.hidden is the tokens' width, which must be a multiple of "
+                f"algo.heads={self.heads}, and at least twice that."
+            )
+        super().check_run(config, spec)
+
     def unused_keys(self, config: Config) -> dict[str, str]:
         reasons = dict.fromkeys(["critic", "algo.centralised"], "the values come from the policy's own encoder")
         reasons["algo.share_parameters"] = "the agents are tokens of one network"
@@ -64,14 +75,7 @@ class MAT(PPO):
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
-        settings, net = self.settings, config.net
-        if net.core != "none":
-            raise UsageError(f"{config.algorithm} has no core. Use net.core=none, and for memory algo.retention=true.")
-        if not net.hidden or net.hidden[-1] % settings.heads or net.hidden[-1] < 2 * settings.heads:
-            raise UsageError(
-                f"The last of net.hidden is the tokens' width, which must be a multiple of "
-                f"algo.heads={settings.heads}, and at least twice that."
-            )
+        settings = self.settings
         kappa = 1 - 1 / settings.memory_steps if settings.retention else None
         self.policy = OrderedPolicy(self.policy.architecture, spec, settings.blocks, settings.heads, kappa)
         self.critic = EncoderCritic(self.policy)

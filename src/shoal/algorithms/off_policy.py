@@ -29,7 +29,7 @@ from shoal import (
     ops,
     stored_as,
 )
-from shoal.networks import NetworkPolicy, QCritic
+from shoal.networks import Architecture, NetworkPolicy, QCritic
 from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, Positive
 
 _LARGE_CRITIC = 2**14
@@ -101,6 +101,28 @@ class OffPolicySettings(LearnerSettings):
             raise UsageError(
                 f"algo.buffer_size must hold the warm-up and one iteration's steps. Raise it to at least {needed:,}."
             )
+
+    def replay_buffer(self, config: Config, spec: EnvSpec) -> ops.ReplayBuffer:
+        """The buffer that these settings describe."""
+        return ops.ReplayBuffer(
+            spec,
+            self.buffer_size,
+            config.num_envs,
+            self.rollout_length,
+            global_state=self.centralised,
+            frames_once=config.frames_once,
+            n_step=self.n_step,
+        )
+
+    def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
+        """Two, where a second core can take the actor's turns. That pays with large networks, but copies the replay."""
+        divides = self.updates % self.actor_delay == 0 and config.num_envs % 2 == 0
+        if not (available > 1 and self.side_by_side and divides and jax.default_backend() == "cpu"):
+            return 1
+
+        critic = QCritic(Architecture.of(config, "critic"), spec, self.centralised)
+        replay_bytes = ops.trees.size_in_bytes(jax.eval_shape(self.replay_buffer(config, spec).init))
+        return 2 if critic.network.size >= _LARGE_CRITIC and replay_bytes <= _MOST_COPIED_BYTES else 1
 
 
 class Learner(ABC):
@@ -230,15 +252,7 @@ class OffPolicy(Algorithm):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
         self.rollout = Steps(self.settings.rollout_length)
-        self.buffer = ops.ReplayBuffer(
-            spec,
-            self.settings.buffer_size,
-            config.num_envs,
-            self.settings.rollout_length,
-            global_state=self.settings.centralised,
-            frames_once=config.conventions > 1,
-            n_step=self.settings.n_step,
-        )
+        self.buffer = self.settings.replay_buffer(config, spec)
 
     @abstractmethod
     def learner(self) -> Learner:
@@ -247,15 +261,6 @@ class OffPolicy(Algorithm):
     def exploration_noise(self) -> Any:
         """The `noise` of the policy's `Control`."""
         return 1.0
-
-    def useful_devices(self, available: int) -> int:
-        """A second core can take the actor's turns. That pays with large networks, but needs a copy of the replay."""
-        settings = self.settings
-        divides = settings.updates % settings.actor_delay == 0 and self.config.num_envs % 2 == 0
-        if not (available > 1 and settings.side_by_side and divides and jax.default_backend() == "cpu"):
-            return 1
-        replay_bytes = ops.trees.size_in_bytes(jax.eval_shape(self.buffer.init))
-        return 2 if self.critic.network.size >= _LARGE_CRITIC and replay_bytes <= _MOST_COPIED_BYTES else 1
 
     def init_weights(self, key: Array) -> Weights:
         return self.learner().init_weights(key)

@@ -200,6 +200,7 @@ class PPO(Algorithm):
     takes_turns = True
     tolerates_lag = True  # Each step keeps the probability that its action had.
     data_parallel = True
+    safe_hooks = (*Algorithm.safe_hooks, "policy_loss")
     settings: PPOSettings
     policy: StochasticPolicy
 

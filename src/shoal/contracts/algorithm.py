@@ -20,22 +20,7 @@ from shoal.contracts.types import (
     Weights,
     WholeEpisodes,
 )
-from shoal.settings.algo import AlgoSettings
-from shoal.settings.sections import Config
-
-_NO_NEW_STATE = (
-    "init_weights",
-    "init",
-    "policies",
-    "value",
-    "recorded_layers",
-    "check",
-    "unused",
-    "derived",
-    "useful_devices",
-    "policy_loss",
-)
-"""Methods whose overrides cannot make the state differ between devices."""
+from shoal.settings.sections import AlgoSettings, Config
 
 
 class Algorithm(ABC):
@@ -64,7 +49,8 @@ class Algorithm(ABC):
             behaviour, so that Python environments can step while `tell` works. A subclass that overrides `ask` or
             `tell` must declare it anew.
         data_parallel: `tell` sees only its device's environments, and keeps the devices alike with
-            `ops.sum_over_devices`. A subclass that changes how the state is updated must declare it anew.
+            `ops.sum_over_devices`. A subclass that overrides any method but the `safe_hooks` must declare it anew.
+        safe_hooks: The methods whose overrides cannot make the state differ between devices.
 
     Example:
         >>> class Still(shoal.Algorithm):
@@ -98,22 +84,24 @@ class Algorithm(ABC):
     takes_turns: ClassVar[bool] = False
     tolerates_lag: ClassVar[bool] = False
     data_parallel: ClassVar[bool] = False
+    safe_hooks: ClassVar[tuple[str, ...]] = ("init_weights", "init", "policies", "value", "recorded_layers")
 
     policy: Policy
     rollout: Steps | WholeEpisodes
 
     def __init_subclass__(cls, **keywords: Any) -> None:
+        """A base class's `data_parallel` and `tolerates_lag` hold for its own methods, not for overrides of them."""
         super().__init_subclass__(**keywords)
-        vouching = next(base for base in cls.__mro__ if "data_parallel" in vars(base))
-        for name, inherited in inspect.getmembers(vouching, inspect.isfunction):
-            if getattr(cls, name) is not inherited and name not in _NO_NEW_STATE and not name.startswith("__"):
-                cls.data_parallel = False
-        tolerating: Any = next(base for base in cls.__mro__ if "tolerates_lag" in vars(base))
-        if (cls.ask, cls.tell) != (tolerating.ask, tolerating.tell):
+        if _overrides(cls, _declaring(cls, "data_parallel")) - set(cls.safe_hooks):
+            cls.data_parallel = False
+        if {"ask", "tell"} & _overrides(cls, _declaring(cls, "tolerates_lag")):
             cls.tolerates_lag = False
 
     def __init__(self, config: Config, spec: EnvSpec) -> None:
-        """Sets `policy` and `rollout`. Loading a policy also calls this, so it must allocate nothing large."""
+        """Sets `policy` and `rollout`. Loading a policy also calls this, so it must allocate nothing large.
+
+        `config.devices` and `config.overlap` are chosen afterwards, since they depend on the rollout.
+        """
         self.config = config
         self.settings: Any = config.algo
         self.spec = spec
@@ -150,21 +138,13 @@ class Algorithm(ABC):
         """
         return {}
 
-    # The rest is the settings' job, and an override here is the same as one there.
 
-    def check(self) -> None:
-        """See `AlgoSettings.check_run`."""
-        self.config.algo.check_run(self.config, self.spec)
+def _declaring(kind: type[Algorithm], attribute: str) -> Any:
+    """The nearest of a class and its bases that sets the attribute itself."""
+    return next(base for base in kind.__mro__ if attribute in vars(base))
 
-    def unused(self) -> dict[str, str]:
-        """See `AlgoSettings.unused_keys`."""
-        return self.config.algo.unused_keys(self.config)
 
-    def derived(self) -> dict[str, Any]:
-        """See `AlgoSettings.derived_values`."""
-        return self.config.algo.derived_values(self.config)
-
-    def useful_devices(self, available: int) -> int:
-        """See `AlgoSettings.useful_devices`. Where every device would repeat all the learning, one is enough."""
-        splits = self.data_parallel or isinstance(self.rollout, WholeEpisodes)
-        return self.config.algo.useful_devices(self.config, self.spec, available) if splits else 1
+def _overrides(kind: type[Algorithm], base: type) -> set[str]:
+    """The names of the methods of `base` that `kind` replaces, apart from special ones such as `__init__`."""
+    methods = inspect.getmembers(base, inspect.isfunction)
+    return {name for name, method in methods if getattr(kind, name) is not method and not name.startswith("__")}

@@ -6,7 +6,7 @@ Axes have the same names and order everywhere: `member time env agent`.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -187,6 +187,16 @@ class Steps:
     """
 
     length: int
+    whole_episodes: ClassVar[bool] = False
+    descriptors: ClassVar[tuple[str, ...]] = ()
+
+    def environments(self, num_envs: int) -> int:
+        """How many environments play, given the run's `num_envs`."""
+        return num_envs
+
+    def kept_steps(self, time_limit: int) -> int:
+        """How many steps of each environment are held in memory at once."""
+        return self.length
 
 
 @dataclass(frozen=True)
@@ -210,6 +220,15 @@ class WholeEpisodes:
     transitions: bool = False
     moments: bool = False
     descriptors: tuple[str, ...] = ()
+    whole_episodes: ClassVar[bool] = True
+
+    def environments(self, num_envs: int) -> int:
+        """How many environments play: one for each episode, whatever the run's `num_envs`."""
+        return self.members * self.each
+
+    def kept_steps(self, time_limit: int) -> int:
+        """How many steps of each environment are held in memory at once."""
+        return time_limit if self.transitions else 1
 
 
 class Behaviour(NamedTuple):

@@ -23,7 +23,7 @@ class Architecture:
         share_parameters: One set of parameters for the whole team.
         agent_id: With shared parameters, give each agent of a team its one-hot index.
         normalise_observations: Keep running statistics among the weights, and standardise by them.
-        any_unit: As for `ops.standardise`.
+        any_unit: Standardise values of any size, however tiny, by an epsilon that is relative to them.
         core_tau: The time constant of an `rnn`, in steps.
         core_noise: The strength of its noise.
         core_activation: Its nonlinearity, as the name of a function in `flax.linen`.
@@ -66,5 +66,5 @@ class Architecture:
             share_parameters=config.algo.share_parameters,
             agent_id=config.algo.agent_id,
             normalise_observations=config.algo.normalise_observations,
-            any_unit=config.conventions > 1,
+            any_unit=config.relative_epsilon,
         )

@@ -44,7 +44,7 @@ class LoadedPolicy:
     """
 
     def __init__(self, algorithm: Algorithm, params: Weights, step: int, name: str) -> None:
-        self._algorithm, self._policy = algorithm, building.shown(algorithm)
+        self._algorithm, self._policy = algorithm, building.evaluated_policy(algorithm)
         self.params, self.step, self.name, self.spec = params, step, name, algorithm.spec
 
     def initial_carry(self) -> Carry:

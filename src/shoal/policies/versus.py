@@ -231,7 +231,7 @@ class _Arena:
         weights = {name: each.weights for name, each in named.items()}
         with contextlib.closing(collector), compiling.numerics(self._config):
             scoring = Scoring(lineup.scored, {_REST: ~lineup.scored})
-            evaluator = Evaluator(collector, greedy=True, checks_masks=self._config.conventions > 1, scoring=scoring)
+            evaluator = Evaluator(collector, greedy=True, checks_masks=self._config.checks_masks, scoring=scoring)
             played = self._play(evaluator, RandomOpening.weights(weights, 0), len(seats))
             # Games that chance repeats are evidence of how often they arise. Copies of the only possible one are not.
             repeats = played.is_new.sum() == 1

@@ -1,8 +1,8 @@
-"""`train` and `resume`: from what the user asked for to a job, and from a finished job to its result."""
+"""`train` and `resume`: from what the user asked for to a runner, and from a finished run to its result."""
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ from typing import Any
 from shoal.envs.registry import Source
 from shoal.policies.opponents import Opponents
 from shoal.runs import results
+from shoal.runs.budget import is_complete
+from shoal.runs.cohort import Failures
 from shoal.runs.results import MAY_CHANGE, Result
-from shoal.runs.run import Run, is_complete
-from shoal.runs.runner import Job
+from shoal.runs.run import Run
+from shoal.runs.runner import Runner
 from shoal.settings import schema, syntax
 from shoal.settings.sections import Config
 from shoal.setup import extending, requests, warm_start
@@ -80,27 +82,31 @@ def train(
     folder = RunFolder(path)
     saved = folder.settings() if continuing else {}
     opponents = Opponents(trust, folder.path if continuing else None)
-    with contextlib.closing(Job(request, saved, env if callable(env) else None, opponents=opponents)) as job:
+    with contextlib.closing(Runner(request, saved, env if callable(env) else None, opponents=opponents)) as runner:
         if continuing:
-            job.check_continuation(folder)
-            _refuse_changes(folder, job.plan.settings)
+            runner.check_continuation(folder)
+            _refuse_changes(folder, runner.plan.settings)
         if request.tuned:
-            values = syntax.as_words({key: value for key, value in request.tuned.items() if key in job.plan.settings})
+            values = syntax.as_words(
+                {key: value for key, value in request.tuned.items() if key in runner.plan.settings}
+            )
             say(f"Tuned for this environment (tuned=false skips them): {values}")
-        if not (continuing and _says_complete(folder, job.config)):
-            _carry_out(job, Run(job.plan, request.given, folder.path, continuing, on_metrics), revision)
+        if not (continuing and _says_complete(folder, runner.config)):
+            run = Run(runner.plan, request.given, folder.path, continuing, on_metrics)
+            with _in_charge_of(run, runner, revision):
+                _raise_for(runner.train([run]))
     return results.read(folder, path)
 
 
 def resume_run(
-    run: Path, changes: dict[str, Any], env: Source | None, on_metrics: Listener | None, trust: bool
+    path: Path, changes: dict[str, Any], env: Source | None, on_metrics: Listener | None, trust: bool
 ) -> Result:
     """Continues or extends the run in that folder. `shoal.resume` describes the arguments."""
-    folder = RunFolder(run)
+    folder = RunFolder(path)
     revision, saved = folder.revision(), folder.settings()
     for key in syntax.without(changes, "steps", "episodes", *MAY_CHANGE):
         raise UsageError(
-            f"{key} cannot change when a run is resumed. To build on its weights, train with init.run={run}."
+            f"{key} cannot change when a run is resumed. To build on its weights, train with init.run={path}."
         )
     require_trust(syntax.without(saved, "environment") if env else saved, folder.path, trust)
     moved = {"environment": env} if isinstance(env, str) else {}
@@ -109,10 +115,12 @@ def resume_run(
     request = requests.further_request(request.given | changes, tune=False)
     if not _says_complete(folder, request.config):
         opponents = Opponents(trust, folder.path)
-        with contextlib.closing(Job(request, saved, env if callable(env) else None, opponents=opponents)) as job:
-            job.check_continuation(folder)
-            _carry_out(job, Run(job.plan, request.given, folder.path, True, on_metrics), revision)
-    return results.read(folder, run)
+        with contextlib.closing(Runner(request, saved, env if callable(env) else None, opponents=opponents)) as runner:
+            runner.check_continuation(folder)
+            run = Run(runner.plan, request.given, folder.path, True, on_metrics)
+            with _in_charge_of(run, runner, revision):
+                _raise_for(runner.train([run]))
+    return results.read(folder, path)
 
 
 def explain(
@@ -120,22 +128,28 @@ def explain(
 ) -> str:
     """The settings that `train` would use, as a settings file with comments."""
     request = requests.request(requests.gather(algorithm, env, settings, config, trust))
-    with contextlib.closing(Job(request, opponents=Opponents(trust))) as job:
-        return schema.explain(job.plan.settings, request.kind.Settings)
+    with contextlib.closing(Runner(request, opponents=Opponents(trust))) as runner:
+        return schema.explain(runner.plan.settings, request.kind.Settings)
 
 
-def _carry_out(job: Job, run: Run, revision: bytes | None) -> None:
-    """Trains a run that was planned from this `revision` of its folder."""
-    config, devices = job.config, run.settings["devices"]
-    with files.explaining_full_disk(run.folder.path, run.folder.exists), job.holding([run]):
+@contextlib.contextmanager
+def _in_charge_of(run: Run, runner: Runner, revision: bytes | None) -> Iterator[None]:
+    """Locks a run that was planned from this `revision` of its folder, and announces it."""
+    config, devices = runner.config, run.settings["devices"]
+    with files.explaining_full_disk(run.folder.path, run.folder.exists), runner.locked([run]):
         run.folder.check_unchanged(revision)
         say(f"Training {config.algorithm} on {config.environment} in {run.folder.path}, on {devices} device(s).")
-        for notice in job.notices():
+        for notice in runner.notices():
             say(notice)
-        if failures := job.train([run]):
-            lines = [f"{error} {_what_stays(journal.folder)}" for journal, error in failures.items()]
-            raise TrainingError("\n".join(lines)) from next(iter(failures.values()))
+
+        yield
         wait_for_all()
+
+
+def _raise_for(failures: Failures) -> None:
+    if failures:
+        lines = [f"{error} {_what_stays(journal.folder)}" for journal, error in failures.items()]
+        raise TrainingError("\n".join(lines)) from next(iter(failures.values()))
 
 
 def _what_stays(folder: RunFolder) -> str:

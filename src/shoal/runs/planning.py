@@ -6,30 +6,34 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import EnvSpec, Steps
+from shoal.contracts.types import EnvSpec
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.envs.registry import Source
 from shoal.networks import images
 from shoal.policies.opponents import Opponents
-from shoal.runs.staging import Staged
+from shoal.runs.environments import RunEnvironments
 from shoal.settings import completing, rosters, schema
 from shoal.settings.sections import Config
 from shoal.setup import requests, suitability
 from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
-from shoal.teams import building
+from shoal.teams import building, rules
 from shoal.training.machine.placement import Placement
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A run that is ready to train."""
+
     algorithm: Algorithm
     vectorised: bool
     """Whether several seeds advance in one computation, each whole on a device. Otherwise they take turns."""
     devices: int
     settings: dict[str, Any]
-    """Every one that applies, as a definite value: what the run folder stores."""
+    """What the run folder stores: every setting that applies, with a definite value."""
     opponents: Opponents
     source: Source
     """The environment's id, or its factory."""
@@ -52,74 +56,79 @@ def make_algorithm(algorithm: str | type, env: Source, settings: Mapping[str, An
         (8, 2)
     """
     request = requests.request(requests.gather(algorithm, env, settings, None, trust=False))
-    staged = Staged(request, env)
-    with contextlib.closing(staged.plain):
-        return plan(request, staged, available=1).algorithm
+    environments = RunEnvironments(request, env)
+    with contextlib.closing(environments.training):
+        return plan(request, environments, available=1).algorithm
 
 
 def plan(
     request: requests.Request,
-    staged: Staged,
+    environments: RunEnvironments,
     available: int,
     saved: Mapping[str, Any] = {},
-    processes: int = 1,
-    company: bool = False,
+    vectorise: bool = False,
     opponents: Opponents | None = None,
 ) -> Plan:
-    """`available` devices can be used, a resumed run has the settings `saved`, and `processes` train together.
+    """Completes and checks the settings, builds the algorithm, and chooses among the `available` devices.
 
-    In `company`, other runs share its program.
+    A resumed run has the settings `saved`. With `vectorise`, other runs will share its program, as its own seeds do.
     """
-    config, env, spec = request.config, staged.plain, staged.spec
+    env, opponents = environments.training, opponents or Opponents()
+    # What a run has stored stays, even if a later release knows that it has no effect.
+    given = {key: value for key, value in request.given.items() if key not in saved}
+    config, spec = _for_environment(request, environments)
+
+    unused = rosters.unused_keys(config) | suitability.unused_by(env) | rules.unused_keys(config, spec)
+    completing.refuse_unused(given, unused)
+    config = _completed(config, spec, environments, _counts_steps(request))
+    rules.check_run(config.model_copy(update={"devices": 1}), spec)
+
+    algorithm = building.build(request.kind, config, spec, opponents)
+    unused |= _unused_by(algorithm)
+    completing.refuse_unused(given, unused)
+
+    together = vectorise or config.num_seeds > 1
+    vectorised = together and not algorithm.rollout.whole_episodes and not isinstance(env, PythonEnv)
+    devices = _devices(algorithm, env, vectorised, available, saved.get("devices"))
+    chosen = {"devices": 1 if vectorised else devices, "overlap": suitability.overlaps(algorithm, env)}
+    building.settle(algorithm, chosen)
+    for each in (algorithm.config, *schema.along_schedules(algorithm.config)):
+        rules.check_run(each, spec)
+
+    in_use = Placement.spread(config.num_seeds, devices).devices if vectorised else devices
+    stored = schema.flat(algorithm.config) | {"devices": in_use}
+    settings = {key: stored[key] for key in stored if key in saved or not completing.reason_unused(key, unused)}
+    return Plan(algorithm, vectorised, devices, settings, opponents, environments.source)
+
+
+def _counts_steps(request: requests.Request) -> bool:
+    """Whether the budget is in steps. Otherwise it is in episodes alone."""
+    return not request.config.episodes or "steps" in request.given
+
+
+def _for_environment(request: requests.Request, environments: RunEnvironments) -> tuple[Config, EnvSpec]:
+    """The settings and the spec, with the encoders, the budget in steps and the teams that the environment implies."""
+    env, spec = environments.training, environments.spec
     suitability.check_actions(request, spec)
     spec = dataclasses.replace(spec, turns=suitability.takes_turns(request, env))
     suitability.check_greedy(request)
-    suitability.check_info(config, staged.evaluated.env)
-    config = schema.updated(config, images.default_encoders(config, spec) | staged.evaluation_settings())
-    counts_steps = not config.episodes or "steps" in request.given
-    if config.episodes and not counts_steps:
+    suitability.check_info(request.config, environments.evaluated.env)
+
+    encoders = images.default_encoders(request.config, spec)
+    config = schema.updated(request.config, encoders | environments.evaluation_settings())
+    if config.episodes and not _counts_steps(request):
         _check_pool(config)
         config = schema.updated(config, {"steps": config.episodes * spec.time_limit})
-    config, spec = _with_teams(config, spec, env)
-    opponents = opponents or Opponents()
+    return _with_teams(config, spec, env)
 
-    def build(config: Config) -> Algorithm:
-        return building.build(request.kind, config, spec, opponents)
 
-    # Its rollout decides the devices, and its own methods may derive settings, so a draft comes first.
-    draft = build(config)
-    unused = _unused(draft, env)
-    # What a run has stored stays, even if a later release knows that it has no effect.
-    completing.refuse_unused({key: value for key, value in request.given.items() if key not in saved}, unused)
-    vectorised = (
-        (company or config.num_seeds > 1) and isinstance(draft.rollout, Steps) and not isinstance(env, PythonEnv)
-    )
-    devices = _devices(draft, env, vectorised, available, saved.get("devices"), processes)
-    found = {
-        "devices": 1 if vectorised else devices,
-        "overlap": suitability.overlaps(draft, env),
-        "env.time_limit": env.spec.time_limit,
-        "env.team_reward": env.team_reward,
-    }
-    config = schema.updated(
-        config, draft.derived() | found | completing.open_values(config, spec.metrics, counts_steps)
-    )
-    config = config.model_copy(update={"schedule": config.schedule | staged.derived()})
-    algorithm = build(config)
-    algorithm.check()
-    for later in schema.along_schedules(config):
-        build(later).check()
-    stored = schema.flat(config) | {
-        "devices": Placement.spread(config.num_seeds, devices).devices if vectorised else devices
-    }
-    return Plan(
-        algorithm,
-        vectorised,
-        devices,
-        {key: stored[key] for key in stored if key in saved or not completing.reason_unused(key, unused)},
-        opponents,
-        staged.source,
-    )
+def _completed(config: Config, spec: EnvSpec, environments: RunEnvironments, counts_steps: bool) -> Config:
+    """The settings with a definite value for each that was left open, apart from `devices` and `overlap`."""
+    env = environments.training
+    of_environment = {"env.time_limit": env.spec.time_limit, "env.team_reward": env.team_reward}
+    intervals = completing.open_values(config, spec.metrics, counts_steps)
+    config = schema.updated(config, rules.derived_values(config, spec) | of_environment | intervals)
+    return config.model_copy(update={"schedule": config.schedule | environments.derived()})
 
 
 def _check_pool(config: Config) -> None:
@@ -131,7 +140,7 @@ def _check_pool(config: Config) -> None:
 
 
 def _with_teams(config: Config, spec: EnvSpec, env: Any) -> tuple[Config, EnvSpec]:
-    """Both with every team listed. A spec with only one team lists none."""
+    """The settings and the spec with every team listed. A spec with only one team lists none."""
     declared = spec.teams
     if declared and config.init.run and not config.teams:  # Weights of all the agents as one team fit only that.
         parent = RunFolder(config.init.run).spec()
@@ -143,31 +152,28 @@ def _with_teams(config: Config, spec: EnvSpec, env: Any) -> tuple[Config, EnvSpe
     return config, dataclasses.replace(spec, teams=teams if len(teams) > 1 else None)
 
 
-def _unused(algorithm: Algorithm, env: Any) -> dict[str, str]:
-    config = algorithm.config
-    unused = {} if algorithm.spec.teams else completing.unused_keys(config, env.spec.num_agents)
-    unused |= rosters.unused_keys(config) | suitability.unused_by(env) | algorithm.unused()
+def _unused_by(algorithm: Algorithm) -> dict[str, str]:
+    """Why this algorithm has no use for the settings of replay or of whole episodes, if it has none."""
+    name, unused = algorithm.config.algorithm, {}
     if not algorithm.replays:
-        unused["checkpoint.replay"] = f"{config.algorithm} has no replay (its `replays` is false)"
-    if isinstance(algorithm.rollout, Steps):
-        unused |= dict.fromkeys(["episodes", "eval.every_episodes"], f"{config.algorithm} does not play whole episodes")
+        unused["checkpoint.replay"] = f"{name} has no replay (its `replays` is false)"
+    if not algorithm.rollout.whole_episodes:
+        unused |= dict.fromkeys(["episodes", "eval.every_episodes"], f"{name} does not play whole episodes")
     return unused
 
 
-def _devices(
-    algorithm: Algorithm, env: Any, vectorised: bool, available: int, earlier: int | None, processes: int
-) -> int:
-    """Unless told otherwise, as many as the run used `earlier`, or as many of those `available` as pay."""
-    config = algorithm.config
+def _devices(algorithm: Algorithm, env: Any, vectorised: bool, available: int, earlier: int | None) -> int:
+    """How many devices to use: those asked for, or as many as the run used `earlier`, or as many as pay."""
+    config, processes = algorithm.config, jax.process_count()
     if isinstance(env, PythonEnv):
         if processes > 1:
             raise UsageError("Several processes can train only on a JAX environment. For a Python one, use `workers`.")
         if (config.devices or 1) > 1:
             raise UsageError("A Python environment trains on one device. Use `workers` to step it in parallel.")
         return 1
-    useful = available if vectorised else algorithm.useful_devices(available)
+    useful = available if vectorised else rules.useful_devices(algorithm, available)
     usual = earlier if earlier and earlier <= available else useful
     devices = available if processes > 1 else config.devices or usual
-    if isinstance(algorithm.rollout, Steps) and not vectorised and config.num_envs % devices:
+    if not (algorithm.rollout.whole_episodes or vectorised) and config.num_envs % devices:
         raise UsageError(f"num_envs={config.num_envs} does not divide over devices={devices}. Change either.")
     return devices

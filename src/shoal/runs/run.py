@@ -1,7 +1,6 @@
-"""One run in a job: its folder, and a journal for each of its seeds."""
+"""One run: its folder, and a journal for each of its seeds."""
 
 import functools
-import math
 import platform
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -12,35 +11,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from shoal.runs.budget import is_complete
 from shoal.runs.planning import Plan
 from shoal.runs.provenance import fingerprints
 from shoal.runs.tracking.journal import Journal
-from shoal.settings.sections import Config
 from shoal.setup.warm_start import Parent
 from shoal.storage import checkpoints, loggers
 from shoal.storage.run import RunFolder
-from shoal.support.errors import UsageError
 from shoal.training.machine import cluster
 
 _PACKAGES = ("shoal-rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "jumanji")
 
 
-def is_complete(folder: RunFolder, config: Config) -> bool:
-    summary = folder.summary()
-    if summary is None:
-        return False
-    if not isinstance(summary.get("final"), dict) or not {"step", "episodes"} <= summary["final"].keys():
-        raise UsageError(f"{folder.path / 'summary.json'} is damaged. Remove it, and resume the run to write another.")
-    return summary["final"]["step"] >= config.steps or summary["final"]["episodes"] >= (config.episodes or math.inf)
-
-
 class Run:
-    """Making one writes nothing."""
+    """A planned run and the folder that it will be written to. Nothing is written until `write`."""
 
     def __init__(
         self, plan: Plan, given: Iterable[str], path: Path, continuing: bool, listener: loggers.Listener | None = None
     ) -> None:
-        """If it is `continuing`, it takes up whatever its folder holds."""
+        """A run that is `continuing` takes up whatever its folder holds."""
         self.settings, self.config, self._spec = plan.settings, plan.algorithm.config, plan.algorithm.spec
         self.folder, self._given, self._continuing = RunFolder(path, cluster.is_primary()), sorted(given), continuing
         self.journals = [Journal(self.folder, self.config, listener)]
@@ -54,10 +43,11 @@ class Run:
         self._fingerprints = fingerprints(self.settings, plan.source)
 
     def pending(self) -> list[Journal]:
+        """The journals of the seeds that are not complete."""
         return [journal for journal in self.journals if not is_complete(journal.folder, self.config)]
 
     def folders(self) -> dict[RunFolder, dict[str, Any]]:
-        """Those that will be written to, each with its settings."""
+        """The folders that will be written to, each with its settings."""
         folders = {} if is_complete(self.folder, self.config) else {self.folder: self.settings}
         for journal in self.pending() if len(self.journals) > 1 else ():
             own = {"seed": journal.config.seed, "num_seeds": 1, "devices": journal.config.devices}
@@ -65,7 +55,7 @@ class Run:
         return folders
 
     def check(self) -> None:
-        """Call it with the folders locked."""
+        """Refuses a folder that is taken or damaged. The folders must be locked."""
         for folder in self.folders():
             if self._continuing and folder.exists():
                 folder.metrics()  # A damaged log is refused.
@@ -99,7 +89,7 @@ class Run:
         }
 
     def conclude(self) -> None:
-        """Sums up its seeds, once every one has finished."""
+        """Writes the summary over all seeds, once every one has finished."""
         if len(self.journals) > 1 and not self.pending() and not is_complete(self.folder, self.config):
             self.write()
             self.folder.write_summary(_pooled([journal.folder.summary() for journal in self.journals]))

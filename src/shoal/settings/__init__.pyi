@@ -1,5 +1,4 @@
 from .algo import ActivitySettings as ActivitySettings
-from .algo import AlgoSettings as AlgoSettings
 from .algo import DecaySettings as DecaySettings
 from .algo import GradientSettings as GradientSettings
 from .algo import OptimiserName as OptimiserName
@@ -14,4 +13,5 @@ from .fields import Section as Section
 from .fields import Whole as Whole
 from .fields import load_code as load_code
 from .minibatches import MinibatchSettings as MinibatchSettings
+from .sections import AlgoSettings as AlgoSettings
 from .sections import Config as Config

@@ -1,62 +1,15 @@
-"""The `algo.*` settings that algorithms share, and what any algorithm's settings can say about a run."""
+"""Groups of `algo.*` settings that several algorithms share."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from shoal.settings.fields import Horizon, NamesCode, NonNegative, Section
-
-if TYPE_CHECKING:
-    from shoal.contracts.types import EnvSpec
-    from shoal.settings.sections import Config
+from shoal.settings.fields import Horizon, NamesCode, NonNegative
+from shoal.settings.sections import AlgoSettings, Config
 
 OptimiserName = Annotated[str, NamesCode(("adam", "adamw", "radam", "sgd"))]
 """A `method` of `ops.Optimiser`."""
 DECAY_HORIZONS = {"algo.decay_steps": "steps", "algo.decay_episodes": "episodes"}
 """The lengths of a learning rate's decay, each with the budget that it follows."""
-
-
-class AlgoSettings(Section):
-    """The `algo.*` settings that every algorithm has. Subclass it, and each new field is a setting.
-
-    It is a pydantic model, and the text under a field is that setting's help. The methods say what the values mean for
-    a run, so that the algorithm has only to learn. Call `super()` in those that you override.
-
-    Example:
-        >>> class MySettings(shoal.settings.AlgoSettings):
-        ...     batch_size: shoal.settings.Count = 32
-        ...
-        ...     def check_run(self, config, spec):
-        ...         if self.batch_size > config.num_envs:
-        ...             raise shoal.UsageError("algo.batch_size is above num_envs. Lower it.")
-        >>> MySettings(batch_size=8).batch_size
-        8
-    """
-
-    share_parameters: bool = True
-    """One set of parameters for the whole team, rather than one for each agent."""
-    agent_id: bool = True
-    """Give each agent of a team its one-hot index as an input."""
-    normalise_observations: bool = False
-    """Standardise observations by running statistics, which are saved with the policy."""
-
-    def check_run(self, config: "Config", spec: "EnvSpec") -> None:
-        """Raises `UsageError` for settings that cannot be trained with."""
-
-    def notices(self, config: "Config") -> Iterator[str]:
-        """What to tell the user when training starts."""
-        yield from ()
-
-    def unused_keys(self, config: "Config") -> dict[str, str]:
-        """Settings, or groups of them, that have no effect here, each with the reason. Giving one is an error."""
-        return {}
-
-    def derived_values(self, config: "Config") -> dict[str, Any]:
-        """Definite values for settings whose defaults depend on others. They are stored when the run is created."""
-        return {}
-
-    def useful_devices(self, config: "Config", spec: "EnvSpec", available: int) -> int:
-        """Over how many devices it pays to split the work, if the user does not say."""
-        return 1
 
 
 class GradientSettings(AlgoSettings):
@@ -72,7 +25,7 @@ class GradientSettings(AlgoSettings):
     weight_decay: NonNegative = 1e-4
     """Decoupled weight decay, for `adamw`."""
 
-    def unused_keys(self, config: "Config") -> dict[str, str]:
+    def unused_keys(self, config: Config) -> dict[str, str]:
         takes = {"adam": ["adam_epsilon"], "radam": ["adam_epsilon"], "adamw": ["adam_epsilon", "weight_decay"]}
         ignored = [name for name in takes["adamw"] if name not in takes.get(self.optimiser, ())]
         return super().unused_keys(config) | {f"algo.{name}": f"algo.optimiser is {self.optimiser}" for name in ignored}
@@ -112,14 +65,14 @@ class DecaySettings(GradientSettings):
         left = 1 - step / self.decay_steps if self.lr_decay else 1
         return left * (left > 0)
 
-    def notices(self, config: "Config") -> Iterator[str]:
+    def notices(self, config: Config) -> Iterator[str]:
         yield from super().notices(config)
         _, end = config.schedule.get("algo.decay_steps", [[0, self.decay_steps]])[-1]
         if self.lr_decay and end < config.steps:
             yield f"The learning rate reaches zero at algo.decay_steps={end}, before the budget ends."
 
-    def unused_keys(self, config: "Config") -> dict[str, str]:
+    def unused_keys(self, config: Config) -> dict[str, str]:
         return super().unused_keys(config) | ({} if self.lr_decay else {"algo.decay_steps": "algo.lr_decay is off"})
 
-    def derived_values(self, config: "Config") -> dict[str, Any]:
+    def derived_values(self, config: Config) -> dict[str, Any]:
         return super().derived_values(config) | {"algo.decay_steps": self.decay_steps or config.steps}

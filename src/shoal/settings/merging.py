@@ -3,9 +3,8 @@
 from typing import Any, NamedTuple
 
 from shoal.settings import catalogue, rosters, schema, syntax
-from shoal.settings.algo import AlgoSettings
 from shoal.settings.fields import NamesCode
-from shoal.settings.sections import Config
+from shoal.settings.sections import AlgoSettings, Config
 from shoal.support import imports
 from shoal.support.errors import UsageError
 

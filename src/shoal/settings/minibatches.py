@@ -2,9 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from shoal.settings.algo import AlgoSettings
 from shoal.settings.fields import Count
-from shoal.settings.sections import Config
+from shoal.settings.sections import AlgoSettings, Config
 from shoal.support.errors import UsageError
 
 if TYPE_CHECKING:

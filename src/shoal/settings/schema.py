@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from shoal.settings import rosters, schedules, syntax
-from shoal.settings.algo import DECAY_HORIZONS, AlgoSettings
+from shoal.settings.algo import DECAY_HORIZONS
 from shoal.settings.checking import checked
 from shoal.settings.fields import Section
-from shoal.settings.sections import Config, EnvSettings, TeamSettings
+from shoal.settings.sections import AlgoSettings, Config, EnvSettings, TeamSettings
 from shoal.support.errors import UsageError, unknown
 
 

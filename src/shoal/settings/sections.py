@@ -1,15 +1,64 @@
-"""Every setting outside `algo.*`, declared once with its type, default, range and meaning."""
+"""The settings that every run has, each declared once with its type, default, range and meaning."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, SerializeAsAny
 
-from shoal.settings.algo import AlgoSettings
+from shoal.settings.conventions import CONVENTIONS, Conventions
 from shoal.settings.fields import Code, Count, NamesCode, NonNegative, Positive, Section, StepCount, Whole
 
+if TYPE_CHECKING:
+    from shoal.contracts.types import EnvSpec
+
 MOST_EPISODES = 10**7
-CONVENTIONS = 2
-"""The present value of the setting `conventions`."""
+
+
+class AlgoSettings(Section):
+    """The `algo.*` settings that every algorithm has. Subclass it, and each new field is a setting.
+
+    It is a pydantic model, and the text under a field is that setting's help. The methods say what the values mean for
+    a run, so that the algorithm has only to learn. Call `super()` in those that you override.
+
+    Example:
+        >>> class MySettings(shoal.settings.AlgoSettings):
+        ...     batch_size: shoal.settings.Count = 32
+        ...
+        ...     def check_run(self, config, spec):
+        ...         if self.batch_size > config.num_envs:
+        ...             raise shoal.UsageError("algo.batch_size is above num_envs. Lower it.")
+        >>> MySettings(batch_size=8).batch_size
+        8
+    """
+
+    share_parameters: bool = True
+    """One set of parameters for the whole team, rather than one for each agent."""
+    agent_id: bool = True
+    """Give each agent of a team its one-hot index as an input."""
+    normalise_observations: bool = False
+    """Standardise observations by running statistics, which are saved with the policy."""
+
+    def check_run(self, config: "Config", spec: "EnvSpec") -> None:
+        """Raises `UsageError` for settings that cannot be trained with."""
+
+    def notices(self, config: "Config") -> Iterator[str]:
+        """What to tell the user when training starts."""
+        yield from ()
+
+    def unused_keys(self, config: "Config") -> dict[str, str]:
+        """Settings, or groups of them, that have no effect here, each with the reason. Giving one is an error."""
+        return {}
+
+    def derived_values(self, config: "Config") -> dict[str, Any]:
+        """Definite values for settings whose defaults depend on others. They are stored when the run is created."""
+        return {}
+
+    def useful_devices(self, config: "Config", spec: "EnvSpec", available: int) -> int:
+        """Over how many devices it pays to split the work, if the user does not say.
+
+        It is asked only where devices can share work: with `data_parallel`, whole episodes or replay.
+        """
+        return 1
 
 
 class NetSettings(Section):
@@ -136,7 +185,7 @@ class InitSettings(Section):
     """Of those weights. It is filled in when the run is created, and other weights are then refused."""
 
 
-class Config(Section):
+class Config(Conventions, Section):
     """All the settings of a run, validated. A dotted key is a path of attributes, and docs/settings.md lists them.
 
     Example:

@@ -101,7 +101,7 @@ def start_audit(
     """Tries a Python environment, which it then closes. A JAX one is left to the caller, who has the weights."""
     spec = dataclasses.replace(env.spec, teams=teams)
     audit = Audit(spec, config.algo.normalise_observations, env.limit_is_default, report)
-    play = RandomPlay(audit, BRIEF, checks_masks=config.conventions > 1)
+    play = RandomPlay(audit, BRIEF, checks_masks=config.checks_masks)
     if isinstance(env, PythonEnv):
         # The settings hold shoal's default limit as if it had been chosen.
         settings = config.env.model_dump() | ({"time_limit": None} if env.limit_is_default else {})

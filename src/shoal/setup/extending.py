@@ -4,7 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from shoal.settings import schema, syntax
-from shoal.settings.algo import DECAY_HORIZONS, AlgoSettings
+from shoal.settings.algo import DECAY_HORIZONS
+from shoal.settings.sections import AlgoSettings
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.support.errors import UsageError
 

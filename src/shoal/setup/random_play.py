@@ -187,7 +187,7 @@ class RandomPlay:
 
 def check_descriptors(env: Any, rollout: Steps | WholeEpisodes) -> None:
     """A Python environment may give them only at the end, so it plays a whole episode."""
-    keys = rollout.descriptors if isinstance(rollout, WholeEpisodes) else ()
+    keys = rollout.descriptors
     if keys and isinstance(env, PythonEnv):
         with _generators_restored():
             collections.deque(_episode(env, 1, Descriptors(keys)), maxlen=0)

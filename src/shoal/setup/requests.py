@@ -12,8 +12,7 @@ from shoal.contracts.spaces import Box
 from shoal.envs import registry
 from shoal.envs.registry import Source
 from shoal.settings import catalogue, merging, syntax
-from shoal.settings.algo import AlgoSettings
-from shoal.settings.sections import Config
+from shoal.settings.sections import AlgoSettings, Config
 from shoal.setup import extending, warm_start
 from shoal.setup.environments import name_of
 from shoal.setup.trust import named_code, require_trust

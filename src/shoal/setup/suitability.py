@@ -6,7 +6,7 @@ from typing import Any
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.info import locate
 from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
-from shoal.contracts.types import EnvSpec, Steps
+from shoal.contracts.types import EnvSpec
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.settings import catalogue
 from shoal.settings.sections import Config
@@ -63,7 +63,7 @@ def unused_by(env: Any) -> dict[str, str]:
 
 def overlaps(algorithm: Algorithm, env: Any) -> bool:
     """Whether the environment is to step while the learner works. With replay that saves little, and can cost score."""
-    config, allowed = algorithm.config, algorithm.tolerates_lag and isinstance(algorithm.rollout, Steps)
+    config, allowed = algorithm.config, algorithm.tolerates_lag and not algorithm.rollout.whole_episodes
     if config.overlap and not allowed:
         cause = "teams oppose each other" if algorithm.spec.teams else f"{config.algorithm}'s `tolerates_lag` is false"
         raise UsageError(f"overlap=true cannot be had, because {cause}. Remove it.")
@@ -75,7 +75,7 @@ def check_changeable(algorithm: Algorithm, keys: Collection[str]) -> None:
     """Refuses an `algo.*` key whose value could change during a run without any effect."""
     if not keys:
         return
-    algorithm = building.learner(algorithm)
+    algorithm = building.learners(algorithm)[0]
     uses = tracing.uses(algorithm)
     for key in keys:
         if key.removeprefix("algo.") in uses.compiled_in:

@@ -13,7 +13,8 @@ import numpy as np
 from shoal.contracts import spaces
 from shoal.contracts.types import EnvSpec, Weights
 from shoal.settings import rosters, syntax
-from shoal.settings.algo import AlgoSettings
+from shoal.settings.conventions import as_setting
+from shoal.settings.sections import AlgoSettings
 from shoal.storage import checkpoints, opponents, selection
 from shoal.storage.run import PARENT, RunFolder, readable_steps
 from shoal.support import imports
@@ -134,7 +135,7 @@ class Parent:
             if name in theirs and ours.dtype == theirs[name].dtype and ours.byte_scale != theirs[name].byte_scale:
                 raise UsageError(
                     f"init.run={self.folder.path} learnt from bytes divided by {theirs[name].byte_scale}, not "
-                    f"{ours.byte_scale}. Use the same bounds, and conventions={self.folder.settings()['conventions']}."
+                    f"{ours.byte_scale}. Use the same bounds, and {as_setting(self.folder.settings())}."
                 )
 
 

@@ -20,7 +20,7 @@ from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError
 from shoal.sweeps import grid, pbt, request, search, winner
-from shoal.sweeps.driver import Runner
+from shoal.sweeps.driver import Driver
 from shoal.sweeps.points import Points
 
 _METHODS = {"grid": grid, "search": search, "pbt": pbt}
@@ -208,17 +208,17 @@ def _carry_out(sweep: Sweep, folder: SweepFolder, points: Points, on_metrics: Li
     if sweep.method != "grid" and not points.first_request().config.checkpoint.replay:
         raise UsageError("Trials pause in their checkpoints, where checkpoint.replay=false would empty their replay.")
     earlier, sweep.winner = sweep.winner, None
-    with contextlib.closing(Runner(sweep, folder, points, on_metrics)) as runner:
+    with contextlib.closing(Driver(sweep, folder, points, on_metrics)) as driver:
         say(f"{sweep_page.title(sweep)}, in {folder.path}.")
-        with runner.display:
-            _METHODS[sweep.method].carry_out(runner)
-            best = winner.choose(runner)
-            sweep.winner = winner.confirm(runner, best, earlier) if best else None
+        with driver.display:
+            _METHODS[sweep.method].carry_out(driver)
+            best = winner.choose(driver)
+            sweep.winner = winner.confirm(driver, best, earlier) if best else None
         with pages.style():
             page = folder.path / "report.html"
             drawn, _ = pages.render(page, sweep_page.title(sweep), [], sweep_page.sections(sweep), None)
         folder.write(page.name, drawn[-1][1])
-        runner.save()
+        driver.save()
     if not sweep.winner:
         cause = next((trial.cause for trial in sweep.failed()), "")
         raise TrainingError(f"No trial ended with a score. {folder.path / 'trials.csv'} says why. {cause}")

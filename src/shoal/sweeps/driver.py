@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from shoal.analysis import sweep_page
+from shoal.runs.planning import Plan
 from shoal.runs.run import Run
-from shoal.runs.runner import Job
+from shoal.runs.runner import Runner
 from shoal.setup.requests import Request
+from shoal.setup.warm_start import Parent
 from shoal.storage.log import Line
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder
@@ -23,31 +26,30 @@ from shoal.sweeps.points import Points
 from shoal.training.playing.evaluation import as_json
 
 
-class Runner:
-    """Close it afterwards. Nothing is written until a trial has run its first iteration."""
+class Driver:
+    """A sweep under way, with the runner of its latest batch. Close it afterwards.
+
+    Nothing is written until a trial has run its first iteration.
+    """
 
     def __init__(self, sweep: Sweep, folder: SweepFolder, points: Points, on_metrics: Listener | None) -> None:
         self.sweep, self.folder, self.points, self._on_metrics = sweep, folder, points, on_metrics
         self.display = SweepDisplay(sweep)
-        self._job: Job | None = None
-        self._job_suits: Any = None
+        self._runner: Runner | None = None
+        self._runner_suits: Any = None
         self._noticed: set[str] = set()
         self._kinds_of_batches: dict[int, int] = {}
         self._listener_error: BaseException | None = None
 
     def close(self) -> None:
-        if self._job:
-            self._job.close()
-            self._job = None
+        if self._runner:
+            self._runner.close()
+            self._runner = None
 
     def save(self) -> None:
         self.folder.save(self.sweep)
         for name, content in sweep_page.spreadsheets(self.sweep).items():
             self.folder.write(name, content)
-
-    def create(self) -> None:
-        if not self.folder.exists():
-            self.save()
 
     def request(self, trial: Trial) -> Request:
         values, shared = self.sweep.values_now(trial), self.sweep.resolved
@@ -72,23 +74,26 @@ class Runner:
         folder = RunFolder(self.folder.path / name)
         return folder.exists() and _budgets_differ(folder, self.points.plan_of(request).settings)
 
-    def job(self, request: Request, name: str, company: bool) -> Job:
+    def runner(self, request: Request, name: str, vectorise: bool) -> Runner:
         """One that can train the run called `name`. If the last one can, nothing is traced or compiled again."""
-        plan, folder = self.points.plan_of(request, company), RunFolder(self.folder.path / name)
+        plan, folder = self.points.plan_of(request, vectorise), RunFolder(self.folder.path / name)
         saved = {"devices": folder.settings()["devices"]} if folder.exists() and not plan.vectorised else {}
         suits = self.points.kind(plan), plan.vectorised, saved.get("devices", plan.devices)
-        if self._job is None or suits != self._job_suits:
+        if self._runner is None or suits != self._runner_suits:
             self.close()
-            self._job, self._job_suits = Job(request, saved, self.points.factory, company, self.points.opponents), suits
-            for notice in set(self._job.notices()) - self._noticed:
+            self._runner, self._runner_suits = (
+                Runner(request, saved, self.points.factory, vectorise, self.points.opponents),
+                suits,
+            )
+            for notice in set(self._runner.notices()) - self._noticed:
                 self._noticed.add(notice)
                 say(notice)
         if folder.exists():
-            self._job.check_continuation(folder)
-        return self._job
+            self._runner.check_continuation(folder)
+        return self._runner
 
-    def run(self, job: Job, request: Request, name: str, trial: int | None) -> Run:
-        plan = job.plan_for(request)
+    def run(self, runner: Runner, request: Request, name: str, trial: int | None) -> Run:
+        plan = runner.plan_for(request)
 
         def listener(line: Line) -> None:
             self.display.evaluated(trial, plan.algorithm.config, line)
@@ -99,13 +104,13 @@ class Runner:
                     self._listener_error = error
                     raise
 
-        return Run(plan, request.given, self.folder.path / name, True, listener)
+        return _TrialRun(self, plan, request.given, self.folder.path / name, listener)
 
     @contextlib.contextmanager
-    def holding(self, job: Job, runs: list[Run]) -> Iterator[None]:
+    def locked(self, runner: Runner, runs: list[Run]) -> Iterator[None]:
         """Locks these runs' folders. Finished ones are locked too, since their scores are still to be read."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(job.holding(runs))
+            stack.enter_context(runner.locked(runs))
             for run in runs:
                 for folder in {run.folder, *(journal.folder for journal in run.journals)} - run.folders().keys():
                     stack.enter_context(folder.locked())
@@ -129,8 +134,8 @@ class Runner:
             waiting = [trial for trial in trials if trial.status == "waiting"]
             if error is self._listener_error or (isinstance(error, UsageError) and not self._are_to_blame(waiting)):
                 raise
-            if self._job:
-                self._job.stop.check()  # The signal that asked for a stop may also have ended their environments.
+            if self._runner:
+                self._runner.stop.check()  # The signal that asked for a stop may also have ended their environments.
             self.close()
             for trial in waiting:
                 self.fail(trial, describe(error) if isinstance(error, jax.errors.JaxRuntimeError) else str(error))
@@ -164,15 +169,28 @@ def _budgets_differ(run: RunFolder, planned: dict[str, Any]) -> bool:
     return any(budget(folder.settings()) != budget(planned) for folder in (run, *run.seeds()) if folder.exists())
 
 
-class Batch:
-    """Trials that share a program. Train them inside `holding`, which locks their folders."""
+class _TrialRun(Run):
+    """A run inside a sweep's folder. The sweep's record is written before it, so that a kill leaves no orphan."""
 
-    def __init__(self, runner: Runner, trials: list[Trial]) -> None:
-        self._runner, self._trials = runner, trials
+    def __init__(self, driver: Driver, plan: Plan, given: Iterable[str], path: Path, listener: Listener) -> None:
+        super().__init__(plan, given, path, True, listener)
+        self._driver = driver
+
+    def write(self, parent: Parent | None = None) -> None:
+        if not self._driver.folder.exists():
+            self._driver.save()
+        super().write(parent)
+
+
+class TrialBatch:
+    """Trials that share a program. Train them inside `locked`, which locks their folders."""
+
+    def __init__(self, driver: Driver, trials: list[Trial]) -> None:
+        self._driver, self._trials = driver, trials
         for trial in self.waiting():
-            trial.folder = runner.folder_for(runner.request(trial), trial.folder)
+            trial.folder = driver.folder_for(driver.request(trial), trial.folder)
         first = self.waiting()[0]
-        self.job = runner.job(runner.request(first), first.folder, company=len(trials) > 1)
+        self.runner = driver.runner(driver.request(first), first.folder, vectorise=len(trials) > 1)
         self.runs: dict[int, Run] = {}
         self.renew(self.waiting())
 
@@ -182,32 +200,31 @@ class Batch:
     def renew(self, trials: list[Trial]) -> None:
         """Takes up their present values."""
         for trial in trials:
-            request = self._runner.request(trial)
-            self.runs[trial.number] = self._runner.run(self.job, request, trial.folder, trial.number)
+            request = self._driver.request(trial)
+            self.runs[trial.number] = self._driver.run(self.runner, request, trial.folder, trial.number)
 
-    def holding(self) -> contextlib.AbstractContextManager[None]:
-        return self._runner.holding(self.job, list(self.runs.values()))
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return self._driver.locked(self.runner, list(self.runs.values()))
 
     def train(self, until: int | None = None) -> None:
         """Those that are waiting. Follow it with `commit`, after whatever is decided from the scores."""
-        runner, trials = self._runner, self.waiting()
+        driver, trials = self._driver, self.waiting()
         runs = [self.runs[trial.number] for trial in trials]
-        failures = self.job.train(runs, until, shown=False, before_writing=runner.create)
-        runner.create()
+        failures = self.runner.train(runs, until, shown=False)
         for trial, run in zip(trials, runs, strict=True):
             run.write()
-            trial.curves = curves = runner.folder.curves(trial.folder, runner.sweep.metric)
+            trial.curves = curves = driver.folder.curves(trial.folder, driver.sweep.metric)
             trial.step = min(curve[-1][0] for curve in curves) if all(curves) else None
             trial.score = as_json(mean_score(curves, until or math.inf))
             if failed := [journal for journal in run.journals if journal in failures]:
                 seed = f"Seed {failed[0].config.seed}: " * (len(run.journals) > 1)
-                runner.fail(trial, f"{seed}{failures[failed[0]]}")
+                driver.fail(trial, f"{seed}{failures[failed[0]]}")
                 trial.diverged = any(isinstance(failures[journal], Diverged) for journal in failed)
             elif not run.pending():
                 trial.status, trial.score = "done", as_json(mean_score(curves))
-                trial.on_fresh_episodes = runner.folder.on_fresh_episodes(trial.folder, runner.sweep.metric)
+                trial.on_fresh_episodes = driver.folder.on_fresh_episodes(trial.folder, driver.sweep.metric)
 
     def commit(self) -> None:
-        self._runner.save()
-        self._runner.display.show()
-        self.job.stop.check()
+        self._driver.save()
+        self._driver.display.show()
+        self.runner.stop.check()

@@ -6,7 +6,7 @@ import math
 from shoal.settings.axes import Range
 from shoal.storage.sweeps import Sweep, Values
 from shoal.support.errors import UsageError
-from shoal.sweeps.driver import Batch, Runner
+from shoal.sweeps.driver import Driver, TrialBatch
 from shoal.sweeps.points import Points
 
 MOST_TRIALS = 1024
@@ -26,10 +26,10 @@ def starting_points(sweep: Sweep, points: Points) -> list[Values]:
     return [dict(zip(sweep.vary, values, strict=True)) for values in combinations]
 
 
-def carry_out(runner: Runner) -> None:
-    for trials in runner.batches():
-        with runner.guarding(trials):
-            batch = Batch(runner, trials)
-            with batch.holding():
+def carry_out(driver: Driver) -> None:
+    for trials in driver.batches():
+        with driver.guarding(trials):
+            batch = TrialBatch(driver, trials)
+            with batch.locked():
                 batch.train()
                 batch.commit()

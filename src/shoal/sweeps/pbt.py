@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.runs.loop import next_multiple
+from shoal.runs.budget import next_multiple
 from shoal.settings import schedules, schema, syntax
 from shoal.settings.axes import Axis, Choices
 from shoal.setup import suitability
@@ -17,7 +17,7 @@ from shoal.storage.run import checkpoint_steps
 from shoal.storage.sweeps import Copy, Sweep, Trial, Values
 from shoal.support.console import say
 from shoal.support.errors import UsageError
-from shoal.sweeps.driver import Batch, Runner
+from shoal.sweeps.driver import Driver, TrialBatch
 from shoal.sweeps.points import Points, spread
 
 MOST_MEMBERS = 128
@@ -45,19 +45,19 @@ def starting_points(sweep: Sweep, points: Points) -> list[Values]:
     return spread(sweep, sweep.count, config.seed)
 
 
-def carry_out(runner: Runner) -> None:
-    sweep = runner.sweep
+def carry_out(driver: Driver) -> None:
+    sweep = driver.sweep
     if not sweep.waiting():
         return
-    with runner.guarding(sweep.trials):
-        batch = Batch(runner, sweep.trials)
-        with batch.holding():
+    with driver.guarding(sweep.trials):
+        batch = TrialBatch(driver, sweep.trials)
+        with batch.locked():
             _stop_the_lost(sweep, batch)
             while batch.waiting():
-                _round(runner, batch)
+                _round(driver, batch)
 
 
-def _stop_the_lost(sweep: Sweep, batch: Batch) -> None:
+def _stop_the_lost(sweep: Sweep, batch: TrialBatch) -> None:
     """A member without a checkpoint starts again, unless its learner was another's, which it cannot copy twice."""
     for trial in batch.waiting():
         _, copies = sweep.lineage(trial)
@@ -66,15 +66,15 @@ def _stop_the_lost(sweep: Sweep, batch: Batch) -> None:
             say(f"{trial.name} leaves the population. {trial.cause}")
 
 
-def _round(runner: Runner, batch: Batch) -> None:
-    sweep = runner.sweep
+def _round(driver: Driver, batch: TrialBatch) -> None:
+    sweep = driver.sweep
     # One generation of evolution may pass several intervals. A member that has not trained since is not judged again.
     before = {trial.number: trial.step or 0 for trial in batch.waiting()}
-    step = next_multiple(min(before.values()), batch.job.config.eval.every)
+    step = next_multiple(min(before.values()), batch.runner.config.eval.every)
     batch.train(step)
     copies = exploit(sweep, [trial for trial in batch.waiting() if before[trial.number] < step], step)
     for copy in copies:
-        batch.job.copy_learner(*(batch.runs[number].journals[0] for number in (copy.source, copy.trial)))
+        batch.runner.copy_learner(*(batch.runs[number].journals[0] for number in (copy.source, copy.trial)))
         say(f"Step {step:,}: trial-{copy.trial} copies trial-{copy.source}, with {syntax.as_words(copy.values)}")
     sweep.copies += copies
     batch.renew([sweep.trials[copy.trial] for copy in copies])

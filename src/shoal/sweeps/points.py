@@ -10,17 +10,17 @@ import numpy as np
 from shoal.envs.registry import Source
 from shoal.policies.opponents import Opponents
 from shoal.runs import planning
+from shoal.runs.environments import RunEnvironments
 from shoal.runs.planning import Plan
-from shoal.runs.staging import Staged
 from shoal.settings import schedules, syntax
 from shoal.setup import requests
 from shoal.setup.requests import Request
 from shoal.storage import loggers
 from shoal.storage.sweeps import Sweep, Trial, Values
 from shoal.support.errors import UsageError
-from shoal.sweeps import reuse
 from shoal.teams import building
 from shoal.training import tracing
+from shoal.training.coefficients import coefficients_of
 from shoal.training.machine.devices import find_devices
 from shoal.training.programs import cache
 
@@ -51,7 +51,7 @@ class Points:
     def __init__(self, sweep: Sweep, factory: Source | None, opponents: Opponents | None = None) -> None:
         self._sweep, self.factory, self.opponents = sweep, factory, opponents or Opponents()
         self._old_defaults: dict[str, Any] = {}
-        self._environments: dict[str, Staged] = {}
+        self._environments: dict[str, RunEnvironments] = {}
         self._kinds: list[_Kind] = []
         self._available: int | None = None
 
@@ -74,7 +74,7 @@ class Points:
         with _naming(values):
             return self.plan_of(self.request(values))
 
-    def plan_of(self, request: Request, company: bool = False) -> Plan:
+    def plan_of(self, request: Request, vectorise: bool = False) -> Plan:
         config = request.config
         self._available = self._available or find_devices(config.devices)
         cache.enable_cache()
@@ -82,10 +82,10 @@ class Points:
         evaluated = [config.eval.env, config.eval.true_scores]
         made_from = syntax.show([config.environment, request.env_settings, config.conventions, stages, evaluated])
         if made_from not in self._environments:
-            self._environments[made_from] = Staged(request, self.factory or config.environment)
-            self._environments[made_from].plain.close()
+            self._environments[made_from] = RunEnvironments(request, self.factory or config.environment)
+            self._environments[made_from].training.close()
         return planning.plan(
-            request, self._environments[made_from], self._available, company=company, opponents=self.opponents
+            request, self._environments[made_from], self._available, vectorise=vectorise, opponents=self.opponents
         )
 
     def check_limits(self, around: Values) -> None:
@@ -119,8 +119,8 @@ class Points:
 
     def kind(self, plan: Plan) -> int:
         """A number that is the same for runs that differ only in what reaches the program as data."""
-        algorithm, structure = plan.algorithm, reuse.structure(plan)
-        learner = building.learner(algorithm)
+        algorithm, structure = plan.algorithm, _structure(plan)
+        learner = building.learners(algorithm)[0]
         for number, kind in enumerate(self._kinds):
             if kind.structure == structure and kind.compiled_in.items() <= dict(algorithm.config.algo).items():
                 return number
@@ -151,3 +151,12 @@ def _naming(values: Values) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"With {syntax.as_words(values)}: {error}") from error
+
+
+def _structure(plan: Plan) -> dict[str, str]:
+    """A plan's settings as text, without those that differ between seeds. Of a coefficient, only the shape is left."""
+    config = plan.algorithm.config
+    numbers = coefficients_of(config.algo, config.schedule)
+    data = {f"{prefix}algo.{name}": np.shape(numbers[name]) for name in numbers for prefix in ("", "schedule.")}
+    shared = syntax.without(plan.settings, "seed", "num_seeds", "label", "devices")
+    return {key: str(data[key]) if key in data else syntax.show(value) for key, value in shared.items()}

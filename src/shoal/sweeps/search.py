@@ -12,13 +12,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shoal.runs.loop import next_multiple
+from shoal.runs.budget import next_multiple
 from shoal.settings import syntax
 from shoal.settings.sections import Config
 from shoal.storage.sweeps import Sweep, Trial, Values, mean_score
 from shoal.support.errors import UsageError
 from shoal.sweeps import optuna_study
-from shoal.sweeps.driver import Batch, Runner
+from shoal.sweeps.driver import Driver, TrialBatch
 from shoal.sweeps.points import Points, point_at, spread
 
 AT_ONCE = 8
@@ -53,25 +53,25 @@ def _new(sweep: Sweep, candidates: Iterator[Values]) -> list[Values]:
     return found
 
 
-def carry_out(runner: Runner) -> None:
+def carry_out(driver: Driver) -> None:
     while True:
-        for trials in runner.batches():
-            with runner.guarding(trials):
-                _train(runner, Batch(runner, trials))
+        for trials in driver.batches():
+            with driver.guarding(trials):
+                _train(driver, TrialBatch(driver, trials))
         with optuna_study.quiet():
-            optuna_study.store(runner.sweep, runner.folder.path)
-            if len(runner.sweep.trials) >= runner.sweep.count:
+            optuna_study.store(driver.sweep, driver.folder.path)
+            if len(driver.sweep.trials) >= driver.sweep.count:
                 return
-            _add_trials(runner)
+            _add_trials(driver)
 
 
-def _train(runner: Runner, batch: Batch) -> None:
-    with batch.holding():
-        for step in [*_rungs(batch.job.config), None]:
+def _train(driver: Driver, batch: TrialBatch) -> None:
+    with batch.locked():
+        for step in [*_rungs(batch.runner.config), None]:
             if batch.waiting():
                 batch.train(step)
                 if step:
-                    _stop_the_poor(runner, batch.waiting(), step)
+                    _stop_the_poor(driver, batch.waiting(), step)
                 batch.commit()
 
 
@@ -81,9 +81,9 @@ def _rungs(config: Config) -> list[int]:
     return sorted(step for step in steps if step < config.steps)
 
 
-def _stop_the_poor(runner: Runner, trials: list[Trial], step: int) -> None:
+def _stop_the_poor(driver: Driver, trials: list[Trial], step: int) -> None:
     """Those no better than the median of all that have come this far. One that ties with the best goes on."""
-    arrived = [trial for trial in runner.sweep.trials if trial.status != "failed" and (trial.step or 0) >= step]
+    arrived = [trial for trial in driver.sweep.trials if trial.status != "failed" and (trial.step or 0) >= step]
     scores = {trial.number: mean_score(trial.curves, step) for trial in arrived}
     if len(scores) >= _FEWEST_TO_JUDGE:
         median, best = statistics.median(scores.values()), max(scores.values())
@@ -92,19 +92,19 @@ def _stop_the_poor(runner: Runner, trials: list[Trial], step: int) -> None:
                 trial.status, trial.cause = "stopped", f"No better than the median, {median:.4g}, at step {step:,}."
 
 
-def _add_trials(runner: Runner) -> None:
-    sweep, seed = runner.sweep, runner.sweep.resolved["seed"]
+def _add_trials(driver: Driver) -> None:
+    sweep, seed = driver.sweep, driver.sweep.resolved["seed"]
     informed = len(sweep.trials) >= max(_FEWEST_SPREAD, sweep.count // 3)
     proposed = itertools.islice(optuna_study.proposals(sweep, seed), 8 * AT_ONCE * informed)
     new = _new(sweep, itertools.chain(proposed, _evenly(sweep, seed)))
     trials, valid, plans = [Trial(number, values) for number, values in enumerate(new, len(sweep.trials))], [], []
     for trial in trials:
         try:
-            plans.append(runner.points.plan(trial.values))
+            plans.append(driver.points.plan(trial.values))
             valid.append(trial)
         except UsageError as error:
-            runner.points.check_again()
-            runner.fail(trial, str(error))
-    runner.points.assign_batches(valid, plans)
+            driver.points.check_again()
+            driver.fail(trial, str(error))
+    driver.points.assign_batches(valid, plans)
     sweep.trials += trials
-    runner.save()
+    driver.save()

@@ -9,30 +9,30 @@ from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import RETRAINED, Sweep, Trial, mean_of_all, mean_score
 from shoal.support.console import say
 from shoal.sweeps import pbt
-from shoal.sweeps.driver import Runner
+from shoal.sweeps.driver import Driver
 from shoal.training.playing.evaluation import as_json
 
 
-def choose(runner: Runner) -> Trial | None:
+def choose(driver: Driver) -> Trial | None:
     """The highest last score. On a tie, the highest mean over all its evaluations, which favours learning sooner."""
 
     def merit(trial: Trial) -> tuple[float | None, float]:
         return trial.score, fmean(score for curve in trial.curves for _, score in curve)
 
-    scored = [trial for trial in runner.sweep.trials if trial.status == "done" and trial.score is not None]
+    scored = [trial for trial in driver.sweep.trials if trial.status == "done" and trial.score is not None]
     return max(scored, key=merit, default=None)
 
 
-def confirm(runner: Runner, trial: Trial, earlier: dict[str, Any] | None) -> dict[str, Any]:
+def confirm(driver: Driver, trial: Trial, earlier: dict[str, Any] | None) -> dict[str, Any]:
     """Writes `best.yaml`, and trains it on seeds that no trial has had, unless it won and did so `earlier`."""
-    sweep, folder = runner.sweep, RunFolder(runner.folder.path / trial.folder)
+    sweep, folder = driver.sweep, RunFolder(driver.folder.path / trial.folder)
     # Only what was chosen, so that whatever follows from it still does when the file is built upon.
-    chosen = runner.points.request(pbt.as_schedules(sweep, trial) if sweep.method == "pbt" else trial.values).given
+    chosen = driver.points.request(pbt.as_schedules(sweep, trial) if sweep.method == "pbt" else trial.values).given
     devices = {"devices": folder.settings()["devices"]} if folder.exists() else {}
-    runner.folder.write("best.yaml", syntax.dump(chosen | devices).encode())
+    driver.folder.write("best.yaml", syntax.dump(chosen | devices).encode())
     if earlier and earlier["trial"] == trial.number and None not in earlier["fresh_scores"]:
         return earlier
-    scores = _retrain(runner, trial, chosen) if sweep.fresh_seeds else {}
+    scores = _retrain(driver, trial, chosen) if sweep.fresh_seeds else {}
     return {
         "trial": trial.number,
         "score": mean_of_all(list(scores.values())) if scores else trial.on_fresh_episodes,
@@ -52,19 +52,19 @@ def _first_fresh_seed(sweep: Sweep) -> int:
     return highest("seed") + (sweep.count if sweep.method == "pbt" else highest("num_seeds"))
 
 
-def _retrain(runner: Runner, trial: Trial, settings: dict[str, Any]) -> dict[int, float | None]:
+def _retrain(driver: Driver, trial: Trial, settings: dict[str, Any]) -> dict[int, float | None]:
     """Each seed's last score, or `None` if it failed."""
-    sweep = runner.sweep
+    sweep = driver.sweep
     fresh = {"seed": _first_fresh_seed(sweep), "num_seeds": sweep.fresh_seeds}
     request = requests.further_request(settings | fresh)
-    name = runner.folder_for(request, f"{RETRAINED}{trial.number}")
+    name = driver.folder_for(request, f"{RETRAINED}{trial.number}")
     say(f"{trial.name} did best. Training its settings on {sweep.fresh_seeds} fresh seed(s), in {name}.")
-    job = runner.job(request, name, company=False)
-    run = runner.run(job, request, name, None)
-    with runner.holding(job, [run]):
-        failures = job.train([run], shown=False)
+    runner = driver.runner(request, name, vectorise=False)
+    run = driver.run(runner, request, name, None)
+    with driver.locked(runner, [run]):
+        failures = runner.train([run], shown=False)
         run.write()
-        curves = runner.folder.curves(name, sweep.metric)
+        curves = driver.folder.curves(name, sweep.metric)
     scores: dict[int, float | None] = {}
     for journal, curve in zip(run.journals, curves, strict=True):
         scores[journal.config.seed] = None if journal in failures else as_json(mean_score([curve]))

@@ -1,7 +1,9 @@
 """From settings to the algorithm that the loop trains: the user's own, or with several teams a match of them."""
 
+from typing import Any
+
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import EnvSpec, Policy, Steps
+from shoal.contracts.types import EnvSpec, Policy
 from shoal.settings.sections import Config
 from shoal.teams.evolving import EvolvingMatch
 from shoal.teams.match import Entrants, Match
@@ -20,16 +22,24 @@ def build(kind: type[Algorithm], config: Config, spec: EnvSpec, entrants: Entran
 
 
 def match(config: Config, spec: EnvSpec, sides: list[Side], entrants: Entrants) -> Match:
-    kind = SteppingMatch if isinstance(sides[0].algorithm.rollout, Steps) else EvolvingMatch
+    kind = EvolvingMatch if sides[0].algorithm.rollout.whole_episodes else SteppingMatch
     return kind(config, spec, sides, entrants)
 
 
-def learner(algorithm: Algorithm) -> Algorithm:
-    """An instance of the class that the user named."""
-    return algorithm.sides[0].algorithm if isinstance(algorithm, Match) else algorithm
+def learners(algorithm: Algorithm) -> list[Algorithm]:
+    """The instances of the class that the user named: the algorithm itself, or one for each side of a match."""
+    return [side.algorithm for side in algorithm.sides] if isinstance(algorithm, Match) else [algorithm]
 
 
-def shown(algorithm: Algorithm) -> Policy:
+def settle(algorithm: Algorithm, values: dict[str, Any]) -> None:
+    """Gives a built algorithm the settings that were chosen to suit its rollout, and checks a match against them."""
+    for each in (algorithm, *learners(algorithm)):
+        each.config = each.config.model_copy(update=values)
+    if isinstance(algorithm, Match):
+        algorithm.check_rollouts()
+
+
+def evaluated_policy(algorithm: Algorithm) -> Policy:
     """The policy that is evaluated and recorded."""
     return algorithm.shown if isinstance(algorithm, Match) else algorithm.policy
 

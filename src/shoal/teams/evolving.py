@@ -49,16 +49,12 @@ class EvolvingMatch(Match):
         self.rollout = WholeEpisodes(ends[-1] // each, each, transitions=kept, descriptors=tuple(described))
         self.policy = self._lineup(self._earlier_self, joined=False)
 
-    def check(self) -> None:
+    def check_rollouts(self) -> None:
         if len(self.seats) > 1 and self.rollout.descriptors and archives_in(state_shapes(self.sides[0].algorithm)):
             raise UsageError(
                 "An archive keeps the scores that its elites first earned, which go stale when their rivals learn too. "
                 "Let one team learn, and fix the others with teams.NAME.policy."
             )
-        super().check()
-
-    def useful_devices(self, available: int) -> int:
-        return min(side.algorithm.useful_devices(available) for side in self.sides)
 
     def ask(self, state: MatchState, clock: Clock) -> tuple[MatchState, Behaviour]:
         rivals = self._leading(state)

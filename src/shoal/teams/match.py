@@ -1,7 +1,8 @@
 """The sides of a game and its fixed players, as one algorithm. Its subclasses deal the experience out to the sides."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +24,8 @@ from shoal.contracts.types import (
     Weights,
 )
 from shoal.networks.policies import all_layers
-from shoal.settings import completing, rosters
+from shoal.settings import rosters
 from shoal.settings.sections import Config
-from shoal.support.errors import UsageError
 from shoal.teams.lineup import SEATING, Lineup, Seating
 from shoal.teams.players import Entrant, Player
 from shoal.teams.pool import Pool
@@ -79,6 +79,10 @@ class Match(Algorithm):
         }
         self.shown = self._lineup(lambda team: entrants(config.eval.opponent).player(team), joined=True)
         """The policy that is evaluated."""
+
+    @abstractmethod
+    def check_rollouts(self) -> None:
+        """Raises `UsageError` if the sides cannot train in one batch of environments."""
 
     def _lineup(self, replacement: Callable[[Team], Player] | None, joined: bool) -> Lineup:
         learning = [team for team in self.teams if team.name in self.seats]
@@ -172,40 +176,6 @@ class Match(Algorithm):
             own = side.view(step, seat)._replace(carry=step.carry[team], extras=hidden)
             each[team] = dict(spaces.leaves(all_layers(side.algorithm, weights[side.name], own)))
         return self.shown.join(each, step.extras.get(SEATING, -1))
-
-    def check(self) -> None:
-        for side in self.sides:
-            try:
-                side.algorithm.check()
-            except UsageError as error:
-                seats = f", whose seats make {side.algorithm.config.num_envs} environments"
-                differs = side.algorithm.config.num_envs != self.config.num_envs
-                raise UsageError(f"For the side '{side.name}'{seats * differs}: {error}") from error
-
-    def unused(self) -> dict[str, str]:
-        each = {}
-        for side in self.sides:
-            algorithm = side.algorithm
-            general = completing.unused_keys(algorithm.config, algorithm.spec.num_agents)
-            for key in ("algo.agent_id", "algo.share_parameters"):  # The game has several agents, if a team has one.
-                general.pop(key, None)
-            each[side.name] = general | algorithm.unused()
-        first, *others = each.values()
-        reasons = {key: reason for key, reason in first.items() if all(key in own for own in others)}
-        for side in self.sides:
-            own = {f"teams.{side.name}.{key}": completing.reason_unused(key, each[side.name]) for key in side.own}
-            reasons |= {key: reason for key, reason in own.items() if reason}
-        return reasons
-
-    def derived(self) -> dict[str, Any]:
-        first = self.sides[0].algorithm
-        common = contract.build(type(first), self.config, first.spec).derived()
-        return common | {
-            f"teams.{side.name}.{key}": value
-            for side in self.sides
-            for key, value in side.algorithm.derived().items()
-            if value != common.get(key)
-        }
 
 
 def for_side(clock: Clock, index: int) -> Clock:

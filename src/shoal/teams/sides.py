@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -80,26 +80,34 @@ def group_size(config: Config) -> int:
     return 2 * len(rosters.learning(config)) if config.selfplay.pool else 1
 
 
-def build_sides(kind: type[Algorithm], config: Config, spec: EnvSpec) -> list[Side]:
+class SideSettings(NamedTuple):
+    """What a side is built from."""
+
+    name: str
+    teams: tuple[Team, ...]
+    config: Config
+    """The run's settings, with the team's own in their place."""
+    spec: EnvSpec
+    own: dict[str, Any]
+    """The settings that its team has for itself."""
+
+
+def side_settings(config: Config, spec: EnvSpec) -> list[SideSettings]:
+    """One for each team that learns, or in self-play one for them all."""
     learning = [team for team in teams_of(spec) if team.name in rosters.learning(config)]
     if not config.selfplay.shared:
-        return [_side(kind, config, team.name, (team,)) for team in learning]
+        return [_settings_of(config, team.name, (team,)) for team in learning]
+
     for team in learning:
         if reason := difference(learning[0].spec, team.spec):
             raise UsageError(
                 f"One policy cannot play both {learning[0].name} and {team.name}: for the latter, {reason}. "
                 "Set selfplay.shared=false."
             )
-    return [_side(kind, config, SHARED, tuple(learning))]
+    return [_settings_of(config, SHARED, tuple(learning))]
 
 
-def whole_side(algorithm: Algorithm) -> Side:
-    """Of a run in which all agents are one team."""
-    team = Team.everyone(algorithm.spec)
-    return Side(team.name, (team,), algorithm, {})
-
-
-def _side(kind: type[Algorithm], config: Config, name: str, teams: tuple[Team, ...]) -> Side:
+def _settings_of(config: Config, name: str, teams: tuple[Team, ...]) -> SideSettings:
     own, spec = rosters.own_settings(config, teams[0].name), teams[0].spec
     if _tells_seats(config, len(teams)):
         spec = dataclasses.replace(
@@ -112,7 +120,20 @@ def _side(kind: type[Algorithm], config: Config, name: str, teams: tuple[Team, .
         config = schema.updated(config, rosters.with_critic(config, own) | {"num_envs": envs})
     except UsageError as error:
         raise UsageError(f"For the team {name}: {error}") from error
-    return Side(name, teams, contract.build(kind, config.model_copy(update={"teams": {}}), spec), own)
+    return SideSettings(name, teams, config.model_copy(update={"teams": {}}), spec, own)
+
+
+def build_sides(kind: type[Algorithm], config: Config, spec: EnvSpec) -> list[Side]:
+    return [
+        Side(side.name, side.teams, contract.build(kind, side.config, side.spec), side.own)
+        for side in side_settings(config, spec)
+    ]
+
+
+def whole_side(algorithm: Algorithm) -> Side:
+    """Of a run in which all agents are one team."""
+    team = Team.everyone(algorithm.spec)
+    return Side(team.name, (team,), algorithm, {})
 
 
 @dataclass(frozen=True)

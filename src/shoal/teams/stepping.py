@@ -35,21 +35,11 @@ class SteppingMatch(Match):
         }
         """Where in a group each team is not played by a past version."""
 
-    def check(self) -> None:
+    def check_rollouts(self) -> None:
         if len({side.algorithm.rollout for side in self.sides}) > 1:
             raise UsageError("The teams play together, so their rollouts must be equally long. Set that for them all.")
         if self.config.num_envs % (group := len(self._pattern) * (self.config.devices or 1)):
             raise UsageError(f"With this pool and these devices, num_envs must be a multiple of {group}.")
-        super().check()
-
-    def useful_devices(self, available: int) -> int:
-        fitting = [
-            count for count in range(1, available + 1) if self.config.num_envs % (count * len(self._pattern)) == 0
-        ]
-        useful = [
-            count for count in fitting if all(side.algorithm.useful_devices(count) == count for side in self.sides)
-        ]
-        return max(useful, default=1)
 
     def init(self, weights: Weights, key: Array) -> MatchState:
         return super().init(weights, key)._replace(returns=PerEnv(jnp.zeros((self.config.num_envs, len(self.teams)))))

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.settings.algo import AlgoSettings
 from shoal.settings.fields import TRACED
 from shoal.settings.schedules import Schedule
+from shoal.settings.sections import AlgoSettings
 
 Coefficients = dict[str, Any]
 """A number for each name, or for one that has a schedule, a row of steps above a row of values."""

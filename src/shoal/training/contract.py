@@ -30,8 +30,7 @@ from shoal.contracts.types import (
     counted,
 )
 from shoal.ops import population
-from shoal.settings.algo import AlgoSettings
-from shoal.settings.sections import Config
+from shoal.settings.sections import AlgoSettings, Config
 from shoal.support.errors import TrainingError, UsageError, describe
 from shoal.training.playing.collector import blank_timestep
 
@@ -90,6 +89,15 @@ def build(kind: type[Algorithm], config: Config, spec: EnvSpec) -> Algorithm:
     if not isinstance(getattr(algorithm, "rollout", None), Steps | WholeEpisodes):
         raise UsageError(f"{name}.__init__ must set self.rollout, to a shoal.Steps or a shoal.WholeEpisodes.")
     return algorithm
+
+
+def lost_data_parallelism(kind: type[Algorithm]) -> Iterator[str]:
+    """A notice for a subclass that is not `data_parallel`, though its base is."""
+    if not kind.data_parallel and any(vars(base).get("data_parallel") for base in kind.__mro__):
+        yield (
+            f"{kind.__name__} is not data_parallel as its base is, so every device would repeat its learning. "
+            f"Overrides of {', '.join(kind.safe_hooks)} keep that, and any other must declare it anew."
+        )
 
 
 def misspelt_methods(kind: type[Algorithm]) -> Iterator[str]:
@@ -166,7 +174,7 @@ class Checked:
             "ask", isinstance(behaviour.control, Control), "a shoal.Control in its behaviour", behaviour.control
         )
         self._require("ask", behaviour.control.intervene is None, "no `intervene`", behaviour.control.intervene)
-        envs = self._algorithm.config.num_envs if isinstance(rollout, Steps) else rollout.members * rollout.each
+        envs = rollout.environments(self._algorithm.config.num_envs)
         for name in ("noise", "epsilon"):
             value = getattr(behaviour.control, name)
             fits = getattr(value, "shape", ()) in ((), (1,), (envs,))

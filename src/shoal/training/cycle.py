@@ -1,7 +1,6 @@
 """The one training cycle: ask, collect, tell. It is compiled whole where the environment allows, and else in parts."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +22,6 @@ from shoal.training.reports import Report, report_episodes, report_steps
 
 MOST_ITERATIONS = 2048
 """In one chunk. It bounds the memory that reports take."""
-_LEARNER = ThreadPoolExecutor(1, "shoal-learner")
 _LOW_STEPS = 2**24
 WideStep = Any
 """A count of steps as `divmod(count, 2**24)`, since JAX's integers have 32 bits."""
@@ -78,7 +76,7 @@ class Cycle:
         algorithm = Checked(with_coefficients(self._algorithm, coefficients))
         weights = algorithm.init_weights(base_keys[Purpose.WEIGHTS]) | borrowed
         environments, totals = None, None
-        if isinstance(self._algorithm.rollout, Steps):
+        if not self._algorithm.rollout.whole_episodes:
             count = self._algorithm.config.num_envs
             environments = self._collector.init(base_keys[Purpose.ENVIRONMENTS], count)
             totals = PerEnv(jnp.zeros((count, 2)))
@@ -97,16 +95,12 @@ class Cycle:
         else:
             experience = self._collector.episodes(behaviour, key, rollout)
         if overlap:
-            return self._tell_while_stepping(state, behaviour, experience)
+            assert isinstance(self._tell, Program) and isinstance(self._collector, HostCollector)
+            assert isinstance(rollout, Steps)
+            telling = self._tell.start(state, behaviour, experience)
+            self._collector.step_ahead(behaviour, rollout.length)
+            return telling.result()
         return self._tell(state, behaviour, experience)
-
-    def _tell_while_stepping(self, state: State, behaviour: Behaviour, experience: Any) -> tuple[State, Report]:
-        assert isinstance(self._tell, Program) and isinstance(self._collector, HostCollector)
-        self._tell.compile(state, behaviour, experience)
-        # On a CPU, JAX runs one thread's programs one after another, so acting would wait for the learner.
-        telling = _LEARNER.submit(self._tell, state, behaviour, experience)
-        self._collector.step_ahead(behaviour, len(experience.first))
-        return telling.result()
 
     def chunk(self, state: State, until: WideStep, most: Array) -> tuple[State, tuple[Array, Report]]:
         """Iterates until the step count reaches `until`, or `most` times. Gives the count and the reports."""

@@ -4,7 +4,6 @@ One that the algorithm reads before it is traced, as in `__init__`, is compiled 
 matters once training has begun. Changing either would do nothing, in silence.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from jaxtyping import Array
 
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import EnvSpec, Steps, TimeStep, WholeEpisodes
-from shoal.settings.algo import AlgoSettings
+from shoal.settings.sections import AlgoSettings
 from shoal.training import contract, keys
 from shoal.training.coefficients import Coefficients, coefficients_of
 from shoal.training.cycle import Cycle
@@ -32,7 +31,7 @@ class _Blank:
     """Stands in for any environment with this spec, a Python one too."""
 
     def __init__(self, spec: EnvSpec, rollout: Steps | WholeEpisodes) -> None:
-        self.spec, self._info = spec, rollout.descriptors if isinstance(rollout, WholeEpisodes) else ()
+        self.spec, self._info = spec, rollout.descriptors
         self.shapes = jax.eval_shape(self.reset, None)
 
     def reset(self, key: Array | None) -> tuple[tuple[()], TimeStep]:
@@ -71,12 +70,11 @@ def uses(algorithm: Algorithm) -> Uses:
     coefficients = coefficients_of(config.algo)
     watched = config.model_copy(update={"algo": _watched(config.algo, read)})
     algorithm = contract.build(type(algorithm), watched, algorithm.spec)
-    weights = functools.partial(jax.eval_shape, contract.Checked(algorithm).init_weights, keys.base_keys(0)[0])
-    for early_call in (algorithm.check, weights):  # What these read matters only if they leave something behind.
-        attributes, read_before = dict(vars(algorithm)), set(read)
-        early_call()
-        if all(value is attributes.get(name) for name, value in vars(algorithm).items()):
-            read &= read_before
+    attributes, read_before = dict(vars(algorithm)), set(read)
+    jax.eval_shape(contract.Checked(algorithm).init_weights, keys.base_keys(0)[0])
+    if all(value is attributes.get(name) for name, value in vars(algorithm).items()):
+        read &= read_before  # What `init_weights` reads matters only if it leaves something behind.
+
     cycle = Cycle(algorithm, CompiledCollector(_Blank(algorithm.spec, algorithm.rollout), algorithm.policy))
     state = jax.eval_shape(cycle.init, keys.base_keys(0), {}, coefficients)
 

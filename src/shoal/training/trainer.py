@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Latest, Steps, Weights, WholeEpisodes
+from shoal.contracts.types import Latest, Steps, Weights
 from shoal.ops import trees
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
@@ -62,9 +62,7 @@ class Trainer:
 
     @property
     def episodes_per_iteration(self) -> int:
-        rollout = self._algorithm.rollout
-        assert isinstance(rollout, WholeEpisodes)
-        return rollout.members * rollout.each
+        return self._algorithm.rollout.environments(self._algorithm.config.num_envs)
 
     @property
     def met_mask(self) -> bool:
@@ -143,19 +141,21 @@ class Trainer:
         Returns each seed's reports, with a leading iteration axis.
         """
         until = min([until, *(start for start in self._starts if start > step)])
-        reports = self._compiled_chunk(until, most) if self.compiled else [self._host_chunk(step, until, most)]
+        if self.compiled:
+            chunk = self._stage.chunk(self._placement)  # `Cycle.chunk`, compiled.
+            self._state, outcome = chunk(self._state, wide(until), np.int32(most))
+            if self._untried:
+                self._check_devices_agree()
+            self._untried = False
+            reports = [trees.take(each, slice(int(count))) for count, each in self._placement.fetch(outcome)]
+        else:
+            reports = [self._host_chunk(step, until, most)]
+
         if len(self._stages) > 1:
             stage = {"stage": Latest(np.full(len(reports[0].steps), self._stages.index(self._stage)))}
             reports = [each._replace(metrics=each.metrics | stage) for each in reports]
             self._change_stage(step + int(reports[0].steps.sum(dtype=np.int64)))
         return reports
-
-    def _compiled_chunk(self, until: int, most: int) -> list[Report]:
-        self._state, outcome = self._stage.chunk(self._placement)(self._state, wide(until), np.int32(most))
-        if self._untried:
-            self._check_devices_agree()
-        self._untried = False
-        return [trees.take(reports, slice(int(count))) for count, reports in self._placement.fetch(outcome)]
 
     def _host_chunk(self, step: int, until: int, most: int) -> Report:
         assert self._state is not None
@@ -171,10 +171,8 @@ class Trainer:
     def _overlaps_at(self, step: int) -> bool:
         """Not in the run's last iteration, which no rollout follows."""
         config, rollout = self._algorithm.config, self._algorithm.rollout
-        return (
-            isinstance(rollout, Steps)
-            and bool(config.overlap)
-            and step + rollout.length * config.num_envs < config.steps
+        return bool(
+            config.overlap and isinstance(rollout, Steps) and step + rollout.length * config.num_envs < config.steps
         )
 
     def _change_stage(self, step: int) -> None:

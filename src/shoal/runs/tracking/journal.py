@@ -3,28 +3,27 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from shoal.analysis import archives
-from shoal.analysis.curves import save_learning_curve
 from shoal.contracts.types import Weights
-from shoal.ops.archive import Archive
 from shoal.runs.tracking import snapshot
 from shoal.runs.tracking.health import Health
 from shoal.runs.tracking.progress import Progress
-from shoal.runs.tracking.scoring import Outcome
+from shoal.runs.tracking.scoring import Scored
 from shoal.settings.sections import Config
 from shoal.storage import checkpoints, loggers, selection
-from shoal.storage.run import RunFolder
+from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.training.coefficients import coefficients_of
 from shoal.training.cycle import State
 
 
 class Journal:
+    """One seed's progress and best policies, and the log and checkpoints that hold them."""
+
     def __init__(self, folder: RunFolder, config: Config, listener: loggers.Listener | None = None) -> None:
         self.folder, self.config, self._listener = folder, config, listener
-        self.progress, self.finished = Progress(), False
+        self.progress = Progress()
         self._loggers: list[loggers.Logger] = []
         self.damaged: set[int] = set()
         """The steps of checkpoints that could not be read."""
@@ -42,6 +41,9 @@ class Journal:
         self.progress = progress
         return state
 
+    def has_checkpoint(self) -> bool:
+        return bool(checkpoint_steps(self.folder.path))
+
     def start_clock(self) -> None:
         self._origin = time.perf_counter() - self.progress.seconds
 
@@ -57,13 +59,11 @@ class Journal:
             self._loggers = [stack.enter_context(contextlib.closing(logger)) for logger in wanted]
             yield
 
-    def log(
-        self, policies: dict[str, Weights], outcome: Outcome, save: Callable[[], None] | None = None
-    ) -> dict[str, Any]:
-        """Writes the line for an evaluation.
+    def log(self, policies: dict[str, Weights], scored: Scored, final_state: State | None = None) -> dict[str, Any]:
+        """Writes the line for an evaluation, and returns it.
 
-        With `save`, this is a last evaluation between intervals. It changes nothing that a longer run would see:
-        `save` writes the checkpoint first, and the line falls after the last one that the checkpoint knows of.
+        With a `final_state`, this is a last evaluation between intervals. It changes nothing that a longer run would
+        see: the state is saved first, and the line falls after the last one that the checkpoint knows of.
         """
         progress = self.progress
         trained, histograms = progress.metrics()
@@ -71,18 +71,18 @@ class Journal:
             "step": progress.step,
             "seconds": round(time.perf_counter() - self._origin, 3),
             "steps_per_second": round(progress.steps_per_second, 1),
-            **outcome.line,
+            **scored.line,
             "train/episodes": progress.episodes,
             **({"train/dropped_episodes": progress.dropped} if self.config.non_finite == "drop" else {}),
             **trained,
         }
-        if save:
-            progress.final = outcome.evaluation
-            save()
+        if final_state is not None:
+            progress.final = scored.evaluation
+            self.save(final_state, policies)
         self.folder.append(line)
-        progress.start_line(outcome.evaluation)
-        if selection.improves(outcome.evaluation, progress.best):
-            progress.best, self.best_policies = outcome.evaluation, policies
+        progress.start_line(scored.evaluation)
+        if selection.improves(scored.evaluation, progress.best):
+            progress.best, self.best_policies = scored.evaluation, policies
         for logger in self._loggers:
             logger.write(line, histograms)
         return line
@@ -111,14 +111,3 @@ class Journal:
         checkpoint = checkpoints.Checkpoint(self.folder.path, self.progress.step)
         self.start_clock()
         self.save(state, checkpoint.restore("policies", dict.fromkeys(self.progress.policies, weights), "last"))
-
-    def finish(self, summary: dict[str, Any], scored: list[Archive]) -> None:
-        """`scored` has the algorithm's archives, with the fitness of fresh episodes."""
-        if self.folder.writes:
-            title = f"{self.config.label or self.config.algorithm} on {self.config.environment}"
-            save_learning_curve(self.folder.metrics(), title, self.folder.path / "learning_curve.png")
-            if scored:
-                archives.save_picture(scored, title, self.folder.path / "archive.png")
-                archives.save_table(scored, self.folder.path / "archive.csv")
-        self.folder.write_summary(summary)
-        self.finished = True

@@ -12,13 +12,13 @@ from shoal.training import keys
 from shoal.training.playing.evaluation import Evaluator
 
 
-class Outcome(NamedTuple):
+class Scored(NamedTuple):
     evaluation: Evaluation
     line: dict[str, Any]
     """Its part of a line of metrics."""
 
 
-def evaluate(policies: dict[str, Weights], evaluator: Evaluator, config: Config, step: int) -> Outcome:
+def evaluate(policies: dict[str, Weights], evaluator: Evaluator, config: Config, step: int) -> Scored:
     seeds = keys.episode_seeds(config.seed, config.eval.episodes)
     episodes = {name: evaluator.scores(weights, seeds) for name, weights in policies.items()}
     means = {name: evaluator.means(each) for name, each in episodes.items()}
@@ -30,7 +30,7 @@ def evaluate(policies: dict[str, Weights], evaluator: Evaluator, config: Config,
         line |= {f"eval/{name}/{metric}": value for metric, value in own.items()}
     winning = {"policy": winner, "score": scores[winner], "return": means[winner]["return"]}
     error = _standard_error(episodes[winner][str(config.eval.metric)])
-    return Outcome({"step": step, **winning, "error": error, "scores": scores}, line)
+    return Scored({"step": step, **winning, "error": error, "scores": scores}, line)
 
 
 def _standard_error(scores: np.ndarray) -> float:

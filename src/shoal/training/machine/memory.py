@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import psutil
 
 from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.types import Clock, Steps, Tree
+from shoal.contracts.types import Clock, Tree, WholeEpisodes
 from shoal.ops import population, trees
 from shoal.support.errors import TooLarge
 
@@ -64,16 +64,15 @@ def check_experience(algorithm: Algorithm, weights: Tree, compiled: bool, device
     spec, rollout = algorithm.spec, algorithm.rollout
     # Each agent has a reward and an action too. On the host there are two time steps, and then their stacked copy.
     step = spec.num_agents * (trees.size_in_bytes(spec.observation) + 8) * (1 if compiled else 3)
-    if isinstance(rollout, Steps):
-        count, length = algorithm.config.num_envs, rollout.length
-        remedy = "num_envs, or the steps that each takes in an iteration (algo.rollout_length)"
-    else:
-        count, length = rollout.members * rollout.each, spec.time_limit if rollout.transitions else 1
+    count, length = rollout.environments(algorithm.config.num_envs), rollout.kept_steps(spec.time_limit)
+    remedy = "num_envs, or the steps that each takes in an iteration (algo.rollout_length)"
+    if rollout.whole_episodes:
         remedy = "algo.population, algo.episodes or the size of the network"
+
     needed = seeds * count * length * step + (0 if compiled else count * _PYTHON_ENV_BYTES)
     free = _free_on_devices(devices) * jax.process_count() if compiled else free_on_host()
     _require(needed, free, "One iteration", remedy)  # First, since tracing a vast population itself takes memory.
-    if not isinstance(rollout, Steps):
+    if isinstance(rollout, WholeEpisodes):
         members = rollout.members * trees.size_in_bytes(weights.get("actor"))
         members = members if members < _FEW_BYTES else _members_own_bytes(algorithm)
         _require(needed + seeds * members, free, "One iteration", remedy)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from shoal.contracts.info import FullInfo, LastInfo, locate
-from shoal.contracts.types import Behaviour, Control, TimeStep, Transition, Tree, Weights, WholeEpisodes
+from shoal.contracts.types import Behaviour, Control, TimeStep, Transition, Tree, Weights
 from shoal.ops import trees
 from shoal.settings.sections import Config
 from shoal.support.errors import Diverged, TrainingError
@@ -88,9 +88,9 @@ class Evaluator:
         return cls(
             collector,
             config.eval.greedy,
-            strict=not isinstance(rollout, WholeEpisodes),
+            strict=not rollout.whole_episodes,
             drops=config.non_finite == "drop",
-            checks_masks=config.conventions > 1,
+            checks_masks=config.checks_masks,
             info=config.eval.info,
             audit=audit,
             rollout=rollout,

@@ -15,6 +15,7 @@ from shoal.settings.sections import Config
 from shoal.training.machine import memory
 
 _COMPILERS = ThreadPoolExecutor(thread_name_prefix="shoal-compiler")
+_BESIDE = ThreadPoolExecutor(1, "shoal-learner")
 _UNFINISHED: set[Future[Any]] = set()
 _DETERMINISTIC = ContextVar("deterministic", default=False)
 
@@ -90,6 +91,11 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         self.compile(*arguments)
         return self._compiled(*arguments)
+
+    def start(self, *arguments: Any) -> Future[Any]:
+        """Calls it on another thread. On a CPU, JAX runs the programs of one thread one after another."""
+        self.compile(*arguments)
+        return _BESIDE.submit(self._compiled, *arguments)
 
     def compile(self, *arguments: Any) -> None:
         """`prepare`, and waits for it."""

@@ -1,4 +1,4 @@
-"""The environments of a run: the plain one, that of `eval.env.*`, and the stages of `schedule.env.*`."""
+"""The environments of a run: that of `env.*`, that of `eval.env.*`, and the stages of `schedule.env.*`."""
 
 import contextlib
 import dataclasses
@@ -21,22 +21,22 @@ class Stage(NamedTuple):
     """Closed, which leaves a JAX one usable. A collector builds its own Python ones."""
 
 
-class Staged:
-    """Close `plain` afterwards."""
+class RunEnvironments:
+    """Every environment that a run's settings describe. Only `training` is left open, for the caller to close."""
 
     def __init__(self, request: Request, source: Source) -> None:
         config, self.source = request.config, source
-        self.plain = registry.make(source, request.env_settings, config.conventions)
+        self.training = registry.make(source, request.env_settings, config.conventions)
         try:
             changes = schedules.stages(config.schedule)
             self.stages = {step: self._stage(config, source, step, values) for step, values in changes.items()}
             """By the step at which each begins. There are none without a schedule."""
-            whole_games = true_scores.settings_for(self.plain, source, config) if config.eval.true_scores else {}
+            whole_games = true_scores.settings_for(self.training, source, config) if config.eval.true_scores else {}
             self._for_evaluation = {f"eval.{key}": value for key, value in whole_games.items()}
             self.evaluated = self._evaluated(schema.updated(config, self._for_evaluation), source)
             """The environment that evaluation plays."""
         except BaseException:
-            self.plain.close()
+            self.training.close()
             raise
 
     def _stage(self, config: Config, source: Source, step: int, values: dict[str, Any]) -> Stage:
@@ -44,11 +44,13 @@ class Staged:
 
     def _evaluated(self, config: Config, source: Source) -> Stage:
         if not config.eval.env:
-            return Stage(config, self.plain)
+            return Stage(config, self.training)
         words = syntax.as_words(syntax.flatten({"eval.env": config.eval.env}))
         values = syntax.flatten({"env": config.eval.env})
         stage = self._variant(config, source, values, f"The environment for evaluation, with {words}")
-        if stage.env.spec.time_limit != self.plain.spec.time_limit:  # The stored `env.time_limit` must not replace it.
+        if (
+            stage.env.spec.time_limit != self.training.spec.time_limit
+        ):  # The stored `env.time_limit` must not replace it.
             self._for_evaluation["eval.env.time_limit"] = stage.env.spec.time_limit
         return stage
 
@@ -61,7 +63,7 @@ class Staged:
             raise UsageError(f"{name}, is refused. {error}") from error
         with contextlib.closing(env):
             for part in _SPACES:
-                if (staged := getattr(env.spec, part)) != (plain := getattr(self.plain.spec, part)):
+                if (staged := getattr(env.spec, part)) != (plain := getattr(self.training.spec, part)):
                     raise UsageError(
                         f"{name}, changes the {part} from {plain} to {staged}. One network plays them all, so "
                         "they must have the same spaces."
@@ -71,8 +73,8 @@ class Staged:
     @property
     def spec(self) -> EnvSpec:
         """What the algorithm must be ready for: the longest episode of any stage."""
-        limits = [env.spec.time_limit for env in (self.plain, *(stage.env for stage in self.stages.values()))]
-        return dataclasses.replace(self.plain.spec, time_limit=max(limits))
+        limits = [env.spec.time_limit for env in (self.training, *(stage.env for stage in self.stages.values()))]
+        return dataclasses.replace(self.training.spec, time_limit=max(limits))
 
     def evaluation_settings(self) -> dict[str, Any]:
         """The `eval.env.*` values that follow from the environment."""
@@ -81,4 +83,4 @@ class Staged:
     def derived(self) -> dict[str, schedules.Schedule]:
         """A stage may have a time limit of its own, which the stored `env.time_limit` must not replace on a resume."""
         limits = [[step, stage.env.spec.time_limit] for step, stage in self.stages.items()]
-        return {"env.time_limit": limits} if any(limit != self.plain.spec.time_limit for _, limit in limits) else {}
+        return {"env.time_limit": limits} if any(limit != self.training.spec.time_limit for _, limit in limits) else {}
