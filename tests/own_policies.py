@@ -23,7 +23,6 @@ def _drops_the_result(control):
 
 HEEDS = {
     "nothing": lambda control: shoal.Control(),
-    "silence": lambda control: shoal.Control(silence=control.silence),
     "intervene": lambda control: shoal.Control(intervene=control.intervene),
     "in_vain": _drops_the_result,
 }

@@ -32,7 +32,7 @@ from .contracts.types import WholeEpisodes as WholeEpisodes
 from .exporting.command import export as export
 from .networks.policies import DeterministicPolicy as DeterministicPolicy
 from .networks.policies import StochasticPolicy as StochasticPolicy
-from .policies.evaluating import evaluate as evaluate
+from .policies.evaluation import evaluate as evaluate
 from .policies.intervening import Direction as Direction
 from .policies.loading import LoadedPolicy as LoadedPolicy
 from .policies.loading import load as load

@@ -7,8 +7,9 @@ from scipy.special import expit
 from shoal import ops
 from shoal.contracts.spaces import ArraySpec
 from shoal.networks import Architecture
+from shoal.networks.body import Head
 from shoal.networks.cores import CORES
-from shoal.networks.network import Head, Network
+from shoal.networks.network import Network
 
 
 def reference_step(core, params, carry, x, xp, sigmoid):

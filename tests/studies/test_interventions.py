@@ -132,7 +132,7 @@ def test_clamping_an_lstm_at_zero_scores_as_silencing_it_does():
 
 @pytest.mark.parametrize(
     ("heeds", "obeyed"),
-    [("nothing", []), ("in_vain", []), ("silence", ["silence"]), ("intervene", ["silence", "clamp"])],
+    [("nothing", []), ("in_vain", []), ("intervene", ["silence", "clamp"])],
 )
 def test_an_intervention_on_a_users_policy_takes_effect_or_is_refused(heeds, obeyed, tmp_path):
     run = train(f"{TESTS / 'own_policies.py'}:Heeding", PLUMBING[1], f"{PLUMBING[2]} label={heeds}", tmp_path).path

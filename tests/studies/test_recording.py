@@ -15,7 +15,8 @@ from shoal.cli import main
 from shoal.contracts.spaces import ArraySpec
 from shoal.contracts.types import Transition
 from shoal.networks import Architecture
-from shoal.networks.network import Head, Network
+from shoal.networks.body import Head
+from shoal.networks.network import Network
 from shoal.storage import ragged
 from shoal.storage.recording import RecordingWriter, Variable
 from shoal.training.playing import evaluation

@@ -24,7 +24,7 @@ from shoal.cli import main
 from shoal.contracts.layout import Layout
 from shoal.contracts.spaces import ArraySpec
 from shoal.ops import trees
-from shoal.teams.pool import Pool
+from shoal.teams.pool import PastVersions
 from shoal.teams.team import Team
 from shoal.training import keys
 
@@ -118,7 +118,7 @@ def test_a_pool_keeps_its_newest_versions_and_draws_only_those():
     def drawn(pool):
         return set(jax.vmap(pool.draw)(jax.random.split(jax.random.PRNGKey(0), 64))["w"].tolist())
 
-    pool, seen = Pool.start({"w": np.float32(0)}, 3), []
+    pool, seen = PastVersions.start({"w": np.float32(0)}, 3), []
     for step in range(0, 50, 5):
         pool = pool.add_if_due({"w": np.float32(step)}, step, every=10)
         seen.append(drawn(pool))

@@ -152,12 +152,12 @@ class DQN(QLearning):
         )
 
     def sample(self, replay: Tree, priorities: Array, key: Array) -> tuple[Array, Array]:
-        """The places of a batch of sequences, and each one's weight in the loss."""
+        """The indices of a batch of sequences, and each one's weight in the loss."""
         size = self.settings.batch_size
         return self.buffer.sample_uniformly(replay, key, size), jnp.ones(size)
 
-    def reprioritised(self, priorities: Array, places: Array, errors: Errors) -> Array:
-        """The priorities, once the sequences at those places have had those errors."""
+    def reprioritised(self, priorities: Array, indices: Array, errors: Errors) -> Array:
+        """The priorities, once the sequences at those indices have had those errors."""
         return priorities
 
     def rescale(self, returns: Array) -> Array:
@@ -187,8 +187,8 @@ class DQN(QLearning):
         def update(index: Array, learning: Learning) -> tuple[Learning, Metrics]:
             online, target, priorities = learning
             sample_key, transform_key = jax.random.split(jax.random.fold_in(clock.key, index))
-            places, importance = self.sample(replay, priorities, sample_key)
-            batch = buffer.take(replay, places)
+            indices, importance = self.sample(replay, priorities, sample_key)
+            batch = buffer.take(replay, indices)
             if settings.transform:
                 batch = ops.augmented(batch, load_code(settings.transform), transform_key)
             noise = self.policy.network.draw_noise(jax.random.fold_in(sample_key, 1), batch.first.shape)
@@ -198,7 +198,7 @@ class DQN(QLearning):
             )
             online = self.stepped(online, gradients, clock)
             target = trees.select(online["actor"].steps % settings.target_period == 0, self.params(online), target)
-            return Learning(online, target, self.reprioritised(priorities, places, errors)), metrics
+            return Learning(online, target, self.reprioritised(priorities, indices, errors)), metrics
 
         learnt, metrics = ops.repeat_updates(update, due, Learning(state.online, state.target, replay.priorities))
         replay = buffer.with_priorities(replay, learnt.priorities)

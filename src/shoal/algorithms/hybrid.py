@@ -178,9 +178,9 @@ class Hybrid(Algorithm):
         """Only real steps are kept, and none of an episode that met a non-finite number."""
         settings, steps = self.settings, episodes.transitions
         assert steps is not None
-        real = (jnp.arange(len(steps.first))[:, None] < episodes.lengths) & episodes.finite
-        replay = self.buffer.add(state.replay, steps, real)
-        seen = steps.before._replace(alive=steps.before.alive & real[..., None])
+        valid = (jnp.arange(len(steps.first))[:, None] < episodes.lengths) & episodes.finite
+        replay = self.buffer.add(state.replay, steps, valid)
+        seen = steps.before._replace(alive=steps.before.alive & valid[..., None])
         statistics = ops.update_statistics(state.statistics, seen)
 
         played_by_each = np.bincount(self.player)

@@ -173,9 +173,9 @@ def clipped_value_loss(value: Array, old_value: Array, target: Array, clip: floa
     return 0.5 * jnp.maximum((value - target) ** 2, (limited - target) ** 2)
 
 
-def moments_of(values: Array, real: Array) -> Moments:
-    """The mean and variance of the `real` values, over every device."""
-    return ops.update_moments(ops.empty_moments(jnp.zeros(())), values, real)
+def moments_of(values: Array, valid: Array) -> Moments:
+    """The mean and variance of the `valid` values, over every device."""
+    return ops.update_moments(ops.empty_moments(jnp.zeros(())), values, valid)
 
 
 class PPO(Algorithm):

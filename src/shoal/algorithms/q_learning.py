@@ -195,20 +195,20 @@ class QLearning(Algorithm):
         output = self.policy.forward(weights, before, carry, first, context, noise)
         return Unrolled(weights, self.policy.q_values(output.heads, before.action_mask), output.carry, output.hidden)
 
-    def next_value(self, chooser: Unrolled, judge: Unrolled, steps: ops.Sequences) -> Values:
-        """Mix(Q(s', a*), s') by the `judge`, where a* is the `chooser`'s best legal action. It has no gradient."""
-        chooser, judge = jax.lax.stop_gradient((chooser, judge))
+    def next_value(self, online: Unrolled, target: Unrolled, steps: ops.Sequences) -> Values:
+        """Mix(Q(s', a*), s') by the `target` network, where a* is the `online` one's best legal action. No gradient."""
+        online, target = jax.lax.stop_gradient((online, target))
 
         def value_after(index: tuple[Array, Array]) -> Array:
             after, action = trees.take((steps.after, steps.action), index)
-            choosing, judging = (
+            online_q, target_q = (
                 self.policy.q_values_after(each.weights, trees.take(each.carries, index), action, after)
-                for each in (chooser, judge)
+                for each in (online, target)
             )
-            return ops.double_q(choosing, judging, after.action_mask)
+            return ops.double_q(online_q, target_q, after.action_mask)
 
-        best = ops.double_q(chooser.q, judge.q, steps.before.action_mask)
-        return self.mixed(judge.weights, ops.next_values(best, steps.after.truncated, value_after), steps.after)
+        best = ops.double_q(online.q, target.q, steps.before.action_mask)
+        return self.mixed(target.weights, ops.next_values(best, steps.after.truncated, value_after), steps.after)
 
     def taken_value(self, network: Unrolled, steps: ops.Sequences) -> Values:
         """Mix(Q(s, a), s) of the actions that were taken."""
@@ -218,7 +218,7 @@ class QLearning(Algorithm):
         if not self.mixer or (self.mixer.sees_state and step.before.global_state is None):
             return {}
         hidden = step.extras["hidden"][:, : self.policy.network.hidden_size] if "hidden" in step.extras else None
-        heads = self.policy.perceive(weights, step.carry, step.before, hidden).heads
+        heads = self.policy.forward_step(weights, step.carry, step.before, hidden).heads
         values = ops.chosen_values(self.policy.q_values(heads, step.before.action_mask), step.action)
         return {f"mixer.{name}": layer for name, layer in self.mixer.layers(weights, values, step.before).items()}
 

@@ -77,12 +77,12 @@ class R2D2(DQN):
             priorities, key, settings.batch_size, settings.priority_exponent, settings.importance_exponent
         )
 
-    def reprioritised(self, priorities: Array, places: Array, errors: Float[Array, "time sequence agent"]) -> Array:
+    def reprioritised(self, priorities: Array, indices: Array, errors: Float[Array, "time sequence agent"]) -> Array:
         """eta max|error| + (1 - eta) mean|error|."""
         size, eta = jnp.abs(errors), self.settings.priority_max_weight
         priority = eta * size.max((0, 2)) + (1 - eta) * size.mean((0, 2)) + 1e-8
         # A sequence may be drawn twice. Taking the larger priority does not depend on the order of writes.
-        return priorities.at[places].set(0).at[places].max(priority)
+        return priorities.at[indices].set(0).at[indices].max(priority)
 
     def rescale(self, returns: Array) -> Array:
         """h (Pohlen et al. 2018)."""

@@ -81,7 +81,7 @@ class SACLearner(Learner):
         super().__init__(policy, critic, settings)
         self.actor_steps = settings.actor_delay  # So the actor takes as many steps as the critics.
         self._alpha_optimiser = ops.Optimiser(settings.alpha_lr)
-        self._real = jnp.asarray(policy.spec.full_mask)
+        self._valid = jnp.asarray(policy.spec.full_mask)
 
     def init(self, weights: Weights) -> Agent:
         log_alpha = jnp.full(self.policy.spec.num_agents, jnp.log(self.settings.initial_alpha))
@@ -101,7 +101,7 @@ class SACLearner(Learner):
     ) -> tuple[Array, Array]:
         """A reparameterised action in [-1, 1], and its log-probability. The arguments may be of only some `agents`."""
         heads = self.policy.forward({"actor": actor, **statistics}, timestep).heads
-        distribution = self.policy.distribution(heads, self._real[agents])
+        distribution = self.policy.distribution(heads, self._valid[agents])
         assert isinstance(distribution, ops.TanhNormal)
         sample = distribution.from_noise(noise)
         return jnp.tanh(sample), distribution.log_prob(sample)
@@ -154,7 +154,7 @@ class SACLearner(Learner):
         if agent.log_alpha is None:
             return agent, metrics
 
-        target_entropy = -self.settings.entropy_scale * self._real.sum(-1)
+        target_entropy = -self.settings.entropy_scale * self._valid.sum(-1)
         metrics["alpha_loss"], gradient = jax.value_and_grad(
             lambda log_alpha: ops.masked_mean(temperature_loss(log_alpha, log_prob, target_entropy), alive)
         )(agent.log_alpha.params)

@@ -139,6 +139,12 @@ class Algorithm(ABC):
         return {}
 
 
+def all_layers(algorithm: Algorithm, weights: Weights, step: Transition) -> dict[str, Any]:
+    """Everything that an algorithm and its policy offer to record at one step."""
+    of_policy = getattr(algorithm.policy, "recorded_layers", None)
+    return (of_policy(weights, step) if of_policy else {}) | algorithm.recorded_layers(weights, step)
+
+
 def _declaring(kind: type[Algorithm], attribute: str) -> Any:
     """The nearest of a class and its bases that sets the attribute itself."""
     return next(base for base in kind.__mro__ if attribute in vars(base))

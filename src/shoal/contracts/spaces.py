@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,8 +28,31 @@ class ArraySpec:
         return cls(tuple(map(int, shape)), "uint8", int(np.clip(np.max(high), 1, 255)))
 
 
+class _Choices:
+    """What the spaces of discrete actions have in common."""
+
+    continuous: ClassVar[bool] = False
+    action_dtype: ClassVar[str] = "int32"
+
+    def from_unit(self, unit: Any) -> Any:
+        """The action as it is, since only continuous actions are scaled."""
+        return unit
+
+    def to_unit(self, action: Any) -> Any:
+        """The action as it is, since only continuous actions are scaled."""
+        return action
+
+    def random_action(self, mask: Any, uniform: Any) -> Any:
+        """A uniformly random legal action, from numbers in [0, 1) that are shaped like the mask."""
+        return (uniform + mask).argmax(-1).astype(self.action_dtype)
+
+    def allows(self, action: Any, mask: Any) -> Any:
+        """For each entry of an action, whether it is legal."""
+        return (mask & (action[..., None] == np.arange(mask.shape[-1]))).any(-1)
+
+
 @dataclass(frozen=True)
-class Discrete:
+class Discrete(_Choices):
     """One of `n` choices. An action is an integer, and its mask has `n` entries.
 
     Args:
@@ -43,6 +66,7 @@ class Discrete:
 
     n: int
     start: int = 0
+    description: ClassVar[str] = "discrete"
 
     @property
     def action_shape(self) -> tuple[int, ...]:
@@ -54,7 +78,7 @@ class Discrete:
 
 
 @dataclass(frozen=True)
-class MultiDiscrete:
+class MultiDiscrete(_Choices):
     """Several choices at once. The mask has a row for each, as long as the widest.
 
     Args:
@@ -68,6 +92,7 @@ class MultiDiscrete:
 
     sizes: tuple[int, ...]
     start: Any = 0
+    description: ClassVar[str] = "multi-discrete"
 
     @property
     def action_shape(self) -> tuple[int, ...]:
@@ -93,6 +118,9 @@ class Box:
 
     low: Any
     high: Any
+    description: ClassVar[str] = "continuous"
+    continuous: ClassVar[bool] = True
+    action_dtype: ClassVar[str] = "float32"
 
     def __post_init__(self) -> None:
         low, high = np.broadcast_arrays(np.asarray(self.low, np.float32), np.asarray(self.high, np.float32))
@@ -126,6 +154,14 @@ class Box:
         """Maps the bounds onto [-1, 1]."""
         low, high = np.float32(self.low), np.float32(self.high)
         return (action - (high + low) / 2) / np.where(high > low, (high - low) / 2, 1)
+
+    def random_action(self, mask: Any, uniform: Any) -> Any:
+        """A uniformly random action, from numbers in [0, 1) that are shaped like the mask."""
+        return self.from_unit(2 * uniform - 1).astype(self.action_dtype)
+
+    def allows(self, action: Any, mask: Any) -> Any:
+        """For each entry of an action, whether it is within the bounds, or is only padding."""
+        return ((action >= np.float32(self.low)) & (action <= np.float32(self.high))) | ~mask
 
 
 ActionSpace = Discrete | MultiDiscrete | Box

@@ -122,7 +122,6 @@ class Control(NamedTuple):
         noise: A stochastic policy samples if this is given. A deterministic one adds Normal noise of this size to
             continuous actions.
         epsilon: The chance of a uniformly random legal action.
-        silence: For each hidden unit, whether it is held at zero.
         context: Anything else that the policy should be told, as a pytree of scalars.
         intervene: A function that the policy applies to its core's new carry, before anything reads that. Without a
             core it is given `{"hidden": ...}`. `shoal.evaluate` sets it. An algorithm's `ask` cannot.
@@ -130,14 +129,13 @@ class Control(NamedTuple):
 
     Example:
         >>> policy = shoal.DeterministicPolicy(networks.Architecture(hidden=(2,)), spec)
-        >>> control = shoal.Control(silence=jnp.array([True, True]))
+        >>> control = shoal.Control(intervene=lambda carry: {"hidden": jnp.zeros_like(carry["hidden"])})
         >>> policy.act(policy.init(key), {}, timestep, key, control)[2]["hidden"].tolist()
         [[0.0, 0.0]]
     """
 
     noise: Any = None
     epsilon: Any = None
-    silence: Any = None
     context: Tree = None
     intervene: Any = None
     quiet: Any = None
@@ -145,6 +143,9 @@ class Control(NamedTuple):
 
 class Policy(Protocol):
     """Acts for one team in one environment. Any object with these two methods will do.
+
+    Two more are used if it has them. `recorded_layers(weights, step)` gives arrays that a recording may hold, as
+    `Algorithm.recorded_layers` does. `remember(carry, action)` gives the carry after an action that was forced on it.
 
     Example:
         >>> class Proportional:
@@ -326,11 +327,6 @@ class Episodes(NamedTuple):
     def finite(self) -> Bool[Array, " env"]:
         """Which episodes met no NaN or inf."""
         return abs(self.returns) < np.inf
-
-    @property
-    def sound(self) -> Bool[Array, " env"]:
-        """Another name for `finite`."""
-        return self.finite
 
 
 class Clock(NamedTuple):

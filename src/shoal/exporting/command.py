@@ -11,18 +11,16 @@ import numpy as np
 from jax.interpreters import partial_eval
 
 import shoal
-from shoal.contracts.spaces import Box
 from shoal.contracts.types import TimeStep
 from shoal.envs.registry import Source
 from shoal.exporting.signature import RARELY_READ, Arrays, Signature, carry_by_name
 from shoal.ops import trees
-from shoal.policies.evaluation import Trial
+from shoal.policies.evaluation import PolicyEvaluation
 from shoal.policies.loading import LoadedPolicy, of_one_team
 from shoal.storage import outputs
 from shoal.storage.checkpoints import Checkpoint, Damaged
 from shoal.storage.run import readable_steps
 from shoal.support.errors import UsageError, describe
-from shoal.teams.lineup import Lineup
 from shoal.teams.team import Team
 from shoal.training.playing.host_collector import HostCollector
 
@@ -70,19 +68,21 @@ def export(
     for package in ("onnx", "onnxruntime"):
         if not importlib.util.find_spec(package):
             raise UsageError(f"Export needs the package '{package}'. In shoal's checkout, run: pip install '.[export]'")
-    with contextlib.closing(Trial(run, checkpoint=checkpoint, policy=policy, env=env, trust=trust)) as trial:
-        loaded, seen_by = trial.loaded, Team.everyone(trial.loaded.spec)
+    with contextlib.closing(
+        PolicyEvaluation(run, checkpoint=checkpoint, policy=policy, env=env, trust=trust)
+    ) as evaluation:
+        loaded, seen_by = evaluation.loaded, Team.everyone(evaluation.loaded.spec)
         if team is not None:
-            loaded = of_one_team(trial.trained, team)
+            loaded = of_one_team(evaluation.trained, team)
             seen_by = Team(team, (seen_by.game.teams or {})[team], seen_by.game)
-        elif isinstance(loaded._policy, Lineup) and loaded._policy.needs_key:
-            learning = " or ".join(each.name for side in trial.trained.sides for each in side.teams)
+        elif loaded._needs_key:
+            learning = " or ".join(each.name for side in evaluation.trained.sides for each in side.teams)
             raise UsageError(
                 f"{run} has a team that chance or a script plays. Export one that learnt: --team {learning}"
             )
-        timesteps = [seen_by.view(each) if team else each for each in _first_episodes(trial)]
+        timesteps = [seen_by.view(each) if team else each for each in _first_episodes(evaluation)]
         narrowed = any((each.action_mask != loaded.spec.full_mask).any() for each in timesteps)
-        masked = not isinstance(loaded.spec.action, Box) and (narrowed or _gives_mask(trial, Path(run)))
+        masked = not loaded.spec.action.continuous and (narrowed or _gives_mask(evaluation, Path(run)))
     signature = Signature(loaded, masked)
     with jax.default_device(jax.devices("cpu")[0]):  # An accelerator rounds its products more coarsely.
         model = _translated(signature, signature.inputs(timesteps[0], loaded.initial_carry()), loaded)
@@ -91,25 +91,25 @@ def export(
     return Path(out)
 
 
-def _gives_mask(trial: Trial, run: Path) -> bool:
+def _gives_mask(evaluation: PolicyEvaluation, run: Path) -> bool:
     """A JAX environment shows it when traced. A Python one may give a mask only now and then, late in an episode."""
-    if trial.env.gives_mask or not isinstance(trial.collector, HostCollector):
-        return bool(trial.env.gives_mask)
+    if evaluation.env.gives_mask or not isinstance(evaluation.collector, HostCollector):
+        return bool(evaluation.env.gives_mask)
     for step in readable_steps(run):
         with contextlib.suppress(Damaged):  # The one that is exported is sound.
             if Checkpoint(run, step).notes().get("met_mask"):
                 return True
     # That note leaves out the last evaluation, and a run of an earlier format has none.
-    episodes = trial.evaluator().play(trial.loaded.params, trial.seeds)
-    return any(trial.collector.met_mask for _ in episodes)
+    episodes = evaluation.evaluator().play(evaluation.loaded.params, evaluation.seeds)
+    return any(evaluation.collector.met_mask for _ in episodes)
 
 
-def _first_episodes(trial: Trial) -> list[TimeStep]:
+def _first_episodes(evaluation: PolicyEvaluation) -> list[TimeStep]:
     """What the agents saw at the start of an evaluation's first few episodes, one episode after another."""
-    width, behaviour = trial.collector.width, trial.evaluator().behaviour(trial.loaded.params)
+    width, behaviour = evaluation.collector.width, evaluation.evaluator().behaviour(evaluation.loaded.params)
     running = np.arange(width) < 4
     episodes: list[list[TimeStep]] = [[] for _ in range(width)]
-    for stretch in trial.collector.play(behaviour, np.resize(trial.seeds, width), running.copy(), None):
+    for stretch in evaluation.collector.play(behaviour, np.resize(evaluation.seeds, width), running.copy(), None):
         before, done = jax.tree.map(np.asarray, (stretch.before._replace(info=None), stretch.after.done))
         for row in range(len(done)):
             for slot in np.flatnonzero(running):

@@ -1,12 +1,12 @@
 from .architecture import Architecture as Architecture
+from .body import Head as Head
+from .body import Output as Output
 from .critics import QCritic as QCritic
 from .critics import VCritic as VCritic
 from .low_rank import LowRankPolicy as LowRankPolicy
 from .mixers import Mixer as Mixer
 from .mixers import QMixer as QMixer
-from .network import Head as Head
 from .network import Network as Network
-from .network import Output as Output
 from .ordered import EncoderCritic as EncoderCritic
 from .ordered import OrderedPolicy as OrderedPolicy
 from .policies import DeterministicPolicy as DeterministicPolicy

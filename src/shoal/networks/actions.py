@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from shoal.contracts.spaces import ActionSpace, Box, MultiDiscrete
+from shoal.contracts.spaces import ActionSpace, MultiDiscrete
 from shoal.contracts.types import EnvSpec
-from shoal.networks.network import Head
+from shoal.networks.body import Head
 from shoal.ops import trees
 from shoal.ops.distributions import Categorical, TanhNormal
 
@@ -23,7 +23,7 @@ def action_head(spec: EnvSpec, gain: float) -> Head:
 
 def stochastic_heads(spec: EnvSpec, state_dependent_std: bool = False) -> list[Head]:
     head = action_head(spec, 0.01)
-    if not isinstance(spec.action, Box):
+    if not spec.action.continuous:
         return [head]
     return [head, Head(LOG_STD, head.size, 0.01 if state_dependent_std else None)]
 
@@ -31,7 +31,7 @@ def stochastic_heads(spec: EnvSpec, state_dependent_std: bool = False) -> list[H
 def distribution_of(
     space: ActionSpace, heads: dict[str, Array], mask: Array, min_log_std: float
 ) -> Categorical | TanhNormal:
-    if isinstance(space, Box):
+    if space.continuous:
         return TanhNormal(heads["head"], jnp.clip(heads[LOG_STD], min_log_std, _MAX_LOG_STD), mask)
     return Categorical(heads["head"].reshape(mask.shape), mask, isinstance(space, MultiDiscrete))
 
@@ -47,7 +47,7 @@ def drawn(distribution: Categorical | TanhNormal, key: Array, greedy: bool) -> t
 def explored(space: ActionSpace, action: Array, mask: Array, key: Array, epsilon: Array) -> Array:
     """Each agent takes a uniformly random legal action with that chance. `key` may be the one that chose `action`."""
     coin, draw = jax.random.split(jax.random.fold_in(key, 1))
-    if isinstance(space, Box):
+    if space.continuous:
         uniform = jax.random.uniform(draw, action.shape, minval=-1)
     else:
         uniform = Categorical(jnp.zeros(mask.shape), mask).sample(draw)

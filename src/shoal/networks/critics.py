@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from shoal.contracts.spaces import Box
 from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree, Weights
 from shoal.networks.architecture import Architecture
-from shoal.networks.network import Head
+from shoal.networks.body import Head
 from shoal.networks.viewpoint import Viewpoint
 from shoal.ops import kernels, normalisation, trees
 
@@ -98,7 +97,7 @@ class QCritic(_Critic):
 
     def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool = False, count: int = 2) -> None:
         super().__init__(architecture, spec, centralised, context=spec.action.action_shape[0])
-        self._count, self._real = count, spec.full_mask
+        self._count, self._valid = count, spec.full_mask
 
     def init(self, key: Array) -> Weights:
         """New weights, different for each of the ensemble."""
@@ -111,7 +110,7 @@ class QCritic(_Critic):
         self, weights: Weights, timestep: TimeStep, action: Float[Array, "*batch agent size"]
     ) -> Float[Array, "critic *batch agent"]:
         """Q of a batch. Padding and the actions of dead agents are hidden from the critics."""
-        action = jnp.where(self._real & timestep.alive[..., None], action, 0)
+        action = jnp.where(self._valid & timestep.alive[..., None], action, 0)
         context = action.reshape(*action.shape[:-2], 1, -1) if self.centralised else action
         view = self._viewpoint.view(weights, timestep)
 
@@ -136,5 +135,4 @@ class QCritic(_Critic):
 
     def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
         """For recordings: the lowest Q of each step's action. The carry stays empty."""
-        assert isinstance(self._spec.action, Box)
         return self.values(weights, steps.before, self._spec.action.to_unit(steps.action)).min(0), {}

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from shoal.contracts.types import EnvSpec, TimeStep, Weights
 from shoal.networks.architecture import Architecture
-from shoal.networks.network import Head
+from shoal.networks.body import Head
 from shoal.networks.viewpoint import Viewpoint
 
 Values = Float[Array, "*batch agent"]

@@ -14,9 +14,9 @@ from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Transition,
 from shoal.networks import observations
 from shoal.networks.actions import Extras, distribution_of, drawn, explored, stochastic_heads
 from shoal.networks.architecture import Architecture
+from shoal.networks.body import Head
 from shoal.networks.critics import StateValue
-from shoal.networks.network import Head, Network
-from shoal.networks.policies import intervened
+from shoal.networks.network import Network
 from shoal.networks.transformer import Decoder, Encoder, Place, Shape, Tokens
 from shoal.ops import trees
 from shoal.ops.distributions import Categorical, TanhNormal
@@ -102,7 +102,7 @@ class OrderedPolicy:
         self, weights: Weights, encoded: Encoded, timestep: TimeStep, sample: Array, carry: Carry, first: Array
     ) -> Categorical | TanhNormal:
         """Of each agent's action along sequences, given the `sample` of those before it. It takes one pass for all."""
-        preceding = self._preceding(jnp.tanh(sample) if isinstance(self.spec.action, Box) else sample)
+        preceding = self._preceding(jnp.tanh(sample) if self.spec.action.continuous else sample)
         tokens, params = _swapped((encoded, preceding)), weights["actor"]["decoder"]
         decoded, _ = self._decoder.apply({"params": params}, *tokens, carry, Place(first.T))
         return self._distribution(weights, _swapped(decoded), timestep.action_mask)
@@ -114,7 +114,9 @@ class OrderedPolicy:
         space, agents, params = self.spec.action, self.spec.num_agents, weights["actor"]["decoder"]
         one_step = TimeStep(trees.take(timestep.observation, (None, None)))
         encoded, memory = self.encode(weights, one_step, trees.take(carry, None), _ONE_STEP.first)
-        hidden = intervened({"hidden": encoded[0, 0]}, control)["hidden"]
+        hidden = encoded[0, 0]
+        if control.intervene is not None:
+            hidden = control.intervene({"hidden": hidden})["hidden"]
 
         def choose(so_far: tuple[Array, Carry], own: Any) -> tuple[tuple[Array, Carry], Any]:
             (preceding, memory), (agent, hidden, mask, matters, key) = so_far, own
@@ -127,8 +129,7 @@ class OrderedPolicy:
 
         each = jnp.arange(agents), hidden, timestep.action_mask, self._matters, jax.random.split(key, agents)
         (_, memory), (action, extras) = jax.lax.scan(choose, (self._start(), memory or self._cache()), each)
-        action = space.from_unit(action) if isinstance(space, Box) else action
-        return {name: memory[name][0] for name in carry}, action, extras | {"hidden": hidden}
+        return {name: memory[name][0] for name in carry}, space.from_unit(action), extras | {"hidden": hidden}
 
     def layers(self, weights: Weights, step: Transition) -> dict[str, Array]:
         """At one recorded step, the `weights` with which each agent read each other one, with axes `agent head other`.
@@ -142,7 +143,7 @@ class OrderedPolicy:
         )
         if "hidden" in step.extras:  # An intervention may have changed it, and another team's may be wider.
             encoded = step.extras["hidden"][None, None, :, : self._shape.width]
-        preceding = self._preceding(space.to_unit(step.action) if isinstance(space, Box) else step.action)
+        preceding = self._preceding(space.to_unit(step.action))
         _, second = self._decoder.apply(
             {"params": params["decoder"]}, encoded, preceding[None, None], memory, _ONE_STEP, mutable="recorded"
         )
@@ -164,7 +165,7 @@ class OrderedPolicy:
     def _token(self, action: Array, matters: Array) -> Array:
         """An action as the next agent's input: one-hot, or in [-1, 1]."""
         space = self.spec.action
-        numbers = matters * (action if isinstance(space, Box) else jax.nn.one_hot(action, matters.shape[-1]))
+        numbers = matters * (action if space.continuous else jax.nn.one_hot(action, matters.shape[-1]))
         flat = numbers.reshape(*numbers.shape[: numbers.ndim - space.full_mask.ndim], -1)
         return jnp.concatenate([jnp.zeros_like(flat[..., :1]), flat], -1)
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from shoal.contracts.algorithm import Algorithm
-from shoal.contracts.spaces import Box, Discrete
+from shoal.contracts.spaces import Discrete
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Transition, Tree, Weights
 from shoal.networks import observations
 from shoal.networks.actions import Extras, action_head, distribution_of, drawn, explored, stochastic_heads
 from shoal.networks.architecture import Architecture
-from shoal.networks.network import Head, Network, Output
+from shoal.networks.body import Head, Output
+from shoal.networks.network import Network
 from shoal.ops import trees
 from shoal.ops.distributions import Categorical, TanhNormal
 from shoal.settings.sections import Config
@@ -78,7 +78,7 @@ class NetworkPolicy(ABC):
     def _input(self, weights: Weights, timestep: TimeStep) -> Tree:
         return observations.standardised(self.architecture, self.spec, weights, timestep)
 
-    def perceive(
+    def forward_step(
         self,
         weights: Weights,
         carry: Carry,
@@ -91,7 +91,15 @@ class NetworkPolicy(ABC):
         inputs = self._input(weights, timestep), self.context(carry, timestep), self._acting(timestep), hidden
         (observation, context, acting, hidden), first = trees.take(inputs, None), jnp.zeros(1, bool)
         output = self.network.apply(
-            weights["actor"], observation, context, carry, first, hidden, capture, acting, noise
+            weights["actor"],
+            observation,
+            context,
+            carry,
+            first,
+            hidden=hidden,
+            capture=capture,
+            acting=acting,
+            noise=noise,
         )
         return trees.take(output, 0)
 
@@ -101,18 +109,25 @@ class NetworkPolicy(ABC):
         """One step of one environment: the next carry, the action in the environment's units, and named extras."""
         noise = self.network.draw_noise(jax.random.fold_in(key, 2))
         noise = None if noise is None else noise * (control.quiet is None)
-        output = self.perceive(weights, carry, timestep, noise=noise)
-        if control.silence is not None or control.intervene is not None:
+        output = self.forward_step(weights, carry, timestep, noise=noise)
+        if control.intervene is not None:
             # An intervention sees the whole team at once, so it comes between two passes. XLA keeps half of each.
-            edited = intervened(output.carry or {"hidden": output.hidden}, control)
-            output = self.perceive(weights, carry, timestep, edited["hidden"])._replace(carry=output.carry and edited)
+            edited = control.intervene(output.carry or {"hidden": output.hidden})
+            output = self.forward_step(weights, carry, timestep, edited["hidden"])._replace(
+                carry=output.carry and edited
+            )
         action, extras = self.choose(output.heads, timestep.action_mask, key, control.noise)
         if control.epsilon is not None:
             action = explored(self.spec.action, action, timestep.action_mask, key, control.epsilon)
-        if isinstance(self.spec.action, Box):
-            action = self.spec.action.from_unit(action)
+        action = self.spec.action.from_unit(action)
         extras = extras if noise is None else extras | {CORE_NOISE: noise}
         return self.remember(output.carry, action), action, {"hidden": output.hidden, **output.carry, **extras}
+
+    def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Any]:
+        """The output of each of its layers, at one recorded step."""
+        hidden = step.extras.get("hidden")
+        own = None if hidden is None else hidden[:, : self.network.hidden_size]  # Another team's may be wider.
+        return self.forward_step(weights, step.carry, step.before, own, capture=True).layers
 
     @abstractmethod
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
@@ -127,30 +142,6 @@ class NetworkPolicy(ABC):
         return carry
 
 
-def map_units(edit: Callable[[Array], Array], carry: Carry) -> Carry:
-    """Applies `edit` to each array that has one number for each unit, such as an LSTM's `hidden` and `cell`."""
-    return {
-        name: edit(value).astype(value.dtype) if value.shape == carry["hidden"].shape else value
-        for name, value in carry.items()
-    }
-
-
-def intervened(carry: Carry, control: Control) -> Carry:
-    """The carry after the control's `silence` and `intervene`."""
-    if control.silence is not None:
-        carry = map_units(lambda values: jnp.where(control.silence, 0, values), carry)
-    return carry if control.intervene is None else control.intervene(carry)
-
-
-def all_layers(algorithm: Algorithm, weights: Weights, step: Transition) -> dict[str, Any]:
-    """The output of each layer of its policy at one recorded step, and whatever else it offers to record."""
-    policy, hidden, layers = algorithm.policy, step.extras.get("hidden"), {}
-    if isinstance(policy, NetworkPolicy):
-        own = None if hidden is None else hidden[:, : policy.network.hidden_size]  # Another team's may be wider.
-        layers = policy.perceive(weights, step.carry, step.before, own, capture=True).layers
-    return layers | algorithm.recorded_layers(weights, step)
-
-
 class StochasticPolicy(NetworkPolicy):
     """A masked categorical distribution, or a tanh-Normal for continuous actions.
 
@@ -159,7 +150,6 @@ class StochasticPolicy(NetworkPolicy):
     Args:
         config: An `Architecture`, or a run's settings to take one from.
         spec: The environment's.
-        state_dependent_spread: Another name for `state_dependent_std`.
         state_dependent_std: The deviation of a continuous action is an output, as in SAC, rather than a parameter.
 
     Example:
@@ -169,15 +159,8 @@ class StochasticPolicy(NetworkPolicy):
         (4, 2, 1)
     """
 
-    def __init__(
-        self,
-        config: Architecture | Config,
-        spec: EnvSpec,
-        state_dependent_spread: bool = False,
-        *,
-        state_dependent_std: bool = False,
-    ) -> None:
-        super().__init__(config, spec, stochastic_heads(spec, state_dependent_std or state_dependent_spread))
+    def __init__(self, config: Architecture | Config, spec: EnvSpec, state_dependent_std: bool = False) -> None:
+        super().__init__(config, spec, stochastic_heads(spec, state_dependent_std))
 
     def distribution(self, heads: dict[str, Array], mask: Array) -> Categorical | TanhNormal:
         """Over actions, from the outputs of `forward` and the action mask."""
@@ -206,7 +189,7 @@ class DeterministicPolicy(NetworkPolicy):
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
         output = heads["head"].reshape(mask.shape)
-        if not isinstance(self.spec.action, Box):
+        if not self.spec.action.continuous:
             return Categorical(output, mask).mode(), {"logits": output}
         action = jnp.tanh(output)
         if noise is not None:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from shoal.contracts.types import EnvSpec, TimeStep, Tree, Weights
 from shoal.networks.architecture import Architecture
-from shoal.networks.network import Head, Network
+from shoal.networks.body import Head
+from shoal.networks.network import Network
 from shoal.ops import normalisation
 
 

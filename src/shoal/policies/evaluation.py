@@ -1,4 +1,4 @@
-"""A stored policy in an environment, which evaluating, recording, rendering and exporting all start from."""
+"""`evaluate`, and the stored policy in an environment that recording, rendering and exporting start from too."""
 
 import contextlib
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import numpy as np
 from shoal.contracts.info import FullInfo
 from shoal.envs import registry, true_scores
 from shoal.envs.registry import Source
-from shoal.policies.intervening import Experiment, Plan, Shapes
+from shoal.policies.intervening import During, Experiment, Levels, Numbers, Shapes, Target, Treatment
 from shoal.policies.loading import with_players
 from shoal.policies.trained import Trained
 from shoal.settings import completing, rosters, syntax
@@ -27,13 +27,78 @@ from shoal.support.errors import UsageError
 from shoal.teams import building
 from shoal.training import keys
 from shoal.training.playing.collector import Collector
-from shoal.training.playing.evaluation import Evaluator
+from shoal.training.playing.evaluation import Evaluator, as_json, team_score
+from shoal.training.playing.interventions import Intervene
 from shoal.training.programs import cache, compiling
 
 _MAY_CHANGE = ("eval.greedy", "eval.episodes", "eval.info", "non_finite", "workers")
 
 
-class Trial:
+def evaluate(
+    run: str | Path,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    checkpoint: str | int = "last",
+    policy: str | None = None,
+    env: Source | None = None,
+    episodes: int | None = None,
+    seed: int | None = None,
+    silence: Target = None,
+    clamp: Levels = None,
+    stimulate: Levels = None,
+    during: During = None,
+    agents: Numbers = None,
+    intervene: Intervene | str | None = None,
+    trust: bool = False,
+) -> dict[str, Any]:
+    """Scores a checkpoint. With no options, this reproduces the score that was logged at its step.
+
+    Args:
+        run: Its folder.
+        settings: `env.*`, `eval.greedy`, `eval.info`, `non_finite` and `workers`. With teams, also
+            `teams.NAME.policy` and `eval.opponent`.
+        checkpoint: `last`, `best` or a step.
+        policy: Which of the run's policies, if it has several. By default, the one that earned the logged score.
+        env: Another environment with the same spaces, as an id or a factory.
+        episodes: How many. By default, `eval.episodes`.
+        seed: Picks other episodes.
+        silence: Hidden units to hold at zero: numbers, or text like `3,7,10-20` or `all`. Or a `Direction`.
+        clamp: The level at which to hold each group of units, or the activity along a direction: `{"3,7": 0.5}`.
+        stimulate: Likewise, what to add at each step.
+        during: The steps at which those three apply, counted from 0: `(3, 7)` with both ends, `3`, or `"3-"`.
+        agents: The agents to which they apply. By default, all that are under test.
+        intervene: A JAX function `(carry, time, info) -> carry` for one episode, or its `file.py:name`. It changes the
+            core's new carry at each step, after the three above and before anything reads it.
+        trust: Import the code that the run folder names.
+
+    Returns:
+        `step`, the mean `return` and `length`, each episode's `returns` and `lengths`, and the mean of each of the
+        environment's own metrics and of `eval.info`. With teams, `team_returns` has each one's mean.
+
+    Example:
+        >>> len(shoal.evaluate(run, episodes=5)["returns"])
+        5
+    """
+    evaluation = PolicyEvaluation(
+        run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
+    )
+    with contextlib.closing(evaluation):
+        treatment = evaluation.treatment(Experiment(silence, clamp, stimulate, during, agents, intervene))
+        evaluator = evaluation.evaluator(control=treatment.control)
+        scores = evaluator.scores(evaluation.loaded.params, evaluation.seeds)
+    treatment.warn_if_never_reached(int(scores["length"].max()))
+    means = evaluator.means(scores)
+    teams = {name: means.pop(team_score(name)) for name in evaluation.loaded.spec.teams or ()}
+    return {
+        "step": evaluation.loaded.step,
+        **means,
+        **({"team_returns": teams} if teams else {}),
+        "returns": list(map(as_json, scores["return"])),
+        "lengths": scores["length"].astype(int).tolist(),
+    }
+
+
+class PolicyEvaluation:
     """A stored policy, ready to play chosen episodes. Close it afterwards."""
 
     def __init__(
@@ -99,15 +164,15 @@ class Trial:
             self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
 
     def evaluator(self, **options: Any) -> Evaluator:
-        """All of a trial's evaluators share one program, so their controls may differ only in numbers."""
+        """All of its evaluators share one program, so their controls may differ only in numbers."""
         return self._evaluator(self.collector, **options)
 
     def _evaluator(self, collector: Collector, **options: Any) -> Evaluator:
         options["scoring"] = building.scoring(self.algorithm)
         return Evaluator.of(collector, self.config, self.algorithm.rollout, self._audit, **options)
 
-    def plan(self, experiment: Experiment) -> Plan:
-        return experiment.planned(self.loaded, self.env.spec.time_limit, self._info_shapes)
+    def treatment(self, experiment: Experiment) -> Treatment:
+        return experiment.for_policy(self.loaded, self.env.spec.time_limit, self._info_shapes)
 
     def _info_shapes(self) -> Shapes:
         """A Python environment declares none, so its first episode is played to find them."""

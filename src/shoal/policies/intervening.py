@@ -21,9 +21,7 @@ from shoal.policies.loading import LoadedPolicy
 from shoal.support import imports
 from shoal.support.console import say
 from shoal.support.errors import UsageError, describe, located, unknown
-from shoal.teams.lineup import Lineup
 from shoal.teams.players import Player
-from shoal.teams.team import Team
 from shoal.training.playing.collector import blank_timestep
 from shoal.training.playing.interventions import Edit, Intervene, Intervention, Kind
 
@@ -64,7 +62,7 @@ class Experiment:
     agents: Numbers | int = None
     intervene: Intervene | str | None = None
 
-    def planned(self, loaded: LoadedPolicy, steps: int, info: Callable[[], Shapes]) -> "Plan":
+    def for_policy(self, loaded: LoadedPolicy, steps: int, info: Callable[[], Shapes]) -> "Treatment":
         """For episodes of at most that many `steps`. `info` is asked for its shapes only if there is a function."""
         wanted: list[tuple[Kind, Target, float]] = [
             *_levels("stimulate", self.stimulate),
@@ -79,7 +77,7 @@ class Experiment:
                 "An `intervene` function picks its own steps and agents."
             )
         if not wanted and self.intervene is None:
-            return Plan(None)
+            return Treatment(None)
         agents = _agents(self.agents, loaded)
         widths, own = hidden_widths(loaded), hidden_widths(loaded, agents)
         edits = tuple(Edit(kind, _read_target(target, widths), np.float32(level)) for kind, target, level in wanted)
@@ -87,40 +85,36 @@ class Experiment:
             raise UsageError(f"A unit is out of range. The agents {self.agents} have units 0-{max(own) - 1}.")
         _require_compatible(edits)
         intervention = Intervention(edits, agents, read_steps(self.during, steps))
-        units_only = [edit.kind for edit in edits] == ["silence"] and edits[0].target.dtype == bool
-        players = _players(loaded, agents)
-        if units_only and not limited and self.intervene is None and all(map(_obeys_silence, players)):
-            return Plan(intervention, only_silences=True)
-        if not all(map(_obeys_intervene, players)):
+        if not all(map(_obeys_intervene, _players(loaded, agents))):
             raise UsageError(
                 "This policy's action and carry do not depend on `control.intervene`, so the intervention would do "
                 "nothing. In its `act`, go on with what `control.intervene(carry)` returns, or subclass NetworkPolicy."
             )
         if self.intervene is None:
-            return Plan(intervention)
+            return Treatment(intervention)
         function = imports.load(self.intervene) if isinstance(self.intervene, str) else self.intervene
         name = self.intervene if isinstance(self.intervene, str) else getattr(function, "__qualname__", repr(function))
         reads = _checked_reads(function, _carries(loaded), info())
-        return Plan(dataclasses.replace(intervention, function=function, reads=reads), name)
+        return Treatment(dataclasses.replace(intervention, function=function, reads=reads), name)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Treatment:
+    """An experiment that has been checked against a policy, in the form that the collectors apply."""
+
     intervention: Intervention | None
     function_name: str | None = None
-    only_silences: bool = False
-    """Then `Control.silence` can say it, which a user's policy may obey without knowing of `Control.intervene`."""
 
     @property
     def control(self) -> Control:
-        return Control(silence=self.silenced) if self.only_silences else Control(intervene=self.intervention)
+        return Control(intervene=self.intervention)
 
     @property
     def silenced(self) -> np.ndarray | None:
         edits = self.intervention.edits if self.intervention else ()
         return next((edit.target for edit in edits if edit.kind == "silence" and edit.target.dtype == bool), None)
 
-    def silencing(self, units: np.ndarray) -> "Plan":
+    def silencing(self, units: np.ndarray) -> "Treatment":
         """With those units as its only edit, for the same agents and steps."""
         assert self.intervention
         edits = (Edit("silence", units, np.float32(0)),)
@@ -161,14 +155,11 @@ def _described(edit: Edit) -> dict[str, Any]:
 
 
 def hidden_widths(loaded: LoadedPolicy, agents: np.ndarray | bool = True) -> set[int]:
-    """Of the marked agents' networks under test. A frozen opponent's units are recorded too, but never changed."""
-    extras = jax.eval_shape(lambda: _act(loaded, Control()))[2]
-    if "hidden" not in extras:
+    """How many `hidden` units the marked agents' networks have. A frozen opponent's are recorded, but never changed."""
+    widths = {_hidden_width(player) for player in _players(loaded, agents)}
+    if not widths:
         raise UsageError("This policy reports no `hidden` units, so there are none to intervene on.")
-    if isinstance(loaded._policy, Lineup):
-        units, players = loaded._policy.own_units(loaded.params), loaded._policy.players
-        return {width for name, width in units.items() if np.any(players[name].team.members & agents)}
-    return {extras["hidden"].shape[-1]}
+    return widths
 
 
 def _act(loaded: LoadedPolicy, control: Control) -> Any:
@@ -176,26 +167,19 @@ def _act(loaded: LoadedPolicy, control: Control) -> Any:
     return loaded._policy.act(loaded.params, loaded.initial_carry(), blank, key, control)
 
 
-def _players(loaded: LoadedPolicy, agents: np.ndarray) -> list[Player]:
-    """Those that are under test in one of the marked agents and report `hidden` units, each with its own weights."""
-    if not isinstance(loaded._policy, Lineup):
-        return [Player(Team.everyone(loaded.spec), loaded._policy, weights=loaded.params)]
-    widths = loaded._policy.own_units(loaded.params)
-    return [
-        player._replace(weights=loaded.params[str(player.source)])
-        for name, player in loaded._policy.players.items()
-        if widths.get(name) and np.any(player.team.members & agents)
-    ]
+def _players(loaded: LoadedPolicy, agents: np.ndarray | bool) -> list[Player]:
+    """The players under test that have `hidden` units, and move one of the marked agents."""
+    return [player for player in loaded._under_test if np.any(player.team.members & agents) and _hidden_width(player)]
+
+
+def _hidden_width(player: Player) -> int:
+    extras = jax.eval_shape(lambda: _step(player, Control()))[2]
+    return extras["hidden"].shape[-1] if "hidden" in extras else 0
 
 
 def _step(player: Player, control: Control) -> Any:
     carry, blank = player.policy.initial_carry(), blank_timestep(player.team.spec)
     return player.policy.act(player.weights, carry, blank, jax.random.PRNGKey(0), control)
-
-
-def _obeys_silence(player: Player) -> bool:
-    width = jax.eval_shape(lambda: _step(player, Control()))[2]["hidden"].shape[-1]
-    return _depends_on(lambda switch: _step(player, Control(silence=jnp.full(width, switch)))[:2])
 
 
 def _obeys_intervene(player: Player) -> bool:
@@ -265,9 +249,7 @@ def _marked(numbers: Any, count: int, noun: str) -> np.ndarray:
 
 
 def _agents(agents: Numbers | int, loaded: LoadedPolicy) -> np.ndarray:
-    under_test = np.ones(loaded.spec.num_agents, bool)
-    if isinstance(loaded._policy, Lineup):
-        under_test = np.any([each.team.members for each in loaded._policy.players.values() if not each.control], 0)
+    under_test = np.any([player.team.members for player in loaded._under_test], 0)
     if agents is None or (isinstance(agents, str) and agents == "all"):
         return under_test
     chosen = _marked(agents, len(under_test), "agent")

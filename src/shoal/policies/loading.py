@@ -22,7 +22,9 @@ from shoal.storage.run import RunFolder
 from shoal.support import imports
 from shoal.support.errors import UsageError, unknown
 from shoal.teams import building
-from shoal.teams.lineup import Lineup
+from shoal.teams.match import Match
+from shoal.teams.players import Player
+from shoal.teams.team import Team
 from shoal.training import keys
 from shoal.training.programs import compiling
 
@@ -45,6 +47,7 @@ class LoadedPolicy:
 
     def __init__(self, algorithm: Algorithm, params: Weights, step: int, name: str) -> None:
         self._algorithm, self._policy = algorithm, building.evaluated_policy(algorithm)
+        self._lineup = algorithm.shown if isinstance(algorithm, Match) else None
         self.params, self.step, self.name, self.spec = params, step, name, algorithm.spec
 
     def initial_carry(self) -> Carry:
@@ -110,14 +113,26 @@ class LoadedPolicy:
             timestep = timestep._replace(acting=jnp.broadcast_to(True if acting is None else jnp.bool_(acting), agents))
         control = Control(quiet=True) if key is None else Control(noise=None if self._algorithm.deterministic else 1.0)
         policy = self._policy
-        if key is None and isinstance(policy, Lineup):
-            if policy.needs_key:
+        if key is None and self._lineup:
+            if self._needs_key:
                 notice("Without a `key`, a random or scripted team makes the same draw at every step.")
-            policy = policy.greedy()
+            policy = self._lineup.greedy()
         key = keys.base_keys(0)[0] if key is None else key
         with compiling.numerics(self._algorithm.config):
             carry, action, extras = policy.act(params, carry, timestep, key, control)
         return action, carry, extras
+
+    @property
+    def _needs_key(self) -> bool:
+        """Whether chance or a script plays one of the teams."""
+        return bool(self._lineup and self._lineup.needs_key)
+
+    @property
+    def _under_test(self) -> list[Player]:
+        """The players that learnt, each with its own weights. Without teams there is one, which plays every agent."""
+        if self._lineup:
+            return self._lineup.under_test(self.params)
+        return [Player(Team.everyone(self.spec), self._policy, weights=self.params)]
 
     @cached_property
     def _compiled(self) -> Any:

@@ -14,7 +14,7 @@ from shoal.contracts.info import FullInfo
 from shoal.envs import registry
 from shoal.envs.animation import save_gif
 from shoal.envs.in_jax.jax_env import JaxEnv
-from shoal.policies.evaluation import Trial
+from shoal.policies.evaluation import PolicyEvaluation
 from shoal.policies.intervening import Experiment
 from shoal.storage import outputs
 from shoal.support.errors import UsageError, describe
@@ -25,23 +25,27 @@ def render(run: str, out: Path, experiment: Experiment, **options: Any) -> float
     """Draws the first episode that `eval` would play, and returns its return."""
     outputs.check_new(out)
     out = out.absolute()
-    with contextlib.closing(Trial(run, **options)) as trial, contextlib.redirect_stdout(sys.stderr):
-        out = outputs.check_new(out, getattr(trial.env.inner, "drawn_as", ".gif"))
+    with contextlib.closing(PolicyEvaluation(run, **options)) as evaluation, contextlib.redirect_stdout(sys.stderr):
+        out = outputs.check_new(out, getattr(evaluation.env.inner, "drawn_as", ".gif"))
         if options.get("episodes") not in (None, 1):
             raise UsageError("render draws one episode. Choose which with --seed, and leave out --episodes.")
-        plan = trial.plan(experiment)
-        episode = next(trial.evaluator(control=plan.control).play(trial.loaded.params, trial.seeds[:1], FullInfo()))
-        plan.warn_if_never_reached(int(episode.scores["length"]))
+        treatment = evaluation.treatment(experiment)
+        episode = next(
+            evaluation.evaluator(control=treatment.control).play(
+                evaluation.loaded.params, evaluation.seeds[:1], FullInfo()
+            )
+        )
+        treatment.warn_if_never_reached(int(episode.scores["length"]))
         assert episode.steps is not None
-        draw = _draw_jax if isinstance(trial.env, JaxEnv) else _draw_python
+        draw = _draw_jax if isinstance(evaluation.env, JaxEnv) else _draw_python
         with tempfile.TemporaryDirectory() as scratch:
             drawn = Path(scratch) / out.name
             try:
-                draw(trial, episode.seed, episode.steps.action, drawn)
+                draw(evaluation, episode.seed, episode.steps.action, drawn)
             except Exception as error:
                 if isinstance(error, OSError) and error.errno in outputs.NO_SPACE:
                     raise outputs.write_failure(drawn, error, "Nothing was written.") from error
-                raise _no_renderer(trial.config.environment, error) from error
+                raise _no_renderer(evaluation.config.environment, error) from error
             outputs.write_all([(out, drawn.read_bytes())])
     return episode.scores["return"]
 
@@ -53,22 +57,22 @@ def _no_renderer(environment: str, error: Exception) -> UsageError:
     return UsageError(f"{environment} has no renderer that works here ({cause}).{remedy}")
 
 
-def _draw_jax(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:
-    if not hasattr(trial.env.inner, "animate"):
+def _draw_jax(evaluation: PolicyEvaluation, seed: int, actions: np.ndarray, path: Path) -> None:
+    if not hasattr(evaluation.env.inner, "animate"):
         raise NotImplementedError("it has no method animate(states, path)")
-    key, step = jax.random.PRNGKey(seed), jax.jit(trial.env.step)
-    states = [jax.jit(trial.env.reset)(keys.for_reset(key))[0]]
+    key, step = jax.random.PRNGKey(seed), jax.jit(evaluation.env.step)
+    states = [jax.jit(evaluation.env.reset)(keys.for_reset(key))[0]]
     for time, action in enumerate(actions):
         states.append(step(states[-1], action, keys.for_step(key, time))[0])
     matplotlib.use("agg")
     with matplotlib.rc_context({"animation.writer": "pillow"}):  # The default, ffmpeg, warns where it is missing.
-        trial.env.inner.animate([inner for inner, _ in states], path)
+        evaluation.env.inner.animate([inner for inner, _ in states], path)
 
 
-def _draw_python(trial: Trial, seed: int, actions: np.ndarray, path: Path) -> None:
-    drawn = {"render_mode": "rgb_array"} if registry.accepts(trial.source, "render_mode") else {}
-    settings = trial.request.env_settings | drawn
-    with contextlib.closing(registry.make(trial.source, settings, trial.config.conventions)) as env:
+def _draw_python(evaluation: PolicyEvaluation, seed: int, actions: np.ndarray, path: Path) -> None:
+    drawn = {"render_mode": "rgb_array"} if registry.accepts(evaluation.source, "render_mode") else {}
+    settings = evaluation.request.env_settings | drawn
+    with contextlib.closing(registry.make(evaluation.source, settings, evaluation.config.conventions)) as env:
         env.reset(seed)
         frames = [np.array(env.inner.env.render())]
         if frames[0].ndim < 2:

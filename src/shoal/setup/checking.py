@@ -13,7 +13,6 @@ from shoal.settings import rosters
 from shoal.setup.environments import make_env
 from shoal.setup.random_play import Budget, Outcome, RandomPlay
 from shoal.support.errors import TrainingError, UsageError
-from shoal.training.playing import collector
 from shoal.training.playing.audit import Audit
 from shoal.training.playing.compiled_collector import CompiledCollector
 from shoal.training.programs import cache
@@ -33,7 +32,7 @@ class _Idle:
     def act(self, weights: Any, carry: Carry, timestep: TimeStep, key: Any, control: Any) -> Any:
         return (
             carry,
-            collector.random_action(self._spec, timestep.action_mask, jnp.zeros(self._spec.full_mask.shape)),
+            self._spec.action.random_action(timestep.action_mask, jnp.zeros(self._spec.full_mask.shape)),
             {},
         )
 

@@ -23,7 +23,7 @@ from shoal.teams.team import difference
 from shoal.training.playing.audit import Audit
 from shoal.training.playing.collector import Collector
 from shoal.training.playing.compiled_collector import CompiledCollector
-from shoal.training.playing.host_batch import Pool
+from shoal.training.playing.host_batch import Stepper
 from shoal.training.playing.host_collector import HostCollector
 
 
@@ -82,7 +82,7 @@ def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> C
     return HostCollector(pool, env.spec, policy, drops, _as_one_batch(env, build, drops))
 
 
-def _as_one_batch(env: PythonEnv, build: Callable[[], PythonEnv], drops: bool) -> Pool | None:
+def _as_one_batch(env: PythonEnv, build: Callable[[], PythonEnv], drops: bool) -> Stepper | None:
     """A pool that steps a vector environment as it is meant to be, where that can be right."""
     if not env.is_vector:
         return None

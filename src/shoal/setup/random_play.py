@@ -131,28 +131,28 @@ class RandomPlay:
         """Returns, for each step, whether it is part of an episode and finite."""
         running, so_far = outcome.running[slots], outcome.lengths[slots]
         broken = ~collector.finite(collector.from_environment(steps), steps.first.shape, np)
-        real = collector.in_episode(running, steps.after.done | broken)
-        collector.check_scripts(steps, real)
-        stuck = collector.stuck(steps.before) & real[..., None]
+        valid = collector.in_episode(running, steps.after.done | broken)
+        collector.check_scripts(steps, valid)
+        stuck = collector.stuck(steps.before) & valid[..., None]
         if self.checks_masks and stuck.any():
             row, slot, agent = np.argwhere(stuck)[0]
             raise UsageError(
                 f"The action mask leaves agent {agent} no legal action at {_moment(so_far[slot] + row)}. "
                 f"{collector.STUCK_REMEDY}"
             )
-        if (real & broken).any() and not outcome.non_finite:
-            row, slot = np.argwhere(real & broken)[0]
+        if (valid & broken).any() and not outcome.non_finite:
+            row, slot = np.argwhere(valid & broken)[0]
             outcome.non_finite = _non_finite_part(jax.tree.map(lambda leaf: leaf[row, slot], steps), so_far[slot] + row)
-        sound = real & ~broken
+        sound = valid & ~broken
         self.audit.see_observations(steps, sound)
         self.audit.see_rewards(steps, sound)
-        for row, slot in np.argwhere(real & steps.first):
+        for row, slot in np.argwhere(valid & steps.first):
             outcome.starts.add(_checksum(jax.tree.map(lambda x, at=(row, slot): x[at], steps.before.observation)))
         outcome.returns[slots] += np.where(sound, steps.after.reward.mean(-1), 0).sum(0)
-        outcome.lengths[slots] += real.sum(0)
+        outcome.lengths[slots] += valid.sum(0)
         outcome.running[slots] &= ~(steps.after.done | broken).any(0)
-        outcome.terminated |= bool((real & steps.after.terminated).any())
-        self.audit.see_cuts(outcome.lengths[slots][(real & steps.after.truncated).any(0)])
+        outcome.terminated |= bool((valid & steps.after.terminated).any())
+        self.audit.see_cuts(outcome.lengths[slots][(valid & steps.after.truncated).any(0)])
         return sound
 
     def _judge(self, rounding: Rounding, env: Any, was_integers: bool = False) -> None:
@@ -283,7 +283,7 @@ def _episode(env: PythonEnv, seed: int, request: InfoRequest = None, rounding: R
 
     before = call("reset", seed, 0)
     for count in itertools.count(1):
-        action = collector.random_action(env.spec, before.action_mask, rng.random(before.action_mask.shape))
+        action = env.spec.action.random_action(before.action_mask, rng.random(before.action_mask.shape))
         # The caller is shown a mask with no legal action before the environment is given an illegal one.
         if collector.stuck(before).any():
             yield Transition(before, count == 1, {}, action, {}, before)

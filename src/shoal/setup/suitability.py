@@ -5,7 +5,6 @@ from typing import Any
 
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.info import locate
-from shoal.contracts.spaces import Box, Discrete, MultiDiscrete
 from shoal.contracts.types import EnvSpec
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.settings import catalogue
@@ -37,10 +36,9 @@ def check_greedy(request: Request) -> None:
 def check_actions(request: Request, spec: EnvSpec) -> None:
     if not isinstance(spec.action, request.kind.actions):
         suited = [name for name in catalogue.presets() if isinstance(spec.action, algorithm_class(name).actions)]
-        kind = {Box: "continuous", Discrete: "discrete", MultiDiscrete: "multi-discrete"}[type(spec.action)]
         raise UsageError(
-            f"{request.config.algorithm} cannot learn the {kind} actions of {request.config.environment}. "
-            f"These algorithms can: {', '.join(suited)}."
+            f"{request.config.algorithm} cannot learn the {spec.action.description} actions of "
+            f"{request.config.environment}. These algorithms can: {', '.join(suited)}."
         )
 
 

@@ -22,9 +22,7 @@ from shoal.studies.activity.dynamics import FixedPoints
 from shoal.studies.activity.variables import read_activity
 from shoal.studies.probing import Probe
 from shoal.support.errors import UsageError
-from shoal.teams.lineup import Lineup
 from shoal.teams.players import Player
-from shoal.teams.team import Team
 from shoal.training.playing.collector import blank_timestep
 from shoal.training.programs import compiling
 
@@ -127,12 +125,9 @@ def _was_recorded(loaded: LoadedPolicy, recording: Recording) -> bool:
 
 
 def _player(loaded: LoadedPolicy, agent: int) -> Player:
-    """With its own weights."""
-    if not isinstance(loaded._policy, Lineup):
-        return Player(Team.everyone(loaded.spec), loaded._policy, weights=loaded.params)
-    for player in loaded._policy.players.values():
-        if player.control is None and agent in player.team.agents:
-            return player._replace(weights=loaded.params[str(player.source)])
+    for player in loaded._under_test:
+        if agent in player.team.agents:
+            return player
     raise UsageError(f"Agent {agent} did not learn in this run. Choose one that did.")
 
 

@@ -10,8 +10,8 @@ from shoal.contracts.info import FullInfo
 from shoal.contracts.types import Transition
 from shoal.networks.policies import CORE_NOISE
 from shoal.ops import trees
-from shoal.policies.evaluation import Trial
-from shoal.policies.intervening import Plan
+from shoal.policies.evaluation import PolicyEvaluation
+from shoal.policies.intervening import Treatment
 from shoal.policies.loading import LoadedPolicy
 from shoal.storage import ragged
 from shoal.storage.recording import Episode, Variable
@@ -41,12 +41,14 @@ _ACTIVITY = (
 _INTERNAL = ("sample", "log_prob", "seconds", ILLEGAL, SEATING, NON_FINITE, CORE_NOISE)
 
 
-def played_episodes(trial: Trial, probe: Probe, plan: Plan, observer: Any, stop: StopRequest) -> Iterator[Episode]:
-    on_host = not trial.collector.compiled
+def played_episodes(
+    evaluation: PolicyEvaluation, probe: Probe, treatment: Treatment, observer: Any, stop: StopRequest
+) -> Iterator[Episode]:
+    on_host = not evaluation.collector.compiled
     # A Python environment can be slow, so no more episodes are under way than there are processes to step them.
-    together = max(1, trial.config.workers) if on_host else None
-    state_fits = trial.env.spec.global_state == trial.loaded.spec.global_state
-    evaluator = trial.evaluator(control=plan.control, poll=stop.check)
+    together = max(1, evaluation.config.workers) if on_host else None
+    state_fits = evaluation.env.spec.global_state == evaluation.loaded.spec.global_state
+    evaluator = evaluation.evaluator(control=treatment.control, poll=stop.check)
 
     def episode(played: Played) -> Episode:
         steps = played.steps
@@ -72,15 +74,15 @@ def played_episodes(trial: Trial, probe: Probe, plan: Plan, observer: Any, stop:
             **_outcome(played, bool(last.terminated)),
         }
 
-    return map(episode, evaluator.play(trial.loaded.params, trial.seeds, FullInfo(observer), together))
+    return map(episode, evaluator.play(evaluation.loaded.params, evaluation.seeds, FullInfo(observer), together))
 
 
 def replayed_episode(
-    loaded: LoadedPolicy, probe: Probe, plan: Plan, seed: int, index: int, episode: Episode
+    loaded: LoadedPolicy, probe: Probe, treatment: Treatment, seed: int, index: int, episode: Episode
 ) -> Episode:
     """The source's variables stay, apart from its activity. `chosen_action` is what the policy would now have done."""
     given = stimuli.as_steps(episode, loaded.spec)
-    info = {key: given.before.info[key] for key, _ in plan.intervention.reads} if plan.intervention else None
+    info = {key: given.before.info[key] for key, _ in treatment.intervention.reads} if treatment.intervention else None
     seed = keys.episode_seeds(seed, index + 1)[index]
     response = probe.open_loop(given._replace(before=given.before._replace(info=info)), seed, "action" in episode)
     judged = response._replace(action=given.action) if "action" in episode else response

@@ -9,8 +9,8 @@ import numpy as np
 
 from shoal.analysis.statistics import mean_with_interval
 from shoal.envs.registry import Source
-from shoal.policies.evaluation import Trial
-from shoal.policies.intervening import During, Experiment, Numbers, Plan, hidden_widths
+from shoal.policies.evaluation import PolicyEvaluation
+from shoal.policies.intervening import During, Experiment, Numbers, Treatment, hidden_widths
 from shoal.support.console import say
 from shoal.support.errors import TrainingError, UsageError
 
@@ -63,41 +63,43 @@ def lesion(
     """
     if not isinstance(controls, int | np.integer) or not 1 <= controls <= _MOST_CONTROLS:
         raise UsageError(f"`controls` must be a whole number from 1 to {_MOST_CONTROLS:,}, not {controls!r}.")
-    trial = Trial(
+    evaluation = PolicyEvaluation(
         run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
     )
-    with contextlib.closing(trial):
-        plan = trial.plan(Experiment(silence=units, during=during, agents=agents))
-        chosen, generator = _chosen(plan), np.random.default_rng(trial.config.seed)
-        width = _width(trial, plan, chosen)
+    with contextlib.closing(evaluation):
+        treatment = evaluation.treatment(Experiment(silence=units, during=during, agents=agents))
+        chosen, generator = _chosen(treatment), np.random.default_rng(evaluation.config.seed)
+        width = _width(evaluation, treatment, chosen)
         if (controls + 1) * _LEVEL <= 1:
             say(f"Warning: with {controls} controls, p cannot be under {_LEVEL}. Use 20 or more.")
         random = [np.append(generator.permutation(chosen[:width]), chosen[width:]) for _ in range(controls)]
         sets = [np.zeros_like(chosen), chosen, *random]
         scores = [
-            trial.evaluator(control=plan.silencing(each).control).scores(trial.loaded.params, trial.seeds)
+            evaluation.evaluator(control=treatment.silencing(each).control).scores(
+                evaluation.loaded.params, evaluation.seeds
+            )
             for each in sets
         ]
-    plan.warn_if_never_reached(int(scores[0]["length"].max()))
+    treatment.warn_if_never_reached(int(scores[0]["length"].max()))
     returns = _finite_episodes(np.array([each["return"] for each in scores]))
     return {
-        "step": trial.loaded.step,
+        "step": evaluation.loaded.step,
         "units": np.flatnonzero(chosen).tolist(),
         **compare_returns(returns[0], returns[1], returns[2:]),
         "control_units": [np.flatnonzero(each).tolist() for each in sets[2:]],
     }
 
 
-def _chosen(plan: Plan) -> np.ndarray:
-    if plan.silenced is None or not plan.silenced.any():
+def _chosen(treatment: Treatment) -> np.ndarray:
+    if treatment.silenced is None or not treatment.silenced.any():
         raise UsageError("A lesion needs units, like 3,7,10-20. To silence a direction, use `eval`.")
-    return plan.silenced
+    return treatment.silenced
 
 
-def _width(trial: Trial, plan: Plan, chosen: np.ndarray) -> int:
+def _width(evaluation: PolicyEvaluation, treatment: Treatment, chosen: np.ndarray) -> int:
     """How many units the controls are drawn from."""
-    assert plan.intervention
-    width, *wider = sorted(hidden_widths(trial.loaded, plan.intervention.agents))
+    assert treatment.intervention
+    width, *wider = sorted(hidden_widths(evaluation.loaded, treatment.intervention.agents))
     if wider:
         raise UsageError(f"These agents have {width} and {wider[0]} units. Choose one team's, with `agents`.")
     if chosen[:width].all():

@@ -7,10 +7,9 @@ import jax
 import numpy as np
 
 from shoal.contracts import spaces
-from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.algorithm import Algorithm, all_layers
 from shoal.contracts.layout import notice
 from shoal.contracts.types import Carry, Control, Critic, Transition, Tree
-from shoal.networks.policies import NetworkPolicy, all_layers
 from shoal.ops import trees
 from shoal.policies.loading import LoadedPolicy
 from shoal.support.errors import UsageError, unknown
@@ -112,7 +111,7 @@ class Probe:
             time = step.extras["time"]
             key, control = keys.for_action(step.extras["key"], time), self._control
             after, action, extras = interventions.act(self._policy, weights, carry, step.before, key, control, time)
-            if forced and isinstance(self._policy, NetworkPolicy):
+            if forced and hasattr(self._policy, "remember"):
                 after = self._policy.remember(after, step.action)
             return after, (carry, action, extras)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from shoal.envs.registry import Source
 from shoal.ops import trees
-from shoal.policies.evaluation import Trial
+from shoal.policies.evaluation import PolicyEvaluation
 from shoal.policies.intervening import During, Experiment, Levels, Numbers, Target
 from shoal.policies.loading import LoadedPolicy, load
 from shoal.settings import schema, syntax
@@ -91,13 +91,15 @@ def record(
     experiment = Experiment(silence, clamp, stimulate, during, agents, intervene)
     with contextlib.ExitStack() as stack:
         if replay is None:
-            trial = Trial(
+            evaluation = PolicyEvaluation(
                 run, settings, checkpoint=checkpoint, policy=policy, env=env, episodes=episodes, seed=seed, trust=trust
             )
-            stack.callback(trial.close)
-            loaded, plan = trial.loaded, trial.plan(experiment)
-            in_force = {key: value for key, value in schema.flat(trial.config).items() if key in trial.request.given}
-            noise_seed = trial.config.seed
+            stack.callback(evaluation.close)
+            loaded, treatment = evaluation.loaded, evaluation.treatment(experiment)
+            in_force = {
+                key: value for key, value in schema.flat(evaluation.config).items() if key in evaluation.request.given
+            }
+            noise_seed = evaluation.config.seed
         elif settings or env or observer or (seed or 0) < 0 or (episodes is not None and episodes < 1):
             raise UsageError(
                 "A replay uses no environment, so it takes no --env, settings or observer. "
@@ -108,14 +110,17 @@ def record(
             loaded, in_force = load(run, checkpoint, policy, trust=trust), RunFolder(run).settings()
             in_force["seed"] = loaded._algorithm.config.seed if seed is None else int(seed)
             shown = stack.enter_context(stimuli.opened(replay, loaded.spec))
-            plan = experiment.planned(loaded, shown.longest, lambda: shown.info)
+            treatment = experiment.for_policy(loaded, shown.longest, lambda: shown.info)
             noise_seed = _replay_noise_seed(loaded, in_force["seed"], replay)
-        probe, stop = Probe(loaded, plan.control, layers), stack.enter_context(StopRequest())
+        probe, stop = Probe(loaded, treatment.control, layers), stack.enter_context(StopRequest())
         if replay is None:
-            names = AxisNames(trial.env)
-            source, labels = map(names.applied, played_episodes(trial, probe, plan, observer, stop)), names.labels
+            names = AxisNames(evaluation.env)
+            source, labels = (
+                map(names.applied, played_episodes(evaluation, probe, treatment, observer, stop)),
+                names.labels,
+            )
         else:
-            respond = functools.partial(replayed_episode, loaded, probe, plan, noise_seed)
+            respond = functools.partial(replayed_episode, loaded, probe, treatment, noise_seed)
             source, labels = map(respond, itertools.count(), itertools.islice(shown.episodes, episodes)), shown.labels
         attributes = {
             "run": run_name,
@@ -123,13 +128,13 @@ def record(
             "checkpoint_step": loaded.step,
             "policy": loaded.name,
             "weights": trees.fingerprint(loaded.params),
-            "silenced": "" if plan.silenced is None else ",".join(map(str, np.flatnonzero(plan.silenced))),
-            "intervention": json.dumps(without_paths(plan.description())),
+            "silenced": "" if treatment.silenced is None else ",".join(map(str, np.flatnonzero(treatment.silenced))),
+            "intervention": json.dumps(without_paths(treatment.description())),
             "noise_seed": noise_seed,
             "open_loop": int(replay is not None),
             **({"teams": json.dumps(loaded.spec.teams)} if loaded.spec.teams else {}),
         }
-        plan.warn_if_never_reached(longest=_write(target, attributes, labels, source, stop))
+        treatment.warn_if_never_reached(longest=_write(target, attributes, labels, source, stop))
     return Path(out) if Path(out).absolute() == given else target
 
 

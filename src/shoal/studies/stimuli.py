@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from shoal.contracts import spaces
-from shoal.contracts.spaces import action_dtype
 from shoal.contracts.types import EnvSpec, TimeStep, Transition, Tree
 from shoal.storage.recording import Episode, Labels, Recording, Variable
 from shoal.support.errors import UsageError
@@ -121,6 +120,6 @@ def as_steps(episode: Episode, spec: EnvSpec) -> Transition:
     )
     action = optional(
         "action",
-        np.zeros((agents, *spec.action.action_shape), action_dtype(spec.action)),
+        np.zeros((agents, *spec.action.action_shape), spec.action.action_dtype),
     )
     return Transition(before, np.arange(length) == 0, {}, action, {}, before)

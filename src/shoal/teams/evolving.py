@@ -113,8 +113,8 @@ class EvolvingMatch(Match):
         for seat, view in enumerate(views[1:], 1):
             steps = trees.select((seats == seat)[None], view, steps)
         if wanted.moments:
-            real = steps.before.choosing & (jnp.arange(len(steps.first))[:, None] < own.lengths)[..., None]
-            own = own._replace(moments=jax.vmap(normalisation.measure, 1)(steps.before.observation, real))
+            valid = steps.before.choosing & (jnp.arange(len(steps.first))[:, None] < own.lengths)[..., None]
+            own = own._replace(moments=jax.vmap(normalisation.measure, 1)(steps.before.observation, valid))
         return own._replace(transitions=steps if wanted.transitions else None)
 
 

@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal.contracts.spaces import action_dtype
 from shoal.contracts.types import Carry, Control, EnvSpec, TimeStep, Weights
 from shoal.teams.players import Player
 from shoal.teams.team import Team
-from shoal.training.playing import collector
 from shoal.training.playing.collector import ILLEGAL, SCORED, Seats
 
 SEATING = "seating"
@@ -83,9 +81,9 @@ class Lineup:
                 carry[name],
                 player.team.view(timestep),
                 jax.random.fold_in(key, index),
-                player.control or self._control(name, weights, seats.controls.get(name, control)),
+                player.control or self._for_player(name, seats.controls.get(name, control)),
             )
-            actions[name] = jnp.asarray(action, action_dtype(self.spec.action))
+            actions[name] = jnp.asarray(action, self.spec.action.action_dtype)
         illegal = {name: own.pop(ILLEGAL) for name, own in extras.items() if ILLEGAL in own}
         told = self.join(extras, seats.seating) | {SEATING: jnp.int32(seats.seating)} if self._joined else extras
         told |= {SCORED: jnp.asarray(self.scored)[seats.seating]}
@@ -104,21 +102,13 @@ class Lineup:
             for kind, each in by_kind.items()
         }
 
-    def own_units(self, weights: Weights) -> dict[str, int]:
-        """How many `hidden` units each of the players under test has."""
-        own = {name: player for name, player in self.players.items() if player.control is None}
+    def under_test(self, weights: Weights) -> list[Player]:
+        """The players that are being trained or evaluated, each with its own weights."""
+        own = [player for player in self.players.values() if player.control is None]
+        return [player._replace(weights=weights[str(player.source)]) for player in own]
 
-        def hidden(player: Player) -> Any:
-            carry, blank = player.policy.initial_carry(), collector.blank_timestep(player.team.spec)
-            extras = player.policy.act(weights[str(player.source)], carry, blank, jax.random.PRNGKey(0), Control())[2]
-            return extras.get("hidden", jnp.zeros(0))
-
-        shapes = jax.eval_shape(lambda: {name: hidden(player) for name, player in own.items()})
-        return {name: each.shape[-1] for name, each in shapes.items()}
-
-    def _control(self, name: str, weights: Weights, control: Control) -> Control:
+    def _for_player(self, name: str, control: Control) -> Control:
         return control._replace(
-            silence=None if control.silence is None else control.silence[: self.own_units(weights)[name]],
             context=None if isinstance(control.context, Seats) else control.context,
             intervene=control.intervene and functools.partial(_in_the_game, self.players[name].team, control.intervene),
         )

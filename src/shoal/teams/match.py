@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from shoal.contracts import spaces
-from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.algorithm import Algorithm, all_layers
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import (
     Clock,
@@ -23,12 +23,11 @@ from shoal.contracts.types import (
     Tree,
     Weights,
 )
-from shoal.networks.policies import all_layers
 from shoal.settings import rosters
 from shoal.settings.sections import Config
 from shoal.teams.lineup import SEATING, Lineup, Seating
 from shoal.teams.players import Entrant, Player
-from shoal.teams.pool import Pool
+from shoal.teams.pool import PastVersions
 from shoal.teams.sides import Side, teams_of
 from shoal.teams.team import Team
 from shoal.training import contract
@@ -42,7 +41,7 @@ Entrants = Callable[[str], Entrant]
 @stored_as("sides", "pool", "returns")
 class MatchState(NamedTuple):
     sides: dict[str, Tree]
-    pool: Pool | None
+    pool: PastVersions | None
     returns: PerEnv | None
     """Of each team, so far in each continuing episode."""
 
@@ -134,7 +133,7 @@ class Match(Algorithm):
             for index, side, own in self.each_side()
         }
         state, size = MatchState(sides, None, None), self.config.selfplay.pool
-        return state._replace(pool=Pool.start(self._leading(state), size) if size else None)
+        return state._replace(pool=PastVersions.start(self._leading(state), size) if size else None)
 
     def policies(self, state: MatchState) -> dict[str, Weights]:
         each = {side.name: side.algorithm.policies(state.sides[side.name]) for side in self.sides}

@@ -11,7 +11,6 @@ from jaxtyping import Array
 from shoal.contracts.types import Carry, Control, TimeStep, Weights
 from shoal.ops import trees
 from shoal.teams.lineup import Lineup
-from shoal.training.playing import collector
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,6 @@ class RandomOpening:
     ) -> tuple[Carry, Array, dict[str, Any]]:
         players, action, extras = self.lineup.act(weights["players"], carry["players"], timestep, key, control)
         opening_key, mask = jax.random.fold_in(key, len(self.lineup.players)), timestep.action_mask
-        at_random = collector.random_action(self.lineup.spec, mask, jax.random.uniform(opening_key, mask.shape))
+        at_random = self.lineup.spec.action.random_action(mask, jax.random.uniform(opening_key, mask.shape))
         action = trees.select(carry["moves"] < weights["moves"], at_random, action)
         return {"players": players, "moves": carry["moves"] + timestep.choosing}, action, extras

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from shoal.contracts.spaces import Box
 from shoal.contracts.types import Carry, Control, EnvSpec, Policy, TimeStep, Weights
 from shoal.support import imports
 from shoal.support.errors import UsageError, describe
@@ -53,7 +52,7 @@ class Script:
                 f"{self.reference} must be a JAX function (observation, mask, key) -> action for one agent of "
                 f"{team.name}, but it failed with {describe(error)}"
             ) from error
-        whole = not isinstance(team.spec.action, Box)
+        whole = not team.spec.action.continuous
         if action.shape[1:] != wanted or (whole and not jnp.issubdtype(action.dtype, jnp.integer)):
             raise UsageError(
                 f"{self.reference} returns an action of shape {action.shape[1:]} and type {action.dtype}, but an agent "
@@ -71,7 +70,7 @@ class _RandomPolicy:
 
     def act(self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control) -> Any:
         mask = timestep.action_mask
-        return carry, collector.random_action(self.spec, mask, jax.random.uniform(key, mask.shape)), {}
+        return carry, self.spec.action.random_action(mask, jax.random.uniform(key, mask.shape)), {}
 
 
 @dataclass(frozen=True)
@@ -89,10 +88,7 @@ class _ScriptedPolicy:
         )
 
     def act(self, weights: Weights, carry: Carry, timestep: TimeStep, key: Array, control: Control) -> Any:
-        action, mask, space = self.choose(timestep, key), timestep.action_mask, self.spec.action
-        if isinstance(space, Box):
-            legal = ((action >= jnp.array(space.low)) & (action <= jnp.array(space.high))) | ~mask
-        else:
-            legal = (mask & (jnp.arange(mask.shape[-1]) == action[..., None])).any(-1)
+        action = self.choose(timestep, key)
+        legal = self.spec.action.allows(action, timestep.action_mask)
         illegal = ~legal.reshape(len(action), -1).all(-1) & timestep.choosing & ~collector.stuck(timestep)
         return carry, action, {collector.ILLEGAL: illegal}

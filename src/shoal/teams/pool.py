@@ -12,24 +12,26 @@ from shoal.ops import trees
 
 
 @stored_as("versions", "added")
-class Pool(NamedTuple):
+class PastVersions(NamedTuple):
     versions: Weights
     """With a leading axis of places."""
     added: Array
 
     @classmethod
-    def start(cls, weights: Weights, size: int) -> "Pool":
+    def start(cls, weights: Weights, size: int) -> "PastVersions":
         return cls(trees.repeat(weights, size), jnp.int32(1))
 
     @property
     def size(self) -> int:
         return len(jax.tree.leaves(self.versions)[0])
 
-    def add_if_due(self, weights: Weights, step: Array, every: int) -> "Pool":
+    def add_if_due(self, weights: Weights, step: Array, every: int) -> "PastVersions":
         """Once it is full, the oldest version makes way."""
         due, place = step >= self.added * float(every), self.added % self.size
         kept = trees.select(due, weights, trees.take(self.versions, place))
-        return Pool(jax.tree.map(lambda rows, row: rows.at[place].set(row), self.versions, kept), self.added + due)
+        return PastVersions(
+            jax.tree.map(lambda rows, row: rows.at[place].set(row), self.versions, kept), self.added + due
+        )
 
     def draw(self, key: Array) -> Weights:
         """Uniformly."""

@@ -188,7 +188,7 @@ class Checked:
 
     def _check_policy(self, weights: Weights, control: Control) -> None:
         policy, spec = self._algorithm.policy, self._algorithm.spec
-        control = jax.tree.map(lambda value: jnp.ravel(value)[0], control._replace(silence=None))
+        control = jax.tree.map(lambda value: jnp.ravel(value)[0], control)
 
         def act() -> Any:
             carry, key = policy.initial_carry(), jax.random.PRNGKey(0)

@@ -13,7 +13,7 @@ _TINY, _HUGE, _DIM_BYTES = 1e-4, 1e6, 16
 
 
 class Audit:
-    """Its methods take steps with axes `time env`, and for each whether it is `real`: part of an episode."""
+    """Its methods take steps with axes `time env`, and for each whether it is `valid`: part of an episode."""
 
     def __init__(
         self, spec: EnvSpec, standardised: bool | None, default_limit: bool, report: Callable[[str], None] = say
@@ -32,12 +32,12 @@ class Audit:
             self._warned.add(kind)
             self._report(f"Warning: {message}")
 
-    def see_observations(self, steps: Transition, real: np.ndarray) -> None:
+    def see_observations(self, steps: Transition, valid: np.ndarray) -> None:
         for name, leaf in spaces.leaves(steps.after.observation, "observation"):
-            self._largest[name] = max(self._largest.get(name, 0), float(np.abs(leaf[real]).max(initial=0)))
+            self._largest[name] = max(self._largest.get(name, 0), float(np.abs(leaf[valid]).max(initial=0)))
 
-    def see_rewards(self, steps: Transition, real: np.ndarray) -> None:
-        rewards, earlier = (np.asarray(timestep.reward, float)[real] for timestep in (steps.after, steps.before))
+    def see_rewards(self, steps: Transition, valid: np.ndarray) -> None:
+        rewards, earlier = (np.asarray(timestep.reward, float)[valid] for timestep in (steps.after, steps.before))
         size = np.abs(rewards).max(-1, initial=0)
         self.largest_reward = max(self.largest_reward, size.max(initial=0))
         self._zero_sum &= bool((np.abs(rewards.sum(-1)) <= 1e-5 * size).all())

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from shoal.contracts.info import InfoRequest
-from shoal.contracts.spaces import Box
 from shoal.contracts.types import (
     Behaviour,
     Carry,
@@ -100,13 +99,12 @@ def act(
     members: int | None = None,
 ) -> tuple[Carry, Array, dict[str, Array]]:
     """One action in each environment. With `members`, each set of weights acts in an equal run of environments."""
-    shared = {"silence": behaviour.control.silence, "intervene": behaviour.control.intervene}
-    control = behaviour.control._replace(**dict.fromkeys(shared))
+    intervene, control = behaviour.control.intervene, behaviour.control._replace(intervene=None)
     control = jax.tree.map(lambda value: jnp.broadcast_to(value, time.shape), control)
 
     def one(weights: Tree, inputs: Any) -> Any:
         carry, timestep, key, time, control = inputs
-        key, control = keys.for_action(key, time), control._replace(**shared)
+        key, control = keys.for_action(key, time), control._replace(intervene=intervene)
         return interventions.act(policy, weights, carry, timestep, key, control, time)
 
     inputs = (carry, timestep, key, time, control)
@@ -171,9 +169,9 @@ def illegal(step: Transition) -> Bool[Array, "... agent"]:
     return step.extras.get(ILLEGAL, np.zeros(step.before.alive.shape, bool))
 
 
-def check_scripts(steps: Transition, real: np.ndarray) -> None:
+def check_scripts(steps: Transition, valid: np.ndarray) -> None:
     """On the host, for steps with axes `time env`."""
-    if (flags := np.asarray(illegal(steps))[real]).any():
+    if (flags := np.asarray(illegal(steps))[valid]).any():
         raise illegal_move(flags.any(0).argmax())
 
 
@@ -187,13 +185,6 @@ def illegal_move(agent: int) -> UsageError:
 def in_episode(running: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """For each row and slot of a stretch, whether it belongs to the episode that was `running` at its start."""
     return running & (np.cumsum(ends, 0) - ends == 0)
-
-
-def random_action(spec: EnvSpec, mask: Any, uniform: Any) -> Any:
-    """A legal action, from numbers in [0, 1) that are shaped like the mask."""
-    if isinstance(spec.action, Box):
-        return spec.action.from_unit(2 * uniform - 1).astype("float32")
-    return (uniform + mask).argmax(-1).astype("int32")
 
 
 def starts(behaviour: Behaviour, rollout: WholeEpisodes) -> Any:
@@ -216,7 +207,7 @@ class Totals(NamedTuple):
     @classmethod
     def start(cls, spec: EnvSpec, count: int, rollout: WholeEpisodes) -> "Totals":
         empty = trees.repeat(normalisation.empty_moments(spec.observation), count) if rollout.moments else None
-        stuck = None if isinstance(spec.action, Box) else jnp.zeros(count, bool)
+        stuck = None if spec.action.continuous else jnp.zeros(count, bool)
         return cls(
             jnp.ones(count, bool),
             jnp.zeros(count),
@@ -237,9 +228,9 @@ class Totals(NamedTuple):
         described = {key: values.mean(-1, where=scored) for key, values in descriptors.items()}
         moments = self.moments
         if moments is not None:
-            real = step.before.choosing & self.running[:, None]
+            valid = step.before.choosing & self.running[:, None]
             moments = jax.vmap(normalisation.merge)(
-                moments, jax.vmap(normalisation.measure)(step.before.observation, real)
+                moments, jax.vmap(normalisation.measure)(step.before.observation, valid)
             )
         return Totals(
             self.running & healthy & ~step.after.done,

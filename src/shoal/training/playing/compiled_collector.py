@@ -273,9 +273,7 @@ class CompiledCollector:
         (state, before, key, time), carry = playing
         next_carry, action, extras = collector.act(self._policy, behaviour, carry, before, key, time, members)
         if uniform is not None:
-            action = jnp.where(
-                uniform.min() < 0, action, collector.random_action(self.spec, before.action_mask, uniform)
-            )
+            action = jnp.where(uniform.min() < 0, action, self.spec.action.random_action(before.action_mask, uniform))
         state, after = jax.vmap(self.env.step)(state, action, jax.vmap(keys.for_step)(key, time))
         if before.info is None:
             after = after._replace(info=None)

@@ -206,30 +206,30 @@ class Evaluator:
         )
         broken = ~finite(numbers, terminated.shape, np)
         ends = terminated | truncated | broken
-        real = in_episode(running, ends)
-        check_scripts(stretch, real)
-        interventions.check_finite(stretch, real)
+        valid = in_episode(running, ends)
+        check_scripts(stretch, valid)
+        interventions.check_finite(stretch, valid)
         choices = jax.tree.map(np.asarray, stretch.before._replace(observation=None, global_state=None, info=None))
-        if self._checks_masks and (stuck(choices).any(-1) & real).any():
+        if self._checks_masks and (stuck(choices).any(-1) & valid).any():
             raise TrainingError(f"The action mask left an agent no legal action in an evaluation. {STUCK_REMEDY}")
-        if self._strict and (real & broken).any():
-            slot = (real & broken).any(0).argmax()
+        if self._strict and (valid & broken).any():
+            slot = (valid & broken).any(0).argmax()
             raise Diverged(
                 f"Evaluation environment {slot} returned a non-finite observation or reward (NaN or inf). "
                 "To go on without such episodes, set non_finite=drop."
             )
         earned = {name: (reward * share).sum(-1) for name, share in shares.items()}
         for name, each in (earned or {"return": reward.mean(-1, dtype=float)}).items():
-            scores[name] += np.where(real, np.where(broken, np.nan, each), 0).sum(0)
-        scores["length"] += real.sum(0)
+            scores[name] += np.where(valid, np.where(broken, np.nan, each), 0).sum(0)
+        scores["length"] += valid.sum(0)
         for name, values in info.items():
             if shares and values.shape == reward.shape:  # Those of the opponents do not count.
                 values = np.where(shares["return"] > 0, values * shares["return"], 0).sum(-1)
-            scores[name] += np.where(real & ends, values.reshape(*real.shape, -1).mean(-1), 0).sum(0)
+            scores[name] += np.where(valid & ends, values.reshape(*valid.shape, -1).mean(-1), 0).sum(0)
         if self._audit:
             with self._auditing:
-                self._audit.see_rewards(stretch, real & ~broken)
-                self._audit.see_cuts(scores["length"][(real & truncated).any(0)])
+                self._audit.see_rewards(stretch, valid & ~broken)
+                self._audit.see_cuts(scores["length"][(valid & truncated).any(0)])
         return running & ~ends.any(0)
 
 

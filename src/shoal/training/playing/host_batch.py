@@ -17,7 +17,7 @@ from shoal.training.playing.interventions import Intervention
 from shoal.training.programs.compiling import Program
 
 
-class Pool(Protocol):
+class Stepper(Protocol):
     concurrent: bool
     """Whether its environments step while the caller goes on."""
 
@@ -41,10 +41,10 @@ def mixed(flags: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: np.where(flags.reshape(-1, *[1] * (np.ndim(a) - 1)), a, b), chosen, otherwise)
 
 
-class Batch:
+class EnvBatch:
     """A fixed number of environments. One that is not stepped repeats its last time step, and keeps its carry."""
 
-    def __init__(self, pool: Pool, group: str, policy: Policy, count: int, members: int | None = None) -> None:
+    def __init__(self, pool: Stepper, group: str, policy: Policy, count: int, members: int | None = None) -> None:
         self._pool, self._group = pool, group
         self._fresh = jax.tree.map(np.asarray, trees.repeat(policy.initial_carry(), count))
         self._act = Program(partial(self._act_afresh, policy, members))

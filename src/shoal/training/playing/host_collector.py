@@ -12,7 +12,7 @@ from shoal.contracts.types import Behaviour, EnvSpec, Policy, Transition, WholeE
 from shoal.training import keys
 from shoal.training.playing import collector
 from shoal.training.playing.collector import PlayedEpisodes, Totals
-from shoal.training.playing.host_batch import Batch, Pool, stack
+from shoal.training.playing.host_batch import EnvBatch, Stepper, stack
 from shoal.training.playing.host_stream import Stream
 from shoal.training.programs.compiling import Program
 
@@ -32,17 +32,17 @@ class HostCollector:
 
     def __init__(
         self,
-        pool: Pool,
+        pool: Stepper,
         spec: EnvSpec,
         policy: Policy,
         drops: bool = False,
-        vector: Pool | None = None,
+        vector: Stepper | None = None,
     ) -> None:
         """If it `drops`, `steps` abandons an episode that meets a non-finite number. It prefers the pool `vector`."""
         self.spec, self._policy, self._drops = spec, policy, drops
         self._pool, self._steps_pool = pool, vector or pool
-        self._evaluating = Batch(pool, "Evaluation environment", policy, self.width)
-        self._members: Batch | None = None
+        self._evaluating = EnvBatch(pool, "Evaluation environment", policy, self.width)
+        self._members: EnvBatch | None = None
         self._stream: Stream | None = None
         self._add = Program(Totals.add)
         self._full_mask = spec.full_mask
@@ -59,7 +59,7 @@ class HostCollector:
 
     def steps(self, state: None, behaviour: Behaviour, key: Array, length: int) -> tuple[None, Transition]:
         if self._stream is None:
-            batch = Batch(self._steps_pool, "Environment", self._policy, self._count)
+            batch = EnvBatch(self._steps_pool, "Environment", self._policy, self._count)
             self._stream = Stream(batch, self._count, self._steps_pool.concurrent, self._drops)
         self._each = np.asarray(_each_key(key, np.arange(self._count)))
         if not self._started:
@@ -80,7 +80,7 @@ class HostCollector:
 
     def episodes(self, behaviour: Behaviour, key: Array, rollout: WholeEpisodes) -> PlayedEpisodes:
         count = rollout.members * rollout.each
-        self._members = self._members or Batch(self._pool, "Environment", self._policy, count, rollout.members)
+        self._members = self._members or EnvBatch(self._pool, "Environment", self._policy, count, rollout.members)
         each = np.asarray(_each_key(key, collector.starts(behaviour, rollout)))
         totals, kept = Totals.start(self.spec, count, rollout), []
         request = Descriptors(rollout.descriptors) if rollout.descriptors else None
@@ -101,7 +101,7 @@ class HostCollector:
             yield jax.tree.map(lambda leaf: np.asarray(leaf)[None], transition)
 
     def _play(
-        self, batch: Batch, behaviour: Behaviour, key: np.ndarray, running: np.ndarray, request: InfoRequest
+        self, batch: EnvBatch, behaviour: Behaviour, key: np.ndarray, running: np.ndarray, request: InfoRequest
     ) -> Iterator[Transition]:
         batch.reset(running, _seeds(key), request)
         for time in range(self.spec.time_limit):

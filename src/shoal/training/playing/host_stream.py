@@ -6,7 +6,7 @@ import numpy as np
 
 from shoal.contracts.types import Behaviour, Transition
 from shoal.training.playing import collector
-from shoal.training.playing.host_batch import Batch, mixed
+from shoal.training.playing.host_batch import EnvBatch, mixed
 
 _TIMED_STEPS = 9
 _MOST_QUEUED_NUMBERS = 2048
@@ -20,7 +20,7 @@ class Stream:
     acting, which the first steps show.
     """
 
-    def __init__(self, batch: Batch, count: int, concurrent: bool, drops: bool) -> None:
+    def __init__(self, batch: EnvBatch, count: int, concurrent: bool, drops: bool) -> None:
         self._batch, self._drops = batch, drops
         self._all, self._half = np.ones(count, bool), np.arange(count) < count // 2
         self._may_halve = concurrent and count > 1 and not drops

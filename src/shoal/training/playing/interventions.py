@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from shoal.contracts.types import Carry, Control, Policy, TimeStep, Transition, Weights
-from shoal.networks.policies import map_units
 from shoal.ops import trees
 from shoal.storage import ragged
 from shoal.support.errors import UsageError
@@ -38,8 +37,8 @@ class Edit:
         if self.kind == "stimulate":
             return carry | {"hidden": hidden + self.level * target}
         if target.dtype == bool:
-            return map_units(lambda values: jnp.where(target, self.level, values), carry)
-        return map_units(lambda values: values + (self.level - values @ target)[:, None] * target, carry)
+            return _map_units(lambda values: jnp.where(target, self.level, values), carry)
+        return _map_units(lambda values: values + (self.level - values @ target)[:, None] * target, carry)
 
 
 @jax.tree_util.register_dataclass
@@ -104,10 +103,18 @@ def _is_finite(carry: Carry) -> Array:
     return jnp.array([jnp.isfinite(values).all() for values in carry.values()]).all()
 
 
-def check_finite(steps: Transition, real: Any = True) -> None:
+def check_finite(steps: Transition, valid: Any = True) -> None:
     """On the host. A network of NaN would still pick actions, and so earn a return that means nothing."""
-    if (np.asarray(steps.extras.get(NON_FINITE, False)) & real).any():
+    if (np.asarray(steps.extras.get(NON_FINITE, False)) & valid).any():
         raise UsageError(
             "The intervention made the activity NaN or inf. A key of the info is NaN at a step that lacks it, such as "
             "the first: use jnp.where or jnp.nan_to_num."
         )
+
+
+def _map_units(edit: Callable[[Array], Array], carry: Carry) -> Carry:
+    """Applies `edit` to each array that has one number for each unit, such as an LSTM's `hidden` and `cell`."""
+    return {
+        name: edit(value).astype(value.dtype) if value.shape == carry["hidden"].shape else value
+        for name, value in carry.items()
+    }
