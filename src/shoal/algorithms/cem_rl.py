@@ -65,7 +65,7 @@ class CEMRLState(NamedTuple):
     members: Members
     """The next to play. The first of them have learnt."""
     agent: Any
-    """TD3's, for the critics that all share. Its actor is the last that learnt."""
+    """TD3's agent, for the critics that all members share. Its actor is the last that learnt."""
     statistics: dict[str, Moments]
     replay: Tree
 
@@ -95,7 +95,7 @@ class CEMRL(Hybrid):
     settings: CEMRLSettings
 
     def strategy(self) -> ops.CEM:
-        """Made afresh from `self.settings`."""
+        """The search strategy, made from `self.settings` at each call, so that it sees their traced values."""
         settings = self.settings
         return ops.CEM(settings.population, settings.elites or 1, settings.sigma_at, settings.mirrored)
 

@@ -70,7 +70,7 @@ class DQNSettings(QSettings):
 
     @property
     def sequence_length(self) -> int:
-        """It runs on after the trace, so that the last trained step has all of its n rewards."""
+        """Steps in a replayed sequence. It runs on after the trace, so that each trained step has all n rewards."""
         return self.burn_in + self.trace + self.n_step - 1
 
     def derived_values(self, config: Config) -> dict[str, Any]:
@@ -161,11 +161,11 @@ class DQN(QLearning):
         return priorities
 
     def rescale(self, returns: Array) -> Array:
-        """From the reward's units to the network's."""
+        """Converts returns from the reward's units to the network's."""
         return returns
 
     def unscale(self, values: Array) -> Array:
-        """From the network's units to the reward's."""
+        """Converts values from the network's units to the reward's."""
         return values
 
     def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Array]:

@@ -78,7 +78,7 @@ class ERLState(NamedTuple):
     search: Any
     statistics: dict[str, Moments]
     agents: Any
-    """With a leading axis of learners."""
+    """The TD3 agents, stacked on a leading axis."""
     replay: Tree
 
 
@@ -108,7 +108,7 @@ class ERL(Hybrid):
     settings: ERLSettings
 
     def strategy(self) -> Any:
-        """Made afresh from `self.settings`."""
+        """The search strategy, made from `self.settings` at each call, so that it sees their traced values."""
         settings = self.settings
         return ops.CanonicalES(settings.population, settings.elites or 1, settings.sigma_at, settings.mirrored)
 

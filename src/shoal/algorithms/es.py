@@ -109,7 +109,7 @@ class ESSettings(PopulationSettings, GradientSettings):
     lr: Positive = 0.02
     """The learning rate, for `openes` and `ars`."""
     optimiser: OptimiserName = "adamw"
-    """For `openes` and `ars`. Or `file.py:name`: a function from the learning rate to an optax transformation."""
+    """The optimiser of `openes` and `ars`, or `file.py:name` of a function from a learning rate to an optax one."""
     weight_decay: NonNegative = 0.005
     """Decoupled weight decay, for `adamw`."""
     freeze_statistics: bool = False
@@ -158,7 +158,7 @@ class ESState(NamedTuple):
 
 
 class ES(Algorithm):
-    """Has an `ops.Strategy` search the actor's parameters. A member's fitness is its mean return.
+    """Evolution strategies: an `ops.Strategy` searches the actor's parameters, with mean return as fitness.
 
     Args:
         config: The run's settings.
@@ -184,7 +184,7 @@ class ES(Algorithm):
         )
 
     def strategy(self) -> ops.Strategy:
-        """Made afresh from `self.settings`. A subclass can give its own."""
+        """The search strategy, made from `self.settings` at each call. A subclass can give its own."""
         settings, size = self.settings, self.policy.network.size
         population, elites = settings.population, settings.elites or 1
         if settings.strategy == "canonical":

@@ -50,7 +50,7 @@ class HASACLearner(SACLearner):
         return jax.random.permutation(order_key, noise.shape[1]), jax.random.normal(noise_key, noise.shape)
 
     def actor_gradient(self, statistics: Weights, agent: Any, batch: ops.Batch, noise: Array) -> tuple[Any, Tree]:
-        """Of alpha log pi(a_i|o_i) - min Q_i(s, a_i, a_-i), for each agent i in turn.
+        """The loss alpha log pi(a_i|o_i) - min Q_i(s, a_i, a_-i) and its gradient, for each agent i in turn.
 
         Those before it act as these gradients will leave them, and those after it as they now are.
         """

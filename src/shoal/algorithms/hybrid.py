@@ -51,7 +51,7 @@ class HybridSettings(TD3LearnerSettings, PopulationSettings):
 
     @property
     def players(self) -> list[tuple[int, int]]:
-        """For the members, and then any others: how many they are, and how many episodes each plays."""
+        """The groups of players, the members first. Each is how many they are, and how many episodes each plays."""
         return [(self.population, self.episodes)]
 
     @property
@@ -60,7 +60,7 @@ class HybridSettings(TD3LearnerSettings, PopulationSettings):
         return sum(count * each for count, each in self.players)
 
     def rate_share_at(self, clock: Clock) -> Array:
-        """By the steps or by the episodes, whichever has less left."""
+        """What to multiply the learning rates by: the share of steps or of episodes that is left, whichever is less."""
         by_steps = super().rate_share_at(clock)
         if not self.lr_decay:
             return by_steps
@@ -149,12 +149,12 @@ class Hybrid(Algorithm):
         self.rollout = WholeEpisodes(settings.generation_episodes // each, each, transitions=True)
 
     def learner(self) -> TD3Learner:
-        """Made afresh from `self.settings`."""
+        """TD3's learner, made from `self.settings` at each call, so that it sees their traced values."""
         return TD3Learner(self.policy, self.critic, self.settings)
 
     @cached_property
     def player(self) -> np.ndarray:
-        """For each environment, who plays in it."""
+        """The index of the player in each environment."""
         counts, episodes = zip(*self.settings.players, strict=True)
         return np.repeat(np.arange(sum(counts)), np.repeat(episodes, counts))
 
@@ -166,7 +166,7 @@ class Hybrid(Algorithm):
         return trees.unflatten(vector, self.policy.network.shapes)
 
     def play(self, players: Players, statistics: Weights) -> Behaviour:
-        """Any players after the members explore as TD3's actor does."""
+        """The behaviour in which these players play. Any after the members explore as TD3's actor does."""
         settings = self.settings
         actors = jax.vmap(self.as_actor)(players[self.player[:: self.rollout.each]])
         weights = {"actor": actors, **trees.repeat(statistics, self.rollout.members)}
@@ -175,7 +175,7 @@ class Hybrid(Algorithm):
         return Behaviour(weights, Control(noise), jnp.asarray(own_episode) if settings.share_seeds else None)
 
     def absorb(self, state: Any, behaviour: Behaviour, episodes: Episodes, clock: Clock) -> Generation:
-        """Only real steps are kept, and none of an episode that met a non-finite number."""
+        """Adds a generation to replay and the statistics, leaving out padding and episodes that met NaN or inf."""
         settings, steps = self.settings, episodes.transitions
         assert steps is not None
         valid = (jnp.arange(len(steps.first))[:, None] < episodes.lengths) & episodes.finite

@@ -23,7 +23,7 @@ class LowRankESSettings(ESSettings):
     strategy: Literal["openes"] = "openes"
     """How the search distribution is updated."""
     rank: Count = 1
-    """Of each member's change to each matrix."""
+    """The rank of each member's change to each matrix."""
 
 
 @stored_as("centre", "std")
@@ -74,7 +74,7 @@ class LowRankES(ES):
         return {"actor": centre, "perturbation": perturbations}, search._replace(std=sigma)
 
     def update(self, search: Search, members: Weights, fitness: Array, key: Array) -> Search:
-        """Up the estimate sum_i rank_i E_i / (N sigma), where member i's perturbation is sigma E_i."""
+        """Steps along the gradient sum_i rank_i E_i / (N sigma), where member i's perturbation is sigma E_i."""
         weights = ops.centred_ranks(fitness) / (len(fitness) * search.std**2)
         estimate = trees.flatten(self.policy.weighted_sum(members["perturbation"], weights))
         return search._replace(centre=self._optimiser().step(search.centre, -estimate))

@@ -42,15 +42,15 @@ class MAPElitesSettings(AlgoSettings):
     ranges: tuple[tuple[float, float], ...] = ()
     """The lowest and highest value of each descriptor, as `[[LOW,HIGH],...]`."""
     cells: Count = 16
-    """Into how many each range is divided. The grid may have at most a million."""
+    """Cells along each descriptor's range. The grid may have at most a million."""
     population: Count = 128
     """Children in each generation."""
     episodes: Count = 1
-    """Episodes that each plays. Its fitness and its descriptors are their means."""
+    """Episodes that each child plays. Its fitness and its descriptors are their means."""
     sigma: NonNegative = 0.05
     """Deviation of the noise on each of a child's weights."""
     line_sigma: NonNegative = 0.05
-    """Deviation of its step along the line between its parents, as a share of that line."""
+    """Deviation of a child's step along the line between its parents, as a share of that line."""
     initial_sigma: NonNegative = 0.3
     """Deviation of the first generation around the initial network."""
     lowest_fitness: float = 0.0
@@ -120,7 +120,7 @@ class MAPElites(Algorithm):
         )
 
     def children(self, first: Members, second: Members, sigma: Any, key: Array) -> Members:
-        """x1 + sigma N(0, I) + line_sigma N(0, 1) (x2 - x1) (Vassiliades and Mouret 2018)."""
+        """Children of pairs: x1 + sigma N(0, I) + line_sigma N(0, 1) (x2 - x1) (Vassiliades and Mouret 2018)."""
         noise_key, line_key = jax.random.split(key)
         along = self.settings.line_sigma * jax.random.normal(line_key, (len(first), 1))
         return first + sigma * jax.random.normal(noise_key, first.shape) + along * (second - first)

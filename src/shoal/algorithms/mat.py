@@ -21,9 +21,9 @@ class MATSettings(PPOSettings):
     """
 
     blocks: Count = 1
-    """Of the encoder, and of the decoder. Their width is the last of `net.hidden`."""
+    """Blocks in the encoder, and in the decoder. Their width is the last of `net.hidden`."""
     heads: Count = 1
-    """Of attention or retention."""
+    """Heads of attention or retention."""
     retention: bool = False
     """Agents meet by retention, which remembers earlier steps (Sable), rather than by attention (MAT)."""
     memory_steps: Count = 10
@@ -83,7 +83,7 @@ class MAT(PPO):
     def repeat_steps(
         self, weights: Weights, batch: PPOBatch, carries: dict[str, Carry]
     ) -> tuple[ops.Categorical | ops.TanhNormal, Array, Array]:
-        """One pass for all agents and steps. The value's gradient reaches the encoder too."""
+        """A minibatch's distribution, values and encodings, in one pass. The value trains the encoder too."""
         carry = carries["actor"]
         encoded, _ = self.policy.encode(weights, batch.before, carry, batch.first)
         distribution = self.policy.distribution(weights, encoded, batch.before, batch.sample, carry, batch.first)

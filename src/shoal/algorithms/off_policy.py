@@ -176,11 +176,11 @@ class Learner(ABC):
 
     @abstractmethod
     def update_critics(self, statistics: Weights, agent: Any, batch: ops.Batch, noise: Array) -> tuple[Any, Metrics]:
-        """One gradient step. `noise` is standard Normal, and shaped like the batch's actions."""
+        """Takes one gradient step of the critics. `noise` is standard Normal, and shaped like the batch's actions."""
 
     @abstractmethod
     def update_actor(self, statistics: Weights, agent: Any, batch: ops.Batch, noise: Array) -> tuple[Any, Metrics]:
-        """Likewise."""
+        """Takes one gradient step of the actor. `noise` is standard Normal, and shaped like the batch's actions."""
 
     def activity_loss(self, weights: Weights, timestep: TimeStep) -> Array | float:
         """What `algo.activity_penalty` adds to the actor's loss."""
@@ -256,7 +256,7 @@ class OffPolicy(Algorithm):
 
     @abstractmethod
     def learner(self) -> Learner:
-        """Made afresh from `self.settings`."""
+        """The learner, made from `self.settings` at each call, so that it sees their traced values."""
 
     def exploration_noise(self) -> Any:
         """The `noise` of the policy's `Control`."""

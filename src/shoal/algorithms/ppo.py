@@ -82,7 +82,7 @@ class PPOSettings(ActivitySettings, DecaySettings, MinibatchSettings):
     scale_returns: bool = True
     """Divide rewards by the running deviation of the discounted return."""
     renew_scale: bool = True
-    """Measure that deviation anew once the large rewards that set it have ceased."""
+    """Measure the return's deviation anew once the large rewards that set it have ceased."""
     limit_bootstrap: bool = True
     """Where episodes time out early, keep the mean value of their final states within what the rewards can sum to."""
     adapt_to_bounds: bool = True
@@ -168,7 +168,7 @@ def clipped_surrogate(ratio: Array, advantage: Array, clip: float) -> Array:
 
 
 def clipped_value_loss(value: Array, old_value: Array, target: Array, clip: float | None) -> Array:
-    """max((V - R)^2, (V_old + clip(V - V_old, -e, e) - R)^2) / 2."""
+    """The clipped value loss, max((V - R)^2, (V_old + clip(V - V_old, -e, e) - R)^2) / 2."""
     limited = value if clip is None else old_value + jnp.clip(value - old_value, -clip, clip)
     return 0.5 * jnp.maximum((value - target) ** 2, (limited - target) ** 2)
 
@@ -225,7 +225,7 @@ class PPO(Algorithm):
         return None
 
     def intrinsic_reward(self, state: Tree, rollout: Transition, clock: Clock) -> tuple[Tree, Array | float, Metrics]:
-        """Its next state, a reward with axes `time env agent` to add to the environment's, and metrics.
+        """A reward to add to the environment's, as (next state, reward with axes `time env agent`, metrics).
 
         It is called once for each rollout. Logged returns leave this reward out, and its metrics are `intrinsic/NAME`.
         In a subclass it sees every environment. In a copy of this file it does so only without `data_parallel`.
@@ -377,7 +377,7 @@ class PPO(Algorithm):
     def _gradients(
         self, state: PPOState, batch: PPOBatch, carries: dict[str, Carry], moments: Moments
     ) -> tuple[dict[str, Tree], Metrics]:
-        """On one minibatch, which may be split over devices. `moments` are of all its advantages, on every device."""
+        """The gradients on one minibatch, summed over devices. `moments` are of its advantages on all of them."""
         if self.settings.normalise_advantages:
             floor = self.settings.advantage_floor if self.settings.scale_returns else 0
             deviation = jnp.maximum(jnp.sqrt(moments.variance), floor)

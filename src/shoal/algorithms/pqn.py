@@ -38,11 +38,11 @@ class PQNState(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """With axes `time sequence`."""
+    """Played steps and their returns, with axes `time sequence`."""
 
     steps: Transition
     returns: Values | None
-    """With a core there are none yet."""
+    """The lambda-returns, or `None` with a core, whose returns are computed at each update."""
 
 
 class PQN(QLearning):

@@ -58,7 +58,7 @@ class QSettings(ActivitySettings, DecaySettings):
     epsilon: Fraction = 1.0
     """Each agent's chance of a random action, at first."""
     epsilon_min: Fraction = 0.05
-    """That chance after `algo.epsilon_steps`. Until then it falls linearly. By default, at most `algo.epsilon`."""
+    """The chance of a random action after a linear fall over `algo.epsilon_steps`. Default: at most `algo.epsilon`."""
     epsilon_steps: Horizon = 0
     """The length of that fall. 0 stands for a fifth of the run's first budget."""
 
@@ -134,7 +134,7 @@ class QLearning(Algorithm):
         self.mixer = self.make_mixer()
 
     def make_mixer(self) -> Mixer | None:
-        """With `None`, the agents learn independently."""
+        """The team's mixer, or `None` if the agents learn independently."""
         if self.settings.mixer == "qmix":
             return QMixer(Architecture.of(self.config, "critic"), self.spec, self.settings.mixer_size)
         return Mixer() if self.settings.mixer == "sum" else None
@@ -146,16 +146,16 @@ class QLearning(Algorithm):
         return self.policy.init(key) | mixing
 
     def init_online(self, weights: Weights) -> dict[str, ops.TrainState]:
-        """For the `actor`, and for a `mixer` that has parameters."""
+        """New training states for the `actor`, and for a `mixer` that has parameters."""
         return {name: self._optimiser(name).init(weights[name]) for name in ("actor", "mixer") if name in weights}
 
     def stepped(self, online: dict[str, ops.TrainState], gradients: Weights, clock: Clock) -> dict[str, ops.TrainState]:
-        """After one gradient step."""
+        """The training states after one gradient step."""
         share = self.settings.rate_share(clock.step)
         return {name: self._optimiser(name, share).step(online[name], gradients[name]) for name in online}
 
     def params(self, online: dict[str, ops.TrainState]) -> Weights:
-        """Of each network."""
+        """The parameters of each network, by name."""
         return {name: network.params for name, network in online.items()}
 
     def policies(self, state: Any) -> dict[str, Weights]:
@@ -180,11 +180,11 @@ class QLearning(Algorithm):
         return team[..., None]
 
     def reward(self, after: TimeStep) -> Values:
-        """Likewise. A team earns the mean of its agents' rewards."""
+        """The reward of each agent, or with a mixer the team's, which is the mean of its agents'."""
         return after.reward.mean(-1, keepdims=True) if self.mixer else after.reward
 
     def unroll(self, weights: Weights, batch: ops.Sequences, noise: Tree = None, burn_in: int = 0) -> Unrolled:
-        """Over the steps after the burn-in, through which no gradient flows."""
+        """Runs the network along sequences, and gives the steps after the burn-in, through which no gradient flows."""
         carry = batch.carry
         inputs = batch.before, batch.first, self.policy.contexts(carry, batch.first, batch.before, batch.action), noise
         if burn_in:

@@ -30,7 +30,7 @@ class R2D2Settings(DQNSettings):
 
     @property
     def sequence_length(self) -> int:
-        """It ends with the trace, so the last steps have fewer than n rewards."""
+        """Steps in a replayed sequence. It ends with the trace, so the last steps have fewer than n rewards."""
         return self.burn_in + self.trace
 
     def unused_keys(self, config: Config) -> dict[str, str]:
@@ -71,23 +71,23 @@ class R2D2(DQN):
         return self.settings.epsilon ** (1 - place) * self.settings.epsilon_min**place
 
     def sample(self, replay: Tree, priorities: Array, key: Array) -> tuple[Array, Array]:
-        """By priority, with importance weights."""
+        """The indices of a batch of sequences, drawn by priority, and their importance weights."""
         settings = self.settings
         return self.buffer.sample(
             priorities, key, settings.batch_size, settings.priority_exponent, settings.importance_exponent
         )
 
     def reprioritised(self, priorities: Array, indices: Array, errors: Float[Array, "time sequence agent"]) -> Array:
-        """eta max|error| + (1 - eta) mean|error|."""
+        """The priorities, with eta max|error| + (1 - eta) mean|error| for the sequences at those indices."""
         size, eta = jnp.abs(errors), self.settings.priority_max_weight
         priority = eta * size.max((0, 2)) + (1 - eta) * size.mean((0, 2)) + 1e-8
         # A sequence may be drawn twice. Taking the larger priority does not depend on the order of writes.
         return priorities.at[indices].set(0).at[indices].max(priority)
 
     def rescale(self, returns: Array) -> Array:
-        """h (Pohlen et al. 2018)."""
+        """Compresses returns into the network's units, by the function h of Pohlen et al. 2018."""
         return ops.signed_hyperbolic(returns)
 
     def unscale(self, values: Array) -> Array:
-        """h^-1."""
+        """Expands values into the reward's units, by the inverse of h."""
         return ops.signed_parabolic(values)

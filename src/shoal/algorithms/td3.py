@@ -25,7 +25,7 @@ class TD3LearnerSettings(LearnerSettings):
     target_noise: NonNegative = 0.2
     """Deviation of the noise on the target's action, in half-ranges."""
     target_noise_clip: NonNegative = 0.5
-    """Limit on that noise."""
+    """The largest size of the noise on the target's action."""
     critics: Count = 2
     """How many critics. The target uses their minimum."""
     actor_follows: Literal["first", "min"] = "first"
@@ -78,11 +78,11 @@ class TD3Learner(Learner):
         )
 
     def action(self, weights: Weights, timestep: TimeStep) -> Float[Array, "batch agent size"]:
-        """pi(o), in [-1, 1]."""
+        """The actor's action pi(o), in [-1, 1]."""
         return jnp.tanh(self.policy.forward(weights, timestep).heads["head"])
 
     def critic_target(self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array) -> Array:
-        """r + gamma min Q'(s', a'), with a' the target actor's action plus noise."""
+        """The target r + gamma min Q'(s', a'), with a' the target actor's action plus noise."""
         settings, targets, after = self.settings, agent.targets | statistics, batch.after
         action = smoothed(self.action(targets, after), noise, settings.target_noise, settings.target_noise_clip)
         return batch.target(self.critic.values(targets, after, action).min(0), settings.gamma)
@@ -100,7 +100,7 @@ class TD3Learner(Learner):
         return agent._replace(critics=self.critic_optimiser.step(agent.critics, gradient)), metrics
 
     def actor_loss(self, actor: Tree, statistics: Weights, agent: Agent, batch: ops.Batch) -> Array:
-        """-Q_i(s, pi(o_i), a_-i), where the teammates' actions are replayed."""
+        """The loss -Q_i(s, pi(o_i), a_-i), where the teammates' actions are replayed."""
         critics = agent.critics.params[:1] if self.settings.actor_follows == "first" else agent.critics.params
         weights = {"actor": actor, "critics": critics, **statistics}
         q = self.critic.values_if(weights, batch.before, batch.action, self.action(weights, batch.before))

@@ -22,7 +22,7 @@ class ArraySpec:
 
     @classmethod
     def of(cls, shape: Sequence[int], dtype: Any, high: Any = 255) -> "ArraySpec":
-        """Bytes stay bytes, which keeps images small, and are scaled by their bound `high`. All else is float32."""
+        """The spec of such an array. Bytes stay bytes, and networks scale them by `high`. All else is float32."""
         if np.dtype(dtype) != np.uint8:
             return cls(tuple(map(int, shape)))
         return cls(tuple(map(int, shape)), "uint8", int(np.clip(np.max(high), 1, 255)))
@@ -134,7 +134,7 @@ class Box:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        """Of the bounds."""
+        """The shape of the bounds."""
         return np.shape(self.low)
 
     @property

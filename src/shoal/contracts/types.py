@@ -407,5 +407,5 @@ class Shared(NamedTuple):
 
 
 def counted(metrics: Metrics) -> Metrics:
-    """With each bare scalar as a `Mean` of one value."""
+    """The metrics, with each bare scalar as a `Mean` of one value."""
     return {name: value if isinstance(value, Mean | Latest) else Mean(value, 1) for name, value in metrics.items()}

@@ -92,7 +92,7 @@ def export(
 
 
 def _gives_mask(evaluation: PolicyEvaluation, run: Path) -> bool:
-    """A JAX environment shows it when traced. A Python one may give a mask only now and then, late in an episode."""
+    """Whether the environment ever gives a mask. A Python one may do so only now and then, late in an episode."""
     if evaluation.env.gives_mask or not isinstance(evaluation.collector, HostCollector):
         return bool(evaluation.env.gives_mask)
     for step in readable_steps(run):
@@ -154,7 +154,7 @@ def _translated(signature: Signature, example: Arrays, policy: LoadedPolicy) -> 
 
 
 def _compare(model: bytes, signature: Signature, policy: LoadedPolicy, timesteps: list[TimeStep]) -> None:
-    """On every step as one batch, and on the first by itself."""
+    """Refuses a file whose outputs differ from the policy's, on every step as one batch, or on the first alone."""
     import onnxruntime
 
     step, carry, rows = jax.jit(signature.__call__), policy.initial_carry(), []

@@ -29,7 +29,7 @@ def carry_by_name(carry: Carry) -> Arrays:
 
 
 class Signature:
-    """A suite's single agent has no agent axis, as in the suite. Agents that are named are stacked, in their order."""
+    """The exported function. A suite's single agent has no agent axis, and named agents are stacked in order."""
 
     def __init__(self, policy: LoadedPolicy, masked: bool) -> None:
         self._policy, self._masked, self._layout = policy, masked, policy.spec.layout
@@ -42,7 +42,7 @@ class Signature:
         return jax.tree.map(lambda rows: rows[0], team) if self._single else team
 
     def inputs(self, timestep: TimeStep, carry: Carry) -> Arrays:
-        """From a time step as shoal holds it."""
+        """The file's inputs for a time step as shoal holds it."""
 
         def raw(space: Any, rows: np.ndarray) -> np.ndarray:
             if not isinstance(space, ArraySpec):

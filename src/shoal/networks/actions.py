@@ -12,7 +12,7 @@ from shoal.ops.distributions import Categorical, TanhNormal
 
 Extras = dict[str, Array]
 LOG_STD = "spread"
-"""That head's name in stored weights."""
+"""The stored name of the head that gives a continuous action's log deviation."""
 _MAX_LOG_STD = 2.0
 
 

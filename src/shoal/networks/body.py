@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
     context: list[Float[Array, "row feature"]]
     """Further numbers, which join the encoded observations."""
     carry: Carry
-    """From before each sequence's first step."""
+    """The carry from before each sequence's first step."""
     first: Any
     """Where an episode starts, with axes `time sequence`, if there is a core."""
     acting: Bool[Array, "time sequence"] | None = None

@@ -53,7 +53,7 @@ class Core(nn.Module):
 
 
 class GRU(Core):
-    """Cho et al. 2014, with the reset gate applied after the recurrent product."""
+    """The gated recurrent unit (Cho et al. 2014), with the reset gate applied after the recurrent product."""
 
     gates: ClassVar[int] = 3
     remembers: ClassVar[tuple[str, ...]] = ("hidden",)
@@ -66,7 +66,7 @@ class GRU(Core):
 
 
 class LSTM(Core):
-    """Hochreiter and Schmidhuber 1997, with a forget gate that starts mostly open."""
+    """Long short-term memory (Hochreiter and Schmidhuber 1997), with a forget gate that starts mostly open."""
 
     gates: ClassVar[int] = 4
     remembers: ClassVar[tuple[str, ...]] = ("hidden", "cell")

@@ -9,7 +9,7 @@ from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 
 _LEAST_SIDE = 32
-"""Of an image that is convolved unasked. Small grids learn as well, and sooner, when they are flattened."""
+"""The least side of an image that is convolved by default. Small grids learn sooner when they are flattened."""
 
 
 def height_axis(net: Architecture, shape: tuple[int, ...]) -> int:

@@ -13,7 +13,7 @@ from shoal.networks.viewpoint import Viewpoint
 
 Values = Float[Array, "*batch agent"]
 _GAIN = 0.1
-"""Of the hypernetworks' last layers. Large mixing weights at the start inflate the values for long."""
+"""The gain of the hypernetworks' last layers. Large mixing weights at the start inflate the values for long."""
 
 
 class Mixer:
@@ -46,7 +46,7 @@ class Mixer:
 
 
 class QMixer(Mixer):
-    """elu(q |W1(s)| + b1(s)) |w2(s)| + b2(s), as in QMIX (Rashid et al. 2018).
+    """The mixer of QMIX (Rashid et al. 2018): elu(q |W1(s)| + b1(s)) |w2(s)| + b2(s).
 
     Hypernetworks make its weights from the global state, or else from every agent's observation.
 
@@ -82,7 +82,7 @@ class QMixer(Mixer):
         return (hidden * made["w2"]).sum(-1) + made["b2"][..., 0]
 
     def layers(self, weights: Weights, values: Float[Array, " agent"], timestep: TimeStep) -> dict[str, Array]:
-        """Also each agent's row of `w1`, and `w2`."""
+        """For recordings, at one step: the team's `value`, its `slope`, each agent's row of `w1`, and `w2`."""
         made = self._mixing_weights(weights, timestep)
         own = {"w1": made["w1"], "w2": jnp.broadcast_to(made["w2"], made["w1"].shape)}
         return super().layers(weights, values, timestep) | own

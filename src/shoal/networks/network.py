@@ -69,7 +69,7 @@ class Network:
 
     @cached_property
     def shapes(self) -> Tree:
-        """Of the parameters."""
+        """The shapes of the parameters."""
         return jax.eval_shape(self.init, jax.ShapeDtypeStruct((2,), jnp.uint32))
 
     @property

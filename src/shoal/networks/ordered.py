@@ -26,14 +26,14 @@ _ONE_STEP = Place(first=np.zeros((1, 1), bool))
 
 
 def _read_out(architecture: Architecture, heads: list[Head]) -> Network:
-    """From one token, whichever agent's it is."""
+    """A small network that reads those heads from one token, whichever agent's it is."""
     width = architecture.hidden[-1]
     shape = Architecture(hidden=(width,), activation=architecture.activation, layer_norm=True)
     return Network(shape, heads, ArraySpec((width,)), agents=1)
 
 
 def _swapped(tree: Tree) -> Tree:
-    """Between `time sequence`, as experience comes, and `sequence time`, as tokens meet."""
+    """Swaps the axes `time sequence`, as experience has them, and `sequence time`, as the transformer does."""
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
 
 
@@ -83,7 +83,7 @@ class OrderedPolicy:
         return {"actor": actor} | observations.init_statistics(self.architecture, self.spec)
 
     def initial_carry(self) -> Carry:
-        """With retention, the whole team's H for each head of each layer."""
+        """The memory at an episode's start: with retention, the team's H for each head of each layer."""
         return self._empty([*self._encoder.exchanges(), *self._decoder.exchanges()])
 
     def encoder_carry(self) -> Carry:
@@ -101,7 +101,7 @@ class OrderedPolicy:
     def distribution(
         self, weights: Weights, encoded: Encoded, timestep: TimeStep, sample: Array, carry: Carry, first: Array
     ) -> Categorical | TanhNormal:
-        """Of each agent's action along sequences, given the `sample` of those before it. It takes one pass for all."""
+        """The distribution of each agent's action along sequences, given the `sample` of those before it."""
         preceding = self._preceding(jnp.tanh(sample) if self.spec.action.continuous else sample)
         tokens, params = _swapped((encoded, preceding)), weights["actor"]["decoder"]
         decoded, _ = self._decoder.apply({"params": params}, *tokens, carry, Place(first.T))

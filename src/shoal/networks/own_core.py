@@ -23,7 +23,7 @@ _PROBE_ROWS = 2
 class _Form(NamedTuple):
     structure: Any
     names: list[str]
-    """For each leaf of the cell's own carry. One that is its output is `hidden`, so that the two cannot part."""
+    """A name for each leaf of the cell's carry. One that is its output is `hidden`, so that the two cannot part."""
     units: int
 
 
@@ -71,7 +71,7 @@ class OwnCore(nn.Module):
 
 @functools.cache
 def _form(kind: Any, size: int, inputs: int) -> _Form:
-    """Found by tracing one step, which also holds the cell to its contract."""
+    """The form of a cell's carry, found by tracing one step, which also holds the cell to its contract."""
     found = []
 
     def trace() -> None:

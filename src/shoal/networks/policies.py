@@ -163,7 +163,7 @@ class StochasticPolicy(NetworkPolicy):
         super().__init__(config, spec, stochastic_heads(spec, state_dependent_std))
 
     def distribution(self, heads: dict[str, Array], mask: Array) -> Categorical | TanhNormal:
-        """Over actions, from the outputs of `forward` and the action mask."""
+        """The distribution over actions, from the outputs of `forward` and the action mask."""
         return distribution_of(self.spec.action, heads, mask, self.architecture.min_log_std)
 
     def choose(self, heads: dict[str, Array], mask: Array, key: Array, noise: Array | None) -> tuple[Array, Extras]:
@@ -247,7 +247,7 @@ class QPolicy(NetworkPolicy):
         return self.context({"previous_action": jnp.where(trees.align(first, previous), 0, previous)}, timesteps)
 
     def q_values(self, heads: dict[str, Array], mask: Array) -> Array:
-        """From the outputs of `forward`. A duelling head gives V + A - mean A, with the mean over legal actions."""
+        """Each action's value, from the outputs of `forward`. A duelling head gives V + A - the mean legal A."""
         if "value" not in heads:
             return heads["head"]
         legal = jnp.maximum(mask.sum(-1, keepdims=True), 1)
@@ -255,7 +255,7 @@ class QPolicy(NetworkPolicy):
         return heads["value"] + heads["head"] - legal_mean
 
     def q_values_after(self, weights: Weights, carry: Carry, action: Array, after: TimeStep) -> Array:
-        """Of a batch of time steps that followed `action` in the same episode. `carry` is from that step.
+        """Each action's value at time steps that followed `action` in the same episode, whose `carry` is given.
 
         A noisy core takes this one step without its noise.
         """

@@ -16,7 +16,7 @@ Tokens = Float[Array, "batch time agent width"]
 Rows = Float[Array, "batch*time*agent width"]
 """Tokens on one axis, along which a CPU sums a gradient much faster than along three."""
 _BRANCH_GAIN = 0.3
-"""Of the last layer of each residual branch."""
+"""The gain of the last layer of each residual branch."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Shape:
     blocks: int
     heads: int
     kappa: float | None
-    """With `None`, tokens meet by attention, and else by retention."""
+    """The decay of retention's memory, or `None` for attention."""
     activation: str
 
 
@@ -35,7 +35,7 @@ class Place(NamedTuple):
     first: Any
     """Whether an episode starts, with axes `batch time`."""
     agent: Any = None
-    """While a team is choosing, there is one token, and this is whose."""
+    """The agent whose turn it is, while a team chooses one token at a time."""
 
 
 class Exchange(nn.Module):
@@ -64,7 +64,7 @@ class Exchange(nn.Module):
 
     @nn.nowrap
     def _attend(self, query: Array, key: Array, value: Array, memory: Any, place: Place) -> tuple[Array, Any]:
-        """While a team is choosing, `memory` holds the keys and values of the agents that have chosen."""
+        """Attention. While a team is choosing, `memory` holds the keys and values of the agents that have chosen."""
         visible = self._visible(key)
         if place.agent is not None:
             memory = jax.lax.dynamic_update_slice_in_dim(memory, jnp.stack([key, value]), place.agent, 3)

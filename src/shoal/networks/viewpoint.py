@@ -15,7 +15,7 @@ from shoal.ops import normalisation
 
 @dataclass(frozen=True)
 class Viewpoint:
-    """A `centralised` one has the global state, or else every agent's observation."""
+    """The input of a critic or mixer. A `centralised` one has the global state, or else every agent's observation."""
 
     architecture: Architecture
     spec: EnvSpec

@@ -155,7 +155,7 @@ class PolicyEvaluation:
             self._open = stack.pop_all()
 
     def _score_whole_games(self, asked: dict[str, Any]) -> None:
-        """In another environment, which the run's `eval.env.*` does not speak of."""
+        """Remakes another environment than the run's, if it needs settings to give whole games' true scores."""
         wanted = true_scores.settings_for(self.env, self.source, self.config) if self.config.eval.true_scores else {}
         if wanted := syntax.without(wanted, *_as_evaluated(asked)):
             self.env.close()
@@ -164,7 +164,7 @@ class PolicyEvaluation:
             self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
 
     def evaluator(self, **options: Any) -> Evaluator:
-        """All of its evaluators share one program, so their controls may differ only in numbers."""
+        """An evaluator of this policy. All share one program, so their controls may differ only in numbers."""
         return self._evaluator(self.collector, **options)
 
     def _evaluator(self, collector: Collector, **options: Any) -> Evaluator:
@@ -175,7 +175,7 @@ class PolicyEvaluation:
         return experiment.for_policy(self.loaded, self.env.spec.time_limit, self._info_shapes)
 
     def _info_shapes(self) -> Shapes:
-        """A Python environment declares none, so its first episode is played to find them."""
+        """The shapes of the info. A Python environment declares none, so its first episode is played to find them."""
         if self.collector.compiled:
             return self.env.shapes[1].info
         with contextlib.closing(collector_for(self.env, self.source, self.config, self.loaded._policy)) as scout:
@@ -193,13 +193,13 @@ class PolicyEvaluation:
 
 
 def _as_evaluated(settings: dict[str, Any]) -> dict[str, Any]:
-    """With each `eval.env.KEY` as `env.KEY`."""
+    """The settings, with each `eval.env.KEY` as `env.KEY`."""
     replacing = {key.removeprefix("eval."): value for key, value in settings.items() if key.startswith("eval.env.")}
     replaced = tuple(f"{key}." for key in replacing)
     return {key: settings[key] for key in settings if not key.startswith(("eval.env.", *replaced))} | replacing
 
 
 def _point_out_dropped(saved: dict[str, Any], given: list[str], changes: dict[str, Any]) -> None:
-    """Such a setting may have shaped what the policy saw."""
+    """Notes the run's `env.*` settings that another environment does not get, which may have shaped its policy."""
     if dropped := [key for key in saved if syntax.is_for_env(key) and key in given and key not in changes]:
         say(f"Note: another environment does not get the run's {', '.join(dropped)}. Give again any that should hold.")

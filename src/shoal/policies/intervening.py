@@ -63,7 +63,7 @@ class Experiment:
     intervene: Intervene | str | None = None
 
     def for_policy(self, loaded: LoadedPolicy, steps: int, info: Callable[[], Shapes]) -> "Treatment":
-        """For episodes of at most that many `steps`. `info` is asked for its shapes only if there is a function."""
+        """Checks it against a policy and episodes of at most `steps`. `info` is called only if there is a function."""
         wanted: list[tuple[Kind, Target, float]] = [
             *_levels("stimulate", self.stimulate),
             *_levels("clamp", self.clamp),
@@ -115,7 +115,7 @@ class Treatment:
         return next((edit.target for edit in edits if edit.kind == "silence" and edit.target.dtype == bool), None)
 
     def silencing(self, units: np.ndarray) -> "Treatment":
-        """With those units as its only edit, for the same agents and steps."""
+        """The same treatment, with silencing those units as its only edit."""
         assert self.intervention
         edits = (Edit("silence", units, np.float32(0)),)
         return dataclasses.replace(self, intervention=dataclasses.replace(self.intervention, edits=edits))

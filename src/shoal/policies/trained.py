@@ -23,14 +23,14 @@ class Trained:
     config: Config
     spec: EnvSpec
     sides: list[Side]
-    """Without teams there is one."""
+    """The algorithms that learnt. Without teams there is one."""
     step: int
     name: str
     weights: Weights
 
     @classmethod
     def read(cls, folder: RunFolder, checkpoint: str | int, policy: str | None, trust: bool) -> "Trained":
-        """Neither its environment nor its opponents are needed."""
+        """Reads a checkpoint, for which neither the run's environment nor its opponents are needed."""
         folder.check_single()
         settings, spec = folder.settings(), folder.spec()
         not_run = ["environment", "algo", *filter(rosters.names_player, settings)]

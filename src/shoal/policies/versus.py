@@ -160,12 +160,12 @@ class _Played(NamedTuple):
     """A pair's episodes. Each is one game in each seat, all from the same seed."""
 
     own: np.ndarray
-    """With axes `seat episode`."""
+    """The first entrant's returns, with axes `seat episode`."""
     rest: np.ndarray
     is_new: np.ndarray
     """Whether each episode's games differ from those of every earlier one."""
     fewest_moves: float
-    """For each agent, on average, in the shortest game."""
+    """The mean number of moves that an agent made in the shortest game."""
 
 
 class _Arena:
@@ -198,7 +198,7 @@ class _Arena:
         return Tournament(names, [seat.name for seat in self._seats], games, cooperative=not self._spec.teams)
 
     def _players(self, entrant: Entrant) -> dict[int, Player]:
-        """For each seat that it can take."""
+        """An entrant's player for each seat that it can take."""
         players, refusals = {}, []
         for index, seat in enumerate(self._seats):
             try:
@@ -210,7 +210,7 @@ class _Arena:
         return players
 
     def _meet(self, ours: dict[int, Player], theirs: dict[int, Player]) -> dict[int, Games]:
-        """By our seat. Weights are arguments, so that pairs of one shape share a compiled program."""
+        """Two entrants' games, by our seat. Weights are arguments, so that pairs of one shape share a program."""
         seats = [seat for seat in ours if theirs.keys() >= set(range(len(self._seats))) - {seat}]
         if not seats:
             return {}

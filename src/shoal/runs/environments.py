@@ -18,7 +18,7 @@ _SPACES = ("num_agents", "observation", "action", "global_state", "teams", "turn
 class Stage(NamedTuple):
     config: Config
     env: Any
-    """Closed, which leaves a JAX one usable. A collector builds its own Python ones."""
+    """The environment, closed. A JAX one is still usable, and a collector builds its own Python ones."""
 
 
 class RunEnvironments:

@@ -40,7 +40,7 @@ def _of_environment(source: Source, name: str) -> str | None:
 
 
 def _of_registered(task: str) -> str | None:
-    """Anyone can register any class and arguments under an id of Gymnasium's."""
+    """The fingerprint of what is registered under an id of Gymnasium's, which may be anyone's class and arguments."""
     spec = sys.modules["gymnasium"].registry.get(task)
     if spec is None:
         return None

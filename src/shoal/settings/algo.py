@@ -21,7 +21,7 @@ class GradientSettings(AlgoSettings):
     """
 
     optimiser: OptimiserName = "adam"
-    """Or `file.py:name`: a function from the learning rate to an optax transformation."""
+    """The optimiser's name, or `file.py:name` of a function from the learning rate to an optax transformation."""
     weight_decay: NonNegative = 1e-4
     """Decoupled weight decay, for `adamw`."""
 
@@ -43,7 +43,7 @@ class ActivitySettings(AlgoSettings):
     """Weight of the mean squared activity of the policy's `hidden` units in its loss."""
 
     def activity_cost(self, hidden: Any) -> Any:
-        """For each entry of the axes before the units', or `None` if there is no penalty."""
+        """The penalty for each vector of `hidden` units, or `None` if there is no penalty."""
         return None if self.activity_penalty is None else self.activity_penalty * (hidden**2).mean(-1)
 
 

@@ -22,17 +22,17 @@ class Choices:
 
     @property
     def extremes(self) -> tuple[Any, ...]:
-        """If these are valid, so is anything that it gives."""
+        """The values to check: if they are valid, so is any that it gives."""
         return self.values
 
     def at(self, share: float) -> Any:
-        """For a uniform `share` from 0 to 1, each is equally likely."""
+        """The value at `share`, from 0 to 1. A uniform share makes all values equally likely."""
         return self.values[min(int(share * len(self)), len(self) - 1)]
 
 
 @dataclass(frozen=True)
 class Range:
-    """Both ends belong to it. If both are integers, so are its values."""
+    """A range of numbers that includes both ends. If both are integers, so are its values."""
 
     low: float
     high: float
@@ -60,7 +60,7 @@ class Range:
         return self.nearest(low * (high / low) ** share if self.log else low + share * (high - low))
 
     def nearest(self, value: float) -> Any:
-        """Inside it, and short enough to read: five figures, or more where the range is narrow."""
+        """The nearest value in the range that is short to read: five figures, or more where the range is narrow."""
         size = min(abs(value), self.high - self.low) or 1
         rounded = round(value) if self.whole else round(float(value), 4 - math.floor(math.log10(size)))
         return min(max(rounded, self.low), self.high)
@@ -70,7 +70,7 @@ Axis = Choices | Range
 
 
 def read(key: str, given: Any) -> Axis:
-    """From text as it is typed after `KEY=`, or from a list."""
+    """Reads a list or a range, from text as it is typed after `KEY=`, or from a Python list."""
     if isinstance(given, str):
         if ".." in given and not given.lstrip().startswith("["):
             return _range(key, given.strip())

@@ -40,7 +40,7 @@ class NamesCode:
 Count = Annotated[int, Field(ge=1, lt=2**31), _NUMBER]
 """A whole number from 1 up. It may decide a shape, and changing it compiles anew."""
 Whole = Annotated[int, Field(ge=0, lt=2**31), _NUMBER]
-"""Like `Count`, from 0 up."""
+"""A whole number from 0 up. It may decide a shape, and changing it compiles anew."""
 StepCount = Annotated[int, Field(ge=1, lt=2**53), _NUMBER]
 Horizon = Annotated[int, Field(ge=0, lt=2**53), _NUMBER, TRACED]
 """A number of steps that compiled code compares with the clock. Like every float setting, it is a traced value."""

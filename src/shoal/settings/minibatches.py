@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from shoal.contracts.types import EnvSpec
 
 _FEWEST_ROWS = 128
-"""Of a minibatch on each device. With fewer, the exchange costs more than the split saves."""
+"""The fewest rows of a minibatch on each device. With fewer, the exchange costs more than the split saves."""
 
 
 class MinibatchSettings(AlgoSettings):

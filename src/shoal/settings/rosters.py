@@ -25,7 +25,7 @@ def names_player(key: str) -> bool:
 
 
 def check_key(key: str, known: Collection[str]) -> None:
-    """Of a team's setting. `known` are the run's."""
+    """Refuses a `teams.NAME.KEY` that a team cannot have. `known` are the run's keys."""
     team, setting = split(key)
     own = ["agents", "policy", *(name for name in known if name.partition(".")[0] in _OWN)]
     if setting not in own:
@@ -42,7 +42,7 @@ def own_settings(config: Config, team: str) -> dict[str, Any]:
 
 
 def with_critic(config: Config, own: dict[str, Any]) -> dict[str, Any]:
-    """A team's critic follows its `net.*`, wherever the run's critic follows the run's."""
+    """A team's own settings, with a critic that follows its `net.*` wherever the run's critic follows the run's."""
     names = [key.removeprefix("net.") for key in own if key.startswith("net.")]
     follows = [name for name in names if getattr(config.critic, name) == getattr(config.net, name)]
     return {f"critic.{name}": own[f"net.{name}"] for name in follows} | own
@@ -85,7 +85,7 @@ def check_members(teams: Rosters, count: int) -> None:
 
 
 def check_players(config: Config) -> None:
-    """Once `config.teams` lists every team."""
+    """Refuses a game in which nobody learns, or whose opponent does. `config.teams` must list every team."""
     if config.teams and not learning(config):
         raise UsageError("No team learns. Leave one of teams.NAME.policy as learn, or compare players with `versus`.")
     if config.eval.opponent == LEARN:
@@ -93,7 +93,7 @@ def check_players(config: Config) -> None:
 
 
 def open_values(config: Config, self_play: bool) -> dict[str, Any]:
-    """`self_play` says that the environment suits one policy in every seat."""
+    """Definite values for `selfplay.*`. `self_play` says that the environment suits one policy in every seat."""
     differ = any(own_settings(config, team) for team in learning(config))
     shared = self_play and not differ if config.selfplay.shared is None else config.selfplay.shared
     if len(learning(config)) < 2:

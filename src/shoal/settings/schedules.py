@@ -55,7 +55,7 @@ def stages(schedules: Mapping[str, Schedule]) -> dict[int, dict[str, Any]]:
 
 
 def notices(schedules: Mapping[str, Schedule], given: Mapping[str, Any], steps: int) -> Iterator[str]:
-    """About values that will have no effect."""
+    """Warnings about scheduled values that will have no effect."""
     for key, points in of_section(schedules, "algo").items():
         if given.get(key, points[0][1]) != points[0][1]:
             yield f"Warning: {key}={syntax.show(given[key])} has no effect, because schedule.{key} replaces it."

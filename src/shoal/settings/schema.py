@@ -68,7 +68,7 @@ def excludes_zero(algo: type[AlgoSettings], key: str) -> bool:
 
 
 def _first_values(moving: dict[str, schedules.Schedule], algo: type[AlgoSettings]) -> dict[str, Any]:
-    """Of the `algo.*` settings that have schedules. They stand for the plain values."""
+    """The first value of each `algo.*` setting that has a schedule, which stands for its plain value."""
     first, floats = {}, [key for key, _ in fields(algo) if is_float(algo, key)]
     for key, points in schedules.of_section(moving, "algo").items():
         if key not in floats and not (key in DECAY_HORIZONS and key in dict(fields(algo))):
@@ -93,7 +93,7 @@ def along_schedules(config: Config) -> Iterator[Config]:
 
 
 def with_env(config: Config, changes: dict[str, Any]) -> Config:
-    """With other values for some `env.*` keys, which may be nested."""
+    """The settings with other values for some `env.*` keys, which may be nested."""
     values = syntax.flatten({"env": config.env.model_dump()})
     kept = {key: value for key, value in values.items() if not any(key.startswith(f"{name}.") for name in changes)}
     nested = syntax.nest(kept | syntax.flatten(changes))["env"]
@@ -101,7 +101,7 @@ def with_env(config: Config, changes: dict[str, Any]) -> Config:
 
 
 def for_evaluation(config: Config) -> Config:
-    """With the `eval.env.*` values in the place of the `env.*` ones."""
+    """The settings with the `eval.env.*` values in the place of the `env.*` ones."""
     return with_env(config, syntax.flatten({"env": config.eval.env})) if config.eval.env else config
 
 

@@ -100,7 +100,7 @@ READING = ("env.one_hot_codes", "env.hide_privileged", "env.waive")
 
 
 class EnvSettings(Section):
-    """Any other `env.*` key goes to the environment."""
+    """The `env.*` settings that shoal itself reads. Any other goes to the environment."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -182,7 +182,7 @@ class InitSettings(Section):
     checkpoint: str = "last"
     """Which of its checkpoints: `last`, `best` or a step."""
     checksum: str | None = None
-    """Of those weights. It is filled in when the run is created, and other weights are then refused."""
+    """The checksum of those weights. It is filled in when the run is created, and other weights are then refused."""
 
 
 class Config(Conventions, Section):
@@ -226,7 +226,7 @@ class Config(Conventions, Section):
     non_finite: Literal["stop", "drop"] = "stop"
     """When an environment returns NaN or inf: end the run, or drop that episode and count it."""
     matmul_precision: Literal["default", "bfloat16", "tensorfloat32", "float32"] = "default"
-    """Of products on an accelerator, where `default` is usually `tensorfloat32`. `bfloat16` is for networks alone."""
+    """The precision of an accelerator's products. `default` is usually `tensorfloat32`; `bfloat16` is for networks."""
     deterministic_kernels: bool = False
     """On a GPU, use only kernels that give the same bits each time. They are slower. A CPU's always do."""
     algo: SerializeAsAny[AlgoSettings] = Field(default_factory=AlgoSettings)

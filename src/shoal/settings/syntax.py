@@ -68,7 +68,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_sequence(tag, data, flow_style=True)
 
     def represent_float(self, data: float) -> yaml.ScalarNode:
-        """With an exponent, a whole number would be read back as an integer."""
+        """Writes a whole float without an exponent, with which it would be read back as an integer."""
         whole = data.is_integer() and abs(data) < 2**63
         return (
             self.represent_scalar("tag:yaml.org,2002:float", f"{data:.1f}") if whole else super().represent_float(data)
@@ -198,7 +198,7 @@ def check_storable(flat: Mapping[str, Any]) -> None:
 
 
 def plain(value: Any) -> Any:
-    """With lists for tuples and arrays, and text for paths, as JSON would hold it."""
+    """A value as JSON would hold it, with lists for tuples and arrays, and text for paths."""
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set):

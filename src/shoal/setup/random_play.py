@@ -41,9 +41,9 @@ _HORIZON_STEPS, _HORIZON_SECONDS = 10_000, 2
 class Budget(NamedTuple):
     episodes: int
     steps: int
-    """Of each episode."""
+    """The most steps of each episode."""
     seconds: float
-    """Of playing. Showing that a Python environment repeats takes up to twice as long again."""
+    """The most seconds of playing. Showing that a Python environment repeats takes up to twice as long again."""
 
 
 BRIEF = Budget(1, 200, 0.25)
@@ -51,7 +51,7 @@ BRIEF = Budget(1, 200, 0.25)
 
 @dataclass
 class Outcome:
-    """Of the episodes, one in each slot."""
+    """What random play found, with one episode in each slot."""
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -74,10 +74,10 @@ class RandomPlay:
     checks_masks: bool = True
 
     def in_jax(self, batch: CompiledCollector, behaviour: Behaviour) -> Outcome:
-        """It runs the program that evaluation uses, and so compiles nothing of its own."""
+        """Plays a JAX environment. It runs the program that evaluation uses, and so compiles nothing of its own."""
         outcome, clock, rounding = Outcome.start(batch.width), None, Rounding()
         for stretch in batch.play_at_random(behaviour):
-            clock = clock or _Clock(self.budget.seconds)
+            clock = clock or _StillPlaying(self.budget.seconds)
             steps = jax.tree.map(np.asarray, _without_policy(stretch))
             steps = trees.take(steps, slice(self.budget.steps - outcome.lengths.max()))
             seen = steps.before
@@ -101,7 +101,7 @@ class RandomPlay:
                     "The factory returns the same environment every time, so parallel episodes would share it. "
                     "Make a new one at each call."
                 )
-            outcome, clock, checksums = Outcome.start(self.budget.episodes), _Clock(self.budget.seconds), []
+            outcome, clock, checksums = Outcome.start(self.budget.episodes), _StillPlaying(self.budget.seconds), []
             rounding = Rounding()
             for slot in range(self.budget.episodes):
                 for step in itertools.islice(
@@ -166,7 +166,7 @@ class RandomPlay:
 
     def _check_repeats(self, env: PythonEnv, other: PythonEnv, first: list[int]) -> None:
         """Plays the first episode again, while another instance plays too."""
-        untouched, clock = _generators(), _Clock(np.inf)
+        untouched, clock = _generators(), _StillPlaying(np.inf)
 
         beside = itertools.chain(_episode(other, 2), itertools.repeat(None))
         together = zip(first, _episode(env, 1), beside, strict=False)
@@ -186,7 +186,7 @@ class RandomPlay:
 
 
 def check_descriptors(env: Any, rollout: Steps | WholeEpisodes) -> None:
-    """A Python environment may give them only at the end, so it plays a whole episode."""
+    """Refuses descriptors that the info lacks. A Python environment plays a whole episode, to show its last info."""
     keys = rollout.descriptors
     if keys and isinstance(env, PythonEnv):
         with _generators_restored():
@@ -196,7 +196,7 @@ def check_descriptors(env: Any, rollout: Steps | WholeEpisodes) -> None:
 
 
 def _check_codes(env: Any, observation: Any, alive: np.ndarray) -> None:
-    """Compiled code cannot raise, so a code outside its space has only left its flags unset."""
+    """Refuses an observed code outside its space. Compiled code cannot raise, so that has only left its flags unset."""
     layout = env.spec.layout
     if not (layout and layout.alike and env.reading.one_hot_codes):
         return
@@ -219,7 +219,7 @@ def _settle_masks(env: PythonEnv) -> None:
 
 
 def _look_again(env: PythonEnv, rounding: Rounding) -> None:
-    """One short episode may show too little of a large value's range."""
+    """Plays more, since one short episode may show too little of a large value's range."""
     episodes, steps = _SECOND_LOOK
     for seed in range(2, episodes + 2):
         if not (losses := list(rounding.losses())):
@@ -294,7 +294,7 @@ def _episode(env: PythonEnv, seed: int, request: InfoRequest = None, rounding: R
         before = after
 
 
-class _Clock:
+class _StillPlaying:
     """Says that play is going on, if it takes a while."""
 
     def __init__(self, seconds: float) -> None:

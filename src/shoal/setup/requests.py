@@ -87,7 +87,7 @@ def request(given: dict[str, Any], tune: bool = True, new: bool = True) -> Reque
 
 
 def further_request(given: dict[str, Any], tune: bool = True, new: bool = True) -> Request:
-    """One of many in a command. They all run the same code, even if its file is edited meanwhile."""
+    """A `request` after a command's first. All of them run the same code, even if its file is edited meanwhile."""
     if not given.keys() & catalogue.DEFAULT_RUN.keys():
         given = catalogue.DEFAULT_RUN | given
     for key in catalogue.DEFAULT_RUN:

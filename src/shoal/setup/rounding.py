@@ -10,7 +10,7 @@ _LARGE = 1e4
 _EXACT = 2**24
 """float32 holds every integer up to here."""
 _FEWEST_LEVELS = 32
-"""Of float32, over the range of a value."""
+"""The fewest distinct values that float32 must have within the range of an entry."""
 
 
 class Loss(NamedTuple):
@@ -29,7 +29,7 @@ class Loss(NamedTuple):
 
 
 class _Range(NamedTuple):
-    """Of each entry of an array, in the array's own type."""
+    """The lowest and highest value of each entry of an array, in the array's own type."""
 
     low: np.ndarray
     high: np.ndarray
@@ -45,11 +45,11 @@ class _Range(NamedTuple):
 
 
 class Rounding:
-    """Is shown observations as an environment gave them, and says which would lose their meaning."""
+    """Watches observations as an environment gave them, and says which would lose their meaning in float32."""
 
     def __init__(self) -> None:
         self._ranges: dict[str, dict[int, _Range]] = {}
-        """By an array's name and the episode."""
+        """The range of each array, by its name and the episode."""
         self._rounded: dict[str, np.ndarray] = {}
         """For each entry of an array, whether it has had a large value that float32 may not hold."""
 
@@ -70,7 +70,7 @@ class Rounding:
         self._rounded[name] = self._rounded.get(name, False) | rounded.any(0)
 
     def losses(self) -> Iterator[Loss]:
-        """At most one for each array: of the entries that qualify, the one that changes most."""
+        """At most one loss for each array: of the entries that qualify, the one that changes most."""
         for name, episodes in self._ranges.items():
             lows, highs = zip(*episodes.values(), strict=True)
             overall = _Range(np.min(lows, 0), np.max(highs, 0))

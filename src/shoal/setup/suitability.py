@@ -18,7 +18,7 @@ _SCORE_NAMES = ("step", "policy", "episodes", "return", "returns", "length", "le
 
 
 def check_info(config: Config, env: Any) -> None:
-    """A Python environment's keys show only when it is played."""
+    """Refuses a key of `eval.info` that is reserved, or that a JAX environment lacks. A Python one must be played."""
     for key in config.eval.info:
         if key in _SCORE_NAMES:
             raise UsageError(f"eval.info cannot log '{key}', since shoal uses that name. Rename the key.")

@@ -65,13 +65,13 @@ class Parent:
         return f"sha256-{hashlib.sha256(content).hexdigest()[:16]}"
 
     def keep(self, home: Path) -> None:
-        """Copies it into a run's folder, since its own run may be moved, deleted or trained further."""
+        """Copies the policy into a run's folder, since its own run may be moved, deleted or trained further."""
         if not (home / PARENT).exists():
             weights = {unquote(name): array for name, array in self.arrays.items()}
             opponents.save(home / PARENT, self.folder.settings(), self.folder.spec(), self.step, self.name, weights)
 
     def form(self, algo: type[AlgoSettings]) -> dict[str, Any]:
-        """Its settings that shape a network, as defaults for an algorithm with the settings `algo`.
+        """The parent's settings that shape a network, as defaults for an algorithm with the settings `algo`.
 
         Code is left out, since nobody has vouched for it. So is the lack of a core, which `rec_ppo` promises.
         """
@@ -140,7 +140,7 @@ class Parent:
 
 
 def pinned(given: dict[str, Any], algo: type[AlgoSettings]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For a new run: `init.*` settings that name the very weights from any folder, and the form of their network."""
+    """A new run's `init.*` settings, naming the very weights from any folder, and the form of their network."""
     if not given.get("init.run"):
         return {}, {}
     checkpoint = str(given.get("init.checkpoint", "last"))
@@ -166,7 +166,7 @@ def repeated(from_file: dict[str, Any], typed: dict[str, Any], home: Path) -> di
 
 
 def as_stored(given: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """For the command that started a run and is given again: its `init.*` as it was stored, if it means the same."""
+    """The stored `init.*` settings, if those of a repeated command mean the same weights."""
     if not (given.get("init.run") and saved.get("init.run")):
         return {}
     checkpoint = str(given.get("init.checkpoint", "last"))

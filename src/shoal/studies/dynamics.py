@@ -28,7 +28,7 @@ from shoal.training.programs import compiling
 
 _MOST_STATES = 10_000
 _FIRST_STEPS = 10
-"""Few enough that a chaotic core has not yet magnified another machine's rounding."""
+"""The steps that are compared: few enough that a chaotic core has not magnified another machine's rounding."""
 
 
 def fixed_points(
@@ -132,7 +132,7 @@ def _player(loaded: LoadedPolicy, agent: int) -> Player:
 
 
 def _state_shapes(player: Player, recording: Recording) -> dict[str, tuple[int, ...]]:
-    """For one agent. What else the carry holds, such as a previous action, is an input."""
+    """The shapes of one agent's state. What else the carry holds, such as a previous action, is an input."""
     carry = player.policy.initial_carry()
     shapes = {name: rows.shape[1:] for name, rows in carry.items() if name in recording.names}
     if "hidden" not in shapes:
@@ -141,7 +141,7 @@ def _state_shapes(player: Player, recording: Recording) -> dict[str, tuple[int, 
 
 
 def _observation(recording: Recording, spec: EnvSpec, agent: int, present: np.ndarray, given: Any) -> Tree:
-    """For one agent."""
+    """One agent's constant input: the `given` observation, or else the mean of the recorded ones."""
     if given is None:
         names = [name for name, _ in spaces.leaves(spec.observation, "observation")]
         for name in names:

@@ -108,7 +108,7 @@ def _width(evaluation: PolicyEvaluation, treatment: Treatment, chosen: np.ndarra
 
 
 def _finite_episodes(returns: np.ndarray) -> np.ndarray:
-    """Of `set episode`, the episodes that every set played to the end, so that they stay paired."""
+    """The returns, with axes `set episode`, of the episodes that every set finished, so that they stay paired."""
     kept = np.isfinite(returns).all(0)
     if not kept.any():
         raise TrainingError("Every episode met NaN or inf under one of the sets, so there is nothing to compare.")

@@ -24,7 +24,7 @@ _MOST_PIECE_BYTES = 2**21
 
 
 class Probe:
-    """Its methods take one episode's steps, with time leading."""
+    """Reads a policy's layers and values along recorded steps. The methods take one episode, with time leading."""
 
     def __init__(self, loaded: LoadedPolicy, control: Control, layers: Sequence[str]) -> None:
         self._loaded, self._policy, self._control, self._layers = loaded, loaded._policy, control, layers

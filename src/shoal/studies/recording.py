@@ -152,7 +152,7 @@ def _replay_noise_seed(loaded: LoadedPolicy, seed: int, source: Any) -> int:
 def _write(
     path: Path, attributes: dict[str, Any], labels: Labels, episodes: Iterator[Episode], stop: StopRequest
 ) -> int:
-    """Nothing is created until the first episode is ready. Returns the length of the longest."""
+    """Writes the episodes, and returns the longest's length. Nothing is created until the first is ready."""
     with contextlib.ExitStack() as stack:
         writer, longest = None, 0
         for episode in episodes:

@@ -20,7 +20,7 @@ _SECONDS_FOR_A_ROUND_OF_LINES = 0.2
 
 
 class SweepDisplay(Bar):
-    """Work is counted in trials' budgets. The winner's fresh seeds are the last of it."""
+    """A sweep's progress, counted in trials' budgets. The winner's fresh seeds are the last of the work."""
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
@@ -57,7 +57,7 @@ class SweepDisplay(Bar):
             say(", ".join(parts))
 
     def _best(self, waiting: list[int]) -> list[str]:
-        """Of the trials that are done, or until there are any, of those under way."""
+        """Words for the best of the trials that are done, or until there are any, of those under way."""
         scores = {trial.number: trial.score for trial in self._sweep.trials if trial.status == "done"}
         under_way = {n: fmean(score for _, score in self._latest[n].values()) for n in waiting if self._latest[n]}
         known = {number: score for number, score in (scores or under_way).items() if score is not None}

@@ -75,7 +75,7 @@ class Driver:
         return folder.exists() and _budgets_differ(folder, self.points.plan_of(request).settings)
 
     def runner(self, request: Request, name: str, vectorise: bool) -> Runner:
-        """One that can train the run called `name`. If the last one can, nothing is traced or compiled again."""
+        """A runner that can train the run called `name`. If the last one can, nothing is traced or compiled again."""
         plan, folder = self.points.plan_of(request, vectorise), RunFolder(self.folder.path / name)
         saved = {"devices": folder.settings()["devices"]} if folder.exists() and not plan.vectorised else {}
         suits = self.points.kind(plan), plan.vectorised, saved.get("devices", plan.devices)
@@ -119,7 +119,7 @@ class Driver:
             yield
 
     def batches(self) -> Iterator[list[Trial]]:
-        """Those with a trial that is still to train."""
+        """The batches that have a trial still to train, each as its list of trials."""
         for number in sorted({trial.batch for trial in self.sweep.waiting()}):
             yield [trial for trial in self.sweep.trials if trial.batch == number]
 
@@ -198,7 +198,7 @@ class TrialBatch:
         return [trial for trial in self._trials if trial.status == "waiting"]
 
     def renew(self, trials: list[Trial]) -> None:
-        """Takes up their present values."""
+        """Plans these trials' runs anew, with their present values."""
         for trial in trials:
             request = self._driver.request(trial)
             self.runs[trial.number] = self._driver.run(self.runner, request, trial.folder, trial.number)
@@ -207,7 +207,7 @@ class TrialBatch:
         return self._driver.locked(self.runner, list(self.runs.values()))
 
     def train(self, until: int | None = None) -> None:
-        """Those that are waiting. Follow it with `commit`, after whatever is decided from the scores."""
+        """Trains the waiting trials, and scores them. Follow it with `commit`, after whatever the scores decide."""
         driver, trials = self._driver, self.waiting()
         runs = [self.runs[trial.number] for trial in trials]
         failures = self.runner.train(runs, until, shown=False)

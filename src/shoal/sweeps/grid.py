@@ -13,7 +13,7 @@ MOST_TRIALS = 1024
 
 
 def starting_points(sweep: Sweep, points: Points) -> list[Values]:
-    """All of them. It also sets `sweep.count`, which the user does not give for a grid."""
+    """Every point of the grid. This also sets `sweep.count`, which the user does not give for a grid."""
     for key, axis in sweep.vary.items():
         if isinstance(axis, Range):
             raise UsageError(f"{key}={axis} is a range, which needs --trials N or --pbt N. For a grid, give a list.")

@@ -29,7 +29,7 @@ _MOST_RUNS_IN_A_BATCH = 128
 
 
 class _Kind(NamedTuple):
-    """Of runs that can share a program."""
+    """What runs must have in common to share a program."""
 
     structure: dict[str, str]
     compiled_in: dict[str, Any]
@@ -67,7 +67,7 @@ class Points:
         return {key: resolved[key] for key in resolved if key.startswith("init.")} if is_pinned else {}
 
     def first_request(self) -> Request:
-        """With the first of each list, and the low end of each range."""
+        """The request with the first value of each list, and the low end of each range."""
         return self.request({key: axis.extremes[0] for key, axis in self._sweep.vary.items()})
 
     def plan(self, values: Values) -> Plan:
@@ -89,7 +89,7 @@ class Points:
         )
 
     def check_limits(self, around: Values) -> None:
-        """Of every value that the sweep could give."""
+        """Refuses a sweep that could give a setting an invalid value."""
         for key, axis in self._sweep.vary.items():
             for value in axis.extremes:
                 with _naming({key: value}):
@@ -129,7 +129,7 @@ class Points:
         return len(self._kinds) - 1
 
     def assign_batches(self, trials: Sequence[Trial], plans: Sequence[Plan]) -> None:
-        """Numbers them on from those that the sweep has."""
+        """Puts trials that can share a program in one batch. The batches' numbers follow those that the sweep has."""
         numbers = itertools.count(max((trial.batch for trial in self._sweep.trials), default=-1) + 1)
         filling: dict[int, tuple[int, int]] = {}
         for trial, plan in zip(trials, plans, strict=True):

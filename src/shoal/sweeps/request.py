@@ -25,7 +25,7 @@ def read(
     members: int | None,
     fresh_seeds: int,
 ) -> Sweep:
-    """Of the settings `given`, those that were `typed` may not be varied too. A file's may."""
+    """The sweep that was asked for. Settings that were `typed` may not be varied too, though a file's may."""
     varied, (method, count) = _axes(vary, typed), _method(trials, members)
     fresh_seeds = _count("--fresh-seeds", fresh_seeds, 0, _MOST_FRESH_SEEDS)
     sweep = Sweep(method, count, fresh_seeds, anywhere(syntax.without(given, *varied)), varied)
@@ -77,7 +77,7 @@ def _axes(vary: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, axes.A
 
 
 def anywhere(settings: dict[str, Any]) -> dict[str, Any]:
-    """With paths that hold in any working folder."""
+    """The settings with absolute paths, which hold in any working folder."""
     paths = {key: imports.absolute(reference) for key, reference in named_code(settings).items()}
     runs = {
         key: str(Path(str(value)).expanduser().absolute())

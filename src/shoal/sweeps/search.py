@@ -76,13 +76,13 @@ def _train(driver: Driver, batch: TrialBatch) -> None:
 
 
 def _rungs(config: Config) -> list[int]:
-    """Steps at which there is an evaluation."""
+    """The steps at which trials are judged, each moved on to an evaluation."""
     steps = {next_multiple(math.ceil(share * config.steps) - 1, config.eval.every) for share in _RUNGS}
     return sorted(step for step in steps if step < config.steps)
 
 
 def _stop_the_poor(driver: Driver, trials: list[Trial], step: int) -> None:
-    """Those no better than the median of all that have come this far. One that ties with the best goes on."""
+    """Stops the trials that are no better than the median of all that came this far, unless they tie with the best."""
     arrived = [trial for trial in driver.sweep.trials if trial.status != "failed" and (trial.step or 0) >= step]
     scores = {trial.number: mean_score(trial.curves, step) for trial in arrived}
     if len(scores) >= _FEWEST_TO_JUDGE:

@@ -44,7 +44,7 @@ def confirm(driver: Driver, trial: Trial, earlier: dict[str, Any] | None) -> dic
 
 
 def _first_fresh_seed(sweep: Sweep) -> int:
-    """Past any that a trial could have, also if the search grows."""
+    """The first seed beyond any that a trial could have, also if the search grows."""
 
     def highest(key: str) -> int:
         return max(sweep.vary[key].extremes) if key in sweep.vary else sweep.resolved[key]

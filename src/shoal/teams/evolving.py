@@ -99,7 +99,7 @@ class EvolvingMatch(Match):
         return state._replace(sides=sides), metrics | self._return_metrics(returns)
 
     def _seats(self, side: Side, clock: Clock) -> Array:
-        """In each of its environments. All members get the same ones, so that their returns compare."""
+        """The side's seat in each of its environments. All members get the same ones, so that their returns compare."""
         rollout = self._rollouts[side.name]
         return (jnp.int32(clock.iteration) + np.tile(np.arange(rollout.each), rollout.members)) % len(side.teams)
 

@@ -21,13 +21,13 @@ SEATING = "seating"
 
 class Seating(NamedTuple):
     players: tuple[str, ...]
-    """For each agent."""
+    """The name of the player that moves each agent."""
     scored: tuple[int, ...]
     """The agents whose mean return is the episode's."""
 
     @classmethod
     def of(cls, agents: Mapping[str, Iterable[int]], scored: Iterable[int] = ()) -> "Seating":
-        """From each player's agents."""
+        """The seating in which each player moves the agents that are listed for it."""
         players = {agent: name for name, own in agents.items() for agent in own}
         return cls(tuple(players[agent] for agent in sorted(players)), tuple(scored))
 
@@ -55,7 +55,7 @@ class Lineup:
         return {name: player.policy.initial_carry() for name, player in self.players.items()}
 
     def greedy(self) -> "Lineup":
-        """In which no frozen network explores or has noise."""
+        """A copy of the lineup in which no frozen network explores or has noise."""
         lineup = copy.copy(self)
         lineup.players = {
             name: each._replace(control=each.control and Control(quiet=True)) for name, each in self.players.items()

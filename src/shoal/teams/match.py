@@ -35,7 +35,7 @@ from shoal.training.coefficients import coefficients_of, with_coefficients
 from shoal.training.playing.evaluation import Scoring
 
 Entrants = Callable[[str], Entrant]
-"""From a setting that names a fixed player."""
+"""A function from the value of a setting such as `teams.NAME.policy` to the fixed player that it names."""
 
 
 @stored_as("sides", "pool", "returns")
@@ -43,16 +43,16 @@ class MatchState(NamedTuple):
     sides: dict[str, Tree]
     pool: PastVersions | None
     returns: PerEnv | None
-    """Of each team, so far in each continuing episode."""
+    """Each team's return so far, in each continuing episode."""
 
 
 def other(name: str) -> str:
-    """Of the player or the weights that take a learner's place."""
+    """The name of the player, or of the weights, that take the place of the learner called `name`."""
     return f"{name}:other"
 
 
 class Match(Algorithm):
-    """Its weights are each side's, by name.
+    """A game between teams as one algorithm, whose weights are each side's, by name.
 
     Its seatings are one for each team that learns, in which others take the place of the other learners, and then one
     in which all learners play.
@@ -70,7 +70,7 @@ class Match(Algorithm):
             for seat, team in enumerate(side.teams)
             if team.name in rosters.learning(config)
         }
-        """For each team that learns."""
+        """The side and the seat of each team that learns."""
         self._fixed = {
             team.name: entrants(config.teams[team.name].policy).player(team)
             for team in self.teams
@@ -112,13 +112,13 @@ class Match(Algorithm):
 
     @property
     def scoring(self) -> Scoring:
-        """A learner's return counts only where it was under test."""
+        """Which agents' rewards count in an evaluation. A learner's count only where it is under test."""
         scored = self.shown.scored[: len(self.seats)]
         teams = {team.name: team.members & (scored | (team.name not in self.seats)) for team in self.teams}
         return Scoring(scored, teams)
 
     def each_side(self) -> Iterator[tuple[int, Side, contract.Checked]]:
-        """With the run's coefficients as they now are, apart from those that a team has for itself."""
+        """Each side's index, itself, and its algorithm with the run's present coefficients, apart from its own."""
         for index, side in enumerate(self.sides):
             names = [name for name in coefficients_of(side.algorithm.settings) if f"algo.{name}" not in side.own]
             coefficients = {name: getattr(self.settings, name) for name in names}
@@ -154,7 +154,7 @@ class Match(Algorithm):
         return metrics if len(self.sides) == 1 else {f"team/{side.name}/{name}": metrics[name] for name in metrics}
 
     def _return_metrics(self, returns: dict[str, Mean]) -> Metrics:
-        """From each team's. Where learners oppose each other, no one number is their return."""
+        """The metrics for each team's return. Where learners oppose each other, no one number is the run's."""
         overall = returns[next(iter(self.seats))] if len(self.seats) == 1 else Mean(0.0, 0)
         return {f"team/{team}/return": mean for team, mean in returns.items()} | {"return": overall}
 
@@ -167,7 +167,7 @@ class Match(Algorithm):
         return jax.vmap(jax.vmap(self.shown.join))(known, jnp.asarray(episode.extras[SEATING])).get("value")
 
     def recorded_layers(self, weights: Weights, step: Transition) -> dict[str, Array]:
-        """Of the learners."""
+        """The learners' layers, with the whole game's agent axis."""
         each = {}
         for team, (side, seat) in self.seats.items():
             agents = np.array(side.teams[seat].agents)

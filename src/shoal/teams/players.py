@@ -40,7 +40,7 @@ class Chance:
 @dataclass(frozen=True)
 class Script:
     reference: str
-    """Of a JAX function `(observation, mask, key) -> action` for one agent."""
+    """The `file.py:name` of a JAX function `(observation, mask, key) -> action` for one agent."""
 
     def player(self, team: Team) -> Player:
         policy, wanted = _ScriptedPolicy(team.spec, imports.load(self.reference)), team.spec.action.action_shape

@@ -14,7 +14,7 @@ from shoal.ops import trees
 @stored_as("versions", "added")
 class PastVersions(NamedTuple):
     versions: Weights
-    """With a leading axis of places."""
+    """The kept weights, stacked on a leading axis."""
     added: Array
 
     @classmethod
@@ -26,7 +26,7 @@ class PastVersions(NamedTuple):
         return len(jax.tree.leaves(self.versions)[0])
 
     def add_if_due(self, weights: Weights, step: Array, every: int) -> "PastVersions":
-        """Once it is full, the oldest version makes way."""
+        """Keeps these weights if an interval has passed. Once the pool is full, the oldest version makes way."""
         due, place = step >= self.added * float(every), self.added % self.size
         kept = trees.select(due, weights, trees.take(self.versions, place))
         return PastVersions(
@@ -34,5 +34,5 @@ class PastVersions(NamedTuple):
         )
 
     def draw(self, key: Array) -> Weights:
-        """Uniformly."""
+        """One of the kept versions, drawn uniformly."""
         return trees.take(self.versions, jax.random.randint(key, (), 0, jnp.minimum(self.added, self.size)))

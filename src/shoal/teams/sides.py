@@ -31,7 +31,7 @@ class Side:
     """The settings that its team has for itself."""
 
     def player(self, team: Team, seat: int) -> Player:
-        """It plays `team` as it plays the one of its own in that seat."""
+        """A player for `team` that acts as this side does in that seat."""
         return Player(team, _Seated(self, seat), self.name, control=None)
 
     def view(self, steps: Transition, seat: int) -> Transition:
@@ -48,7 +48,7 @@ class Side:
         ]
 
     def told(self, timestep: TimeStep, seat: int) -> TimeStep:
-        """Seats may look alike and yet call for different play, as they do in poker."""
+        """The time step with the seat's number in it, since seats may look alike and call for different play."""
         if not _tells_seats(self.algorithm.config, len(self.teams)):
             return timestep
         which = jnp.broadcast_to(jax.nn.one_hot(seat, len(self.teams)), (*timestep.alive.shape, len(self.teams)))
@@ -76,7 +76,7 @@ def teams_of(spec: EnvSpec) -> list[Team]:
 
 
 def group_size(config: Config) -> int:
-    """With a pool, environments take turns at this many seatings: half with a single learner, and half with all."""
+    """How many seatings environments take turns at. With a pool, half have a single learner, and half have all."""
     return 2 * len(rosters.learning(config)) if config.selfplay.pool else 1
 
 
@@ -93,7 +93,7 @@ class SideSettings(NamedTuple):
 
 
 def side_settings(config: Config, spec: EnvSpec) -> list[SideSettings]:
-    """One for each team that learns, or in self-play one for them all."""
+    """The settings of each side: one for each team that learns, or in self-play one for them all."""
     learning = [team for team in teams_of(spec) if team.name in rosters.learning(config)]
     if not config.selfplay.shared:
         return [_settings_of(config, team.name, (team,)) for team in learning]
@@ -131,7 +131,7 @@ def build_sides(kind: type[Algorithm], config: Config, spec: EnvSpec) -> list[Si
 
 
 def whole_side(algorithm: Algorithm) -> Side:
-    """Of a run in which all agents are one team."""
+    """The one side of a run in which all agents are one team."""
     team = Team.everyone(algorithm.spec)
     return Side(team.name, (team,), algorithm, {})
 
@@ -143,10 +143,10 @@ class Frozen:
     name: str
     sides: list[Side]
     weights: dict[str, Weights]
-    """By side."""
+    """Each side's weights, by name."""
 
     def player(self, team: Team) -> Player:
-        """In the seat of the same name if it has one, and else in any that fits."""
+        """A player for `team`: the run's team of the same name if it has one, and else any that fits."""
         seats = [(side, seat, own) for side in self.sides for seat, own in enumerate(side.teams)]
         seats = [each for each in seats if each[2].name == team.name] or seats
         for view in (team, Team.everyone(team.game)):  # A run that was trained as one team also plays part of it.

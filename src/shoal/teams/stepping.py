@@ -71,7 +71,7 @@ class SteppingMatch(Match):
         return state._replace(sides=sides, returns=returns), metrics
 
     def _gathered(self, side: Side, by_seat: list[Tree], axis: int) -> Tree:
-        """From a tree over the game's environments for each seat, one over the side's. Scalars stay as they are."""
+        """Joins each seat's tree over the game's environments into one over the side's. Scalars stay as they are."""
 
         def gather(*leaves: Array) -> Array:
             if not jnp.ndim(leaves[0]):

@@ -17,7 +17,7 @@ from shoal.contracts.types import EnvSpec, TimeStep, Tree
 
 @dataclass(frozen=True)
 class Team:
-    """Its methods take arrays with any leading axes."""
+    """Some of a game's agents. The methods take arrays with any leading axes."""
 
     name: str
     agents: tuple[int, ...]
@@ -63,7 +63,7 @@ class Team:
         )
 
     def own_action(self, action: Array) -> Array:
-        """Its part of the whole game's action."""
+        """The team's part of the whole game's action."""
         shape = self.spec.action.action_shape
         return _cropped(self._rows(action, action.ndim - len(shape) - 1), shape)
 

@@ -21,7 +21,7 @@ from shoal.training.programs.compiling import Program, quick_to_run
 from shoal.training.reports import Report, report_episodes, report_steps
 
 MOST_ITERATIONS = 2048
-"""In one chunk. It bounds the memory that reports take."""
+"""The most iterations in one chunk, which bounds the memory that reports take."""
 _LOW_STEPS = 2**24
 WideStep = Any
 """A count of steps as `divmod(count, 2**24)`, since JAX's integers have 32 bits."""
@@ -85,7 +85,7 @@ class Cycle:
         return trees.cast_like(state, jax.tree.map(jnp.asarray, state))
 
     def __call__(self, state: State, overlap: bool = False) -> tuple[State, Report]:
-        """With `overlap`, a Python environment starts on the next rollout while the learner works."""
+        """Runs one iteration. With `overlap`, a Python environment starts the next rollout while the learner works."""
         state, behaviour, key = self._ask(state)
         rollout = self._algorithm.rollout
         experience: Transition | PlayedEpisodes
@@ -137,7 +137,7 @@ class Cycle:
         return trees.cast_like(told, state), report._replace(metrics=report.metrics | metrics)
 
     def _learn(self, method: Callable[..., tuple[Tree, Any]], state: State, *arguments: Any) -> tuple[State, Any]:
-        """Unless the algorithm splits its own work, every device does all of it, and so they cannot come to differ."""
+        """Calls `ask` or `tell`. Without `data_parallel`, each device does all the work, so that none can differ."""
         algorithm = Checked(with_coefficients(self._algorithm, state.coefficients, _steps(state)))
         if self._algorithm.data_parallel:
             learner, result = method(algorithm, state.algorithm, *arguments)

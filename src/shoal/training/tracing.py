@@ -65,7 +65,7 @@ def _watched(settings: AlgoSettings, read: set[str]) -> AlgoSettings:
 
 
 def uses(algorithm: Algorithm) -> Uses:
-    """Traces one iteration, which takes a second or two."""
+    """Finds the coefficients that cannot change, by tracing one iteration of a copy. That takes a second or two."""
     config, read = algorithm.config, set[str]()
     coefficients = coefficients_of(config.algo)
     watched = config.model_copy(update={"algo": _watched(config.algo, read)})
@@ -89,5 +89,5 @@ def uses(algorithm: Algorithm) -> Uses:
 
 
 def is_built_in(algorithm: Algorithm) -> bool:
-    """shoal's own algorithms compile in no coefficient, which a test holds them to."""
+    """Whether the algorithm is shoal's own. Those compile in no coefficient, which a test holds them to."""
     return type(algorithm).__module__.startswith("shoal.algorithms.")

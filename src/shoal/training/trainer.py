@@ -73,7 +73,7 @@ class Trainer:
         return self._stages[bisect.bisect_right(self._starts, step) - 1]
 
     def shapes(self, step: int = 0) -> State:
-        """Of one seed's state at that step."""
+        """The shapes of one seed's state at that step."""
         config = self._algorithm.config
         coefficients = coefficients_of(config.algo, config.schedule)
         return self._stage_at(step).init.shapes(keys.base_keys(0), self.borrowed, coefficients)
@@ -169,14 +169,14 @@ class Trainer:
         return jax.tree.map(lambda *rows: np.stack(rows), *reports)
 
     def _overlaps_at(self, step: int) -> bool:
-        """Not in the run's last iteration, which no rollout follows."""
+        """Whether the iteration from `step` overlaps the next rollout. The run's last has none to follow it."""
         config, rollout = self._algorithm.config, self._algorithm.rollout
         return bool(
             config.overlap and isinstance(rollout, Steps) and step + rollout.length * config.num_envs < config.steps
         )
 
     def _change_stage(self, step: int) -> None:
-        """At once, so that a checkpoint's step says which environment its state belongs to."""
+        """Enters the stage that `step` is in, at once, so that a checkpoint's step says whose state it holds."""
         assert self._state is not None
         if self._stage_at(step) is self._stage:
             return

@@ -14,7 +14,7 @@ from shoal.support.console import say
 
 
 class Bar:
-    """It is drawn while it is entered, and only on a terminal."""
+    """A progress bar that is drawn while it is entered, and only on a terminal."""
 
     def __init__(self, *columns: ProgressColumn, shown: bool = True) -> None:
         self._drawn = shown and sys.stderr.isatty()
@@ -43,7 +43,7 @@ class Display(Bar):
         self._task = self._bar.add_task("", total=total, completed=self._spent(progress), score="-", speed="compiling")
 
     def warn(self, warnings: Mapping[str, str], seed: int | None) -> None:
-        """Of each kind once, however many seeds show it."""
+        """Prints each kind of warning once, however many seeds show it."""
         for kind in sorted(warnings.keys() - self._warned) if self._shown else ():
             self._warned.add(kind)
             say(f"Warning: {'' if seed is None else f'on seed {seed}, '}{warnings[kind]}")

@@ -11,9 +11,9 @@ from shoal.storage.log import Line
 
 _FEWEST_STEPS = 50_000
 _LONG = 0.3
-"""Of the budget."""
+"""The share of the budget that is a long time without a reward."""
 _FAR = 0.3
-"""Of the best score, and of the range of scores."""
+"""The share of the best score, or of the range of scores, that is a collapse."""
 _STANDARD_ERRORS = 4
 _EXPLORING = ("entropy", "epsilon_min", "sigma", "exploration_noise", "warmup_steps")
 _VALUE = re.compile(r"train/(?:.+/)?(?:value|q_value|critic_\d+_value)")
@@ -22,7 +22,7 @@ _UNTRAINED_VALUE = 10.0
 
 
 def _same(one: float, other: float) -> bool:
-    """Training sums its rewards in single precision, and evaluation in double."""
+    """Whether two returns are equal, given that training sums in single precision and evaluation in double."""
     return math.isclose(one, other, rel_tol=1e-4)
 
 
@@ -96,7 +96,7 @@ class Health:
             yield "reward", f"{stuck}. Try {remedy}, or begin with an easier task through schedule.env.*."
 
     def _diverging(self, line: Line) -> Iterator[tuple[str, str]]:
-        """A critic's mean value is over twice what the rewards can sum to."""
+        """Warns if a critic's mean value is over twice what the rewards can sum to."""
         reward, gamma = _reward_bound(line), _highest_gamma(self._config)
         if reward is None or gamma is None or gamma >= 1:
             return

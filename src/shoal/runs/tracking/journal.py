@@ -102,7 +102,7 @@ class Journal:
         checkpoints.save(self.folder.path, self.progress.step, items, notes, self.config.checkpoint.keep)
 
     def save_untrained(self, policies: dict[str, Weights]) -> None:
-        """As a control for analyses. It holds no state, since that follows from the seed."""
+        """Saves the policies at step 0, as a control for analyses. The state is left out, since the seed gives it."""
         notes = dataclasses.asdict(Progress(policies=list(policies)))
         checkpoints.save(self.folder.path, 0, {"policies": {"last": policies}}, notes, self.config.checkpoint.keep)
 

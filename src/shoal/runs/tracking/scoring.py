@@ -15,7 +15,7 @@ from shoal.training.playing.evaluation import Evaluator
 class Scored(NamedTuple):
     evaluation: Evaluation
     line: dict[str, Any]
-    """Its part of a line of metrics."""
+    """The evaluation's part of a line of metrics."""
 
 
 def evaluate(policies: dict[str, Weights], evaluator: Evaluator, config: Config, step: int) -> Scored:

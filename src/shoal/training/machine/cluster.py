@@ -47,7 +47,7 @@ class Cluster:
         return cls(coordinator, processes, index)
 
     def join(self, devices: int | None) -> None:
-        """Waits for the others. On CPUs, each process offers its share of `devices`, or one device."""
+        """Joins the other processes. On CPUs, each process offers its share of `devices`, or one device."""
         if devices and devices % self.processes:
             raise UsageError(f"devices={devices} does not divide over {self.processes} processes.")
         if jax.distributed.is_initialized():

@@ -17,7 +17,7 @@ from shoal.support.errors import TooLarge
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _COPIES_WHILE_STACKING = 3
-"""Of the states of seeds that train together: apart, stacked, and on the devices."""
+"""How many copies there are of the states of seeds that train together: apart, stacked, and on the devices."""
 _FEW_BYTES = 2**28
 _PYTHON_ENV_BYTES = 10_000
 """The least that an instance of a Python environment takes."""
@@ -89,7 +89,7 @@ def _members_own_bytes(algorithm: Algorithm) -> int:
 
 
 def check_state(shapes: Tree, replay: Tree, devices: int, seeds: int) -> None:
-    """`replay` is the part of the training state that is replay buffers."""
+    """Refuses a training state that does not fit. `replay` is the part of it that is replay buffers."""
     copies = _COPIES_WHILE_STACKING * seeds if seeds > 1 else devices
     needed, buffers = (trees.size_in_bytes(part) * copies for part in (shapes, replay))
     what, remedy = "The training state", "num_envs or the size of the networks"

@@ -25,7 +25,7 @@ def _sample(array: jax.Array) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Placement:
-    """One seed splits its environments over the devices. Several seeds gain a leading axis, and that is split."""
+    """Where seeds lie on devices. One splits its environments over them, and several split a leading axis of seeds."""
 
     devices: int
     seeds: int
@@ -82,7 +82,7 @@ class Placement:
         return NamedSharding(self._mesh, spec if leaf.size else PartitionSpec())
 
     def shapes(self, one_seed: Tree) -> Tree:
-        """Of what `put` gives for states of those shapes."""
+        """The shapes of what `put` gives for states of those shapes."""
         leading = (self.seeds,) if self.seeds > 1 else ()
 
         def placed(leaf: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:

@@ -9,7 +9,7 @@ from shoal.support.console import say
 from shoal.support.errors import UsageError
 
 _FIRST_PORT, _PORTS = 61440, 4096
-"""Those that JAX chooses from, for which a site may have opened its firewall."""
+"""The ports that JAX chooses from, for which a site may have opened its firewall."""
 
 
 def _variable(name: str) -> str:

@@ -13,7 +13,7 @@ _TINY, _HUGE, _DIM_BYTES = 1e-4, 1e6, 16
 
 
 class Audit:
-    """Its methods take steps with axes `time env`, and for each whether it is `valid`: part of an episode."""
+    """Watches steps, with axes `time env`, for signs of a faulty environment. `valid` marks those of episodes."""
 
     def __init__(
         self, spec: EnvSpec, standardised: bool | None, default_limit: bool, report: Callable[[str], None] = say
@@ -48,7 +48,7 @@ class Audit:
             self._products += series.swapaxes(1, 2) @ series
 
     def see_cuts(self, lengths: np.ndarray) -> None:
-        """Of the episodes that were truncated."""
+        """Notes the lengths of episodes that were truncated."""
         if self._default_limit and (lengths == self._spec.time_limit).any():
             self.warn(
                 "limit",

@@ -31,7 +31,7 @@ DROPPED = "dropped"
 """With `non_finite=drop`, a step that meets NaN or inf is discarded, and the first of a new episode takes its place.
 This extra counts the discards. Anything invented in their place could teach the agent to cause them."""
 MOST_DROPS = 100
-"""In a row. The step after that is kept as it is, which ends the run."""
+"""The most steps that are discarded in a row. The next is kept as it is, which ends the run."""
 STUCK_REMEDY = "End the episode there, mark the agent as not alive, or allow an action that does nothing."
 SCORED = "scored"
 """With several teams, this extra says for each agent whether its reward counts toward the episode's return."""
@@ -43,9 +43,9 @@ class Seats(NamedTuple):
     """The `context` of a policy of several teams."""
 
     seating: Any
-    """Its number."""
+    """The index of the seating."""
     controls: dict[str, Control] = {}
-    """Of players that have their own."""
+    """The controls of the players that have their own."""
 
     @property
     def control(self) -> Control:
@@ -117,7 +117,7 @@ def act(
 
 
 def blank_timestep(spec: EnvSpec) -> TimeStep:
-    """For calls whose shapes are all that matters."""
+    """A time step of zeros, for calls whose shapes are all that matters."""
     agents, no = spec.num_agents, jnp.zeros((), bool)
     observation, global_state = trees.zeros(spec.observation, (agents,)), trees.zeros(spec.global_state)
     everyone, mask = jnp.ones(agents, bool), jnp.asarray(spec.full_mask)
@@ -153,7 +153,7 @@ def last_before_a_drop(rollout: Transition) -> Bool[Array, "time env"]:
 
 
 def cut_where_dropped(rollout: Transition) -> Transition:
-    """For the learner, a dropped episode is truncated at its last step that was kept."""
+    """The rollout as the learner sees it, with each dropped episode truncated at its last step that was kept."""
     if DROPPED not in rollout.extras:
         return rollout
     truncated = rollout.after.truncated | last_before_a_drop(rollout)
@@ -170,7 +170,7 @@ def illegal(step: Transition) -> Bool[Array, "... agent"]:
 
 
 def check_scripts(steps: Transition, valid: np.ndarray) -> None:
-    """On the host, for steps with axes `time env`."""
+    """Raises if a script chose an illegal action. It runs on the host, on steps with axes `time env`."""
     if (flags := np.asarray(illegal(steps))[valid]).any():
         raise illegal_move(flags.any(0).argmax())
 

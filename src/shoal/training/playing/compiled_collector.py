@@ -23,12 +23,12 @@ from shoal.training.programs.compiling import Program
 _LONGEST_STRETCH = 128
 _MOST_STRETCH_BYTES = 2**26
 _FEW_OPTIONS = 128
-"""In a team's mask. Random play needs a number for each, in each row of a stretch."""
+"""Up to this many options in a team's mask, random play gets a number for each, in each row of a stretch."""
 
 
 @stored_as("state", "timestep", "key", "time")
 class _Episode(NamedTuple):
-    """One in each environment."""
+    """The episode that is under way in each environment."""
 
     state: Tree
     timestep: TimeStep
@@ -113,7 +113,7 @@ class CompiledCollector:
     compiled = True
 
     def __init__(self, env: Any, policy: Policy, drops: bool = False) -> None:
-        """If it `drops`, `steps` abandons an episode that meets a non-finite number."""
+        """With `drops`, `steps` abandons an episode that meets a non-finite number."""
         wide = not kernels.on_cpu() and env.spec.full_mask.size <= _FEW_OPTIONS
         self.spec, self.width = env.spec, 512 if wide else 32
         self.env, self._policy, self._drops = env, policy, drops
@@ -217,13 +217,13 @@ class CompiledCollector:
         """Everything is in the state."""
 
     def close(self) -> None:
-        """Nothing is held."""
+        """Does nothing, since a JAX environment holds nothing open."""
 
     def _begin_playing(self, key: Array) -> _Playing:
         return _Playing(self._reset(key, info=True), self._fresh_carry(self.width))
 
     def _play_stretch(self, playing: _Playing, running: Array, behaviour: Behaviour, uniform: Array) -> _Stretch:
-        """It stops once no episode is `running`, and leaves the other rows blank."""
+        """Plays a fixed number of steps, or until no episode is `running`, leaving the other rows blank."""
         limit = self.spec.time_limit
         step_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(playing.episode.timestep))
         longest = max(1, min(_LONGEST_STRETCH, _MOST_STRETCH_BYTES // step_bytes))
@@ -269,7 +269,7 @@ class CompiledCollector:
     def _step(
         self, playing: _Playing, behaviour: Behaviour, members: int | None = None, uniform: Any = None
     ) -> tuple[_Playing, Transition]:
-        """Numbers in `uniform`, unless they are negative, pick random actions in place of the policy's."""
+        """Takes one step. Numbers in `uniform`, unless negative, pick random actions in place of the policy's."""
         (state, before, key, time), carry = playing
         next_carry, action, extras = collector.act(self._policy, behaviour, carry, before, key, time, members)
         if uniform is not None:

@@ -18,7 +18,7 @@ from shoal.training.playing.collector import Collector
 from shoal.training.programs.compiling import Program
 
 _SHARE_OF_TRAINING = 0.1
-"""Of its episodes: the most that elites play beyond their first turn."""
+"""The most episodes that elites play beyond their first turn, as a share of training's."""
 
 
 class Elites:

@@ -29,7 +29,7 @@ from shoal.training.playing.elites import Elites
 from shoal.training.programs.compiling import Program
 
 _MOST_KEPT_BYTES = 2**28
-"""For the steps of episodes that are played together. One episode alone may take more."""
+"""The memory for the steps of episodes that are played together. One episode alone may take more."""
 
 
 class Played(NamedTuple):
@@ -37,18 +37,18 @@ class Played(NamedTuple):
     scores: dict[str, float]
     """`return`, `length`, the environment's own metrics, and any teams' returns."""
     seconds: float
-    """Its share, by steps, of the time that playing took."""
+    """The episode's share, by steps, of the time that playing took."""
     steps: Transition | None
-    """With a leading time axis, if they were asked for."""
+    """The episode's steps, with a leading time axis, if they were asked for."""
 
 
 class Scoring(NamedTuple):
-    """For a game of teams. Episodes take turns at its seatings, and each mask has axes `seating agent`."""
+    """Whose rewards count in a game of teams. Episodes take turns at its seatings. Masks have axes `seating agent`."""
 
     scored: np.ndarray
     """The agents whose mean return is the episode's."""
     teams: dict[str, np.ndarray]
-    """Likewise for each team's return. In a seating where it marks none, the team has no return."""
+    """The agents whose mean return is each team's. In a seating where none is marked, the team has no return."""
 
 
 def team_score(team: str) -> str:
@@ -84,7 +84,7 @@ class Evaluator:
 
     @classmethod
     def of(cls, collector: Collector, config: Config, rollout: Any, audit: Audit, **options: Any) -> "Evaluator":
-        """As a run's settings ask. Evolution survives a non-finite episode, so its evaluation does too."""
+        """The evaluator that a run's settings ask for. Like evolution, it may survive a non-finite episode."""
         return cls(
             collector,
             config.eval.greedy,
@@ -103,7 +103,7 @@ class Evaluator:
         return Elites(self._collector, self._rollout, self._control, self._poll)
 
     def behaviour(self, weights: Weights, start: int = 0) -> Behaviour:
-        """For the batch of episodes from number `start` on."""
+        """The behaviour that plays the batch of episodes from number `start` on."""
         seats = Seats(self._seatings(start)) if self._scoring else None
         return jax.device_put(Behaviour(weights, self._control._replace(context=seats)), jax.local_devices()[0])
 
@@ -117,7 +117,7 @@ class Evaluator:
         return {name: np.array([scores[name] for scores in played]) for name in played[0]}
 
     def means(self, scores: dict[str, np.ndarray]) -> dict[str, Any]:
-        """Over episodes. A key of the info, or a team's return, is averaged over those that have it."""
+        """Each score's mean over episodes. A key of the info, or a team's return, counts only those that have it."""
         kept = np.isfinite(scores["return"]) | (not self._drops)
         means: dict[str, Any] = {}
         for name, values in scores.items():
@@ -270,5 +270,5 @@ class _Column:
 
 
 def as_json(score: Any) -> float | None:
-    """JSON has no NaN, so a score that is not a number is `None`."""
+    """The score as a float, or `None` if it is not finite, since JSON has no NaN."""
     return float(score) if np.isfinite(score) else None

@@ -38,7 +38,7 @@ class HostCollector:
         drops: bool = False,
         vector: Stepper | None = None,
     ) -> None:
-        """If it `drops`, `steps` abandons an episode that meets a non-finite number. It prefers the pool `vector`."""
+        """With `drops`, `steps` abandons an episode that meets a non-finite number. It prefers `vector` to `pool`."""
         self.spec, self._policy, self._drops = spec, policy, drops
         self._pool, self._steps_pool = pool, vector or pool
         self._evaluating = EnvBatch(pool, "Evaluation environment", policy, self.width)
@@ -51,7 +51,7 @@ class HostCollector:
         self.restart(0)
 
     def init(self, key: Array, count: int) -> None:
-        """Nothing can be checkpointed."""
+        """Gives no state, since a Python environment cannot be checkpointed."""
 
     def restart(self, count: int) -> None:
         self._count, self._started = count, False

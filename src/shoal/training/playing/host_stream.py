@@ -10,11 +10,11 @@ from shoal.training.playing.host_batch import EnvBatch, mixed
 
 _TIMED_STEPS = 9
 _MOST_QUEUED_NUMBERS = 2048
-"""Of actions. More could fill a worker's pipe while the worker waits to send its own results."""
+"""The most numbers in queued actions. More could fill a worker's pipe while it waits to send its own results."""
 
 
 class Stream:
-    """With workers, the environments step in two halves, and one half's actions are chosen while the other steps.
+    """Python environments whose episodes follow one another. Workers step half of them while the other half acts.
 
     The policy always acts on the whole batch, so halves change no number. They pay only if stepping takes longer than
     acting, which the first steps show.
@@ -27,7 +27,7 @@ class Stream:
         self._waiting_over_acting: list[float] = []
 
     def start(self, seeds: list[int]) -> None:
-        """Later resets take no seed: each environment's own generator runs on."""
+        """Seeds and resets every environment. Later resets take no seed, so each one's own generator runs on."""
         self._batch.reset(self._all, seeds)
 
     def play(self, behaviour: Behaviour, key: np.ndarray, times: range, span: int) -> list[Transition]:

@@ -28,7 +28,7 @@ class Edit:
     target: Bool[np.ndarray, " unit"] | Float[np.ndarray, " unit"]
     """The chosen units, or a direction of length 1."""
     level: Any
-    """Silencing is clamping at 0."""
+    """The level to add or to hold. Silencing is clamping at 0."""
 
     def applied(self, carry: Carry) -> Carry:
         """A stimulus adds to the activity. A clamp holds the units' whole state, so that no memory outlasts it."""
@@ -44,7 +44,7 @@ class Edit:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Intervention:
-    """Its edits apply in order, to some agents at some steps. Its function then applies to all, at every step."""
+    """Edits that apply in order, to some agents at some steps, and then a function that applies to all, always."""
 
     edits: tuple[Edit, ...]
     agents: Bool[np.ndarray, " agent"]
@@ -104,7 +104,7 @@ def _is_finite(carry: Carry) -> Array:
 
 
 def check_finite(steps: Transition, valid: Any = True) -> None:
-    """On the host. A network of NaN would still pick actions, and so earn a return that means nothing."""
+    """Raises if an intervention made NaN or inf. Such a network would still act, and earn a meaningless return."""
     if (np.asarray(steps.extras.get(NON_FINITE, False)) & valid).any():
         raise UsageError(
             "The intervention made the activity NaN or inf. A key of the info is NaN at a step that lacks it, such as "

@@ -41,7 +41,7 @@ def _in_background(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
 
 
 def gpu_options() -> dict[str, Any]:
-    """Autotuning picks kernels by timing them, so two processes could round differently."""
+    """XLA's GPU options. Deterministic kernels rule out autotuning, by which two processes could round differently."""
     return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0} if _DETERMINISTIC.get() else {}
 
 
@@ -93,12 +93,12 @@ class Program:
         return self._compiled(*arguments)
 
     def start(self, *arguments: Any) -> Future[Any]:
-        """Calls it on another thread. On a CPU, JAX runs the programs of one thread one after another."""
+        """Starts a call on another thread. On a CPU, JAX runs the programs of one thread one after another."""
         self.compile(*arguments)
         return _BESIDE.submit(self._compiled, *arguments)
 
     def compile(self, *arguments: Any) -> None:
-        """`prepare`, and waits for it."""
+        """Compiles the function for these arguments, unless it has been, and waits for that."""
         if not self.ready:
             started = time.perf_counter()
             compiled = self.prepare(*arguments).result()
