@@ -1,6 +1,8 @@
 """docs/census.md: a section for each suite, so that some can be redone while the others' rows stay."""
 
+import html
 import re
+import textwrap
 from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
@@ -22,24 +24,30 @@ PACKAGES = {
 }
 _INTRODUCTION = """# Census of the suites
 
-`make census` writes this page, and `ONLY="suite ..."` redoes some suites. It steps each task through shoal and through
-the suite's own API, with the same keys and actions, to the end of an episode. It compares who the agents are, their
-turns, actions, observations, legal moves and rewards, the kind of ending, the final observation and the time limit.
-Brax, multi-agent Brax and Playground play the four steps before their limit, from a reset. `lbf` and `rware` have
-names without end, so theirs are samples. The census downloads nothing, and so a task whose data is absent is refused.
+The census checks that shoal plays each task of a [suite](environments.md) as the suite itself does. It steps the task
+through both, with the same keys and actions, to the end of an episode. It compares who the agents are, their turns,
+actions, observations, legal moves and rewards, the kind of ending, the final observation and the time limit. A task
+*matches* if all agree, and *differs* if not. It is *refused* if shoal will not make it, for the reason given.
+
+Brax, multi-agent Brax and Playground play only the four steps before their limit, from a reset. `lbf` and `rware` build
+a task from any name that fits a pattern, so theirs are samples. The census downloads nothing, and so a task whose data
+is absent is refused. `make census` writes this page, and `ONLY="suite ..."` redoes some suites.
 """
+_WIDTH = 120
+_LONGEST_OPEN_LIST = 40
+"""A list of more tasks is folded away until the reader opens it."""
 
 
 def read(page=PAGE):
     """For each suite, its versions and each task's outcome and reason."""
     suites = {}
     for section in (page.read_text() if page.exists() else "").split("\n## ")[1:]:
-        name, versions, *lines = filter(None, section.splitlines())
-        rows = [re.split(r" ?(?<!\\)\| ?", line)[1:-1] for line in lines[2:]]
+        name, versions = section.split("\n\n")[:2]
+        groups = re.findall(r"^\*\*(\w+) \(\d+\)\.\*\* ?([^\n]*)\n(.*?)(?=^\*\*|\Z)", section, re.M | re.S)
         tasks = {
-            task.replace("\\|", "|"): (outcome, reason.replace("\\|", "|"))
-            for outcome, listed, reason in rows
-            for task in re.findall("`([^`]+)`", listed)
+            task: (outcome.lower(), html.unescape(reason))
+            for outcome, reason, listed in groups
+            for task in re.findall("<code>(.+?)</code>", listed)
         }
         suites[name] = (versions, tasks)
     return suites
@@ -62,15 +70,24 @@ def write(suites, page=PAGE):
     for name in names:
         groups = defaultdict(list)
         for task, result in suites[name][1].items():
-            groups[result].append(f"`{task}`")
-        ordered = sorted(groups, key=lambda result: OUTCOMES.index(result[0]))
-        rows = [[outcome, ", ".join(groups[outcome, reason]), reason] for outcome, reason in ordered]
-        lines += ["", f"## {name}", "", suites[name][0], "", *_table(["Outcome", "Tasks", "Reason"], rows)]
+            groups[result].append(task)
+        lines += ["", f"## {name}", "", suites[name][0]]
+        for outcome, reason in sorted(groups, key=lambda result: OUTCOMES.index(result[0])):
+            lines += _group(outcome, reason, groups[outcome, reason])
     page.write_text("\n".join(lines) + "\n")
+
+
+def _group(outcome, reason, tasks):
+    """The lines for tasks with one outcome and reason. They are HTML, since `<details>` cannot hold Markdown."""
+    names = ", ".join(f"<code>{task}</code>" for task in tasks)
+    listed = textwrap.wrap(f"<p>{names}</p>", _WIDTH, break_long_words=False, break_on_hyphens=False)
+    if len(tasks) > _LONGEST_OPEN_LIST:
+        listed = ["<details><summary>Show the tasks</summary>", *listed, "</details>"]
+    return ["", f"**{outcome.capitalize()} ({len(tasks)}).** {html.escape(reason, quote=False)}".strip(), "", *listed]
 
 
 def _table(heads, rows):
     def line(cells):
-        return "| " + " | ".join(str(cell).replace("|", "\\|") for cell in cells) + " |"
+        return "| " + " | ".join(map(str, cells)) + " |"
 
     return [line(heads), "|---" * len(heads) + "|", *map(line, rows)]
