@@ -21,17 +21,17 @@ class Arena(Section):
     dark_share: Fraction = 0.3
     """The share of the arena that the dark strip covers, from the wall of lowest x."""
     dark_light: Fraction = 0.1
-    """The light in that strip, where the rest has 1."""
+    """The light in the dark strip, where the rest of the arena has 1."""
     dark_edge: Annotated[Positive, Field(ge=0.01)] = 2.0
-    """The width of its linear edge, in mm."""
+    """The width over which the dark strip fades linearly into the light, in mm."""
     attenuation: Annotated[Positive, Field(le=1000)] = 10.0
     """Light falls by a factor of e over this distance, in mm."""
     sight: Positive = 69.0
-    """Nothing farther is seen, in mm."""
+    """The farthest that a fish can see, in mm."""
     salt: bool = True
     """Whether each episode has a source of salt, at a random place."""
     salt_range: Positive = 50.0
-    """Its concentration is 1 there, and falls by a factor of e over this distance, in mm."""
+    """The salt's concentration is 1 at its source, and falls by a factor of e over this distance, in mm."""
 
     def check(self) -> None:
         if self.size <= 2 * self.margin:
@@ -46,7 +46,7 @@ class Arena(Section):
 
     @property
     def dark_until(self) -> float:
-        """The x of the middle of the strip's edge."""
+        """The x coordinate of the middle of the dark strip's edge."""
         return self.size * self.dark_share - self.half
 
     def random_places(self, key: Array, count: int) -> Vector:

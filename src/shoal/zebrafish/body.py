@@ -21,16 +21,16 @@ _MOST_DISCS = 32
 
 
 class Fish(NamedTuple):
-    """Each array has an entry for each fish."""
+    """The state of all the fish. Each array has an entry for each."""
 
     position: Vector
-    """Of the mouth, which is the centre of the head."""
+    """Where the mouth is, which is the centre of the head."""
     heading: Array
     coast: Vector
-    """What is left of earlier glides."""
+    """The displacement that is left over from earlier glides."""
     energy: Array
     bout: Int[Array, " fish"]
-    """The last one, which the next two describe."""
+    """The last bout's action. `distance` and `turn` are what it drew."""
     distance: Array
     turn: Array
 
@@ -45,12 +45,12 @@ class Path(NamedTuple):
     start: Vector
     forward: Vector
     glide: Vector
-    """How far they would go in the end, if no wall were in the way."""
+    """How far each fish would go in the end, if no wall were in the way."""
     room: Array
-    """The share of that which a wall allows."""
+    """The share of the glide that the walls allow."""
 
     def moved(self, share: Any) -> Vector:
-        """Once that share of the glide is over."""
+        """Each fish's displacement, once that share of its glide is over."""
         return self.glide * jnp.minimum(self.room, share)
 
 
@@ -58,17 +58,17 @@ class Body(Section):
     count: Annotated[Count, Field(le=64)] = 1
     """How many fish there are. Each is an agent."""
     mouth_radius: Positive = 0.2
-    """In mm."""
+    """The mouth's radius, in mm."""
     head_radius: Positive = 0.25
-    """In mm."""
+    """The head's radius, in mm."""
     tail: NonNegative = 4.1
-    """Its length, in mm. Other fish see it, and nothing touches it."""
+    """The tail's length, in mm. Other fish see it, and nothing touches it."""
     glide_time: Positive = 0.056
     """The time constant with which a bout's speed decays, in seconds."""
     capture_time: Positive = 0.1
     """A capture swim takes prey that the mouth meets within this many seconds."""
     capture_angle: Annotated[NonNegative, Field(le=180)] = 45.0
-    """It also needs the prey within this many degrees of the heading when they meet."""
+    """A capture needs the prey within this many degrees of the heading when the mouth meets it."""
 
     def hatch(self, arena: Arena, key: Array) -> Fish:
         place_key, heading_key = jax.random.split(key)
@@ -77,7 +77,7 @@ class Body(Section):
         return Fish(position, heading, Vector(zeros, zeros), zeros + 1, jnp.full(self.count, bouts.NULL), zeros, zeros)
 
     def glided(self, seconds: Any) -> Any:
-        """The share of a glide that is over by then."""
+        """The share of a glide that is over after that many seconds."""
         return 1 - np.exp(-seconds / self.glide_time)
 
     def swim(self, fish: Fish, arena: Arena, seconds: float) -> tuple[Fish, Path]:
@@ -100,18 +100,18 @@ class Body(Section):
 
 
 class Energy(Section):
-    """A fish starts with 1, and dies below 0."""
+    """What swimming costs and a meal restores. A fish starts with an energy of 1, and dies below 0."""
 
     per_mm: NonNegative = 0.00023
-    """The cost of a bout's distance."""
+    """The energy that each mm of a bout costs."""
     per_radian: NonNegative = 0.0001
-    """The cost of its turn."""
+    """The energy that each radian of a bout's turn costs."""
     per_step: NonNegative = 0.00002
-    """The cost of being alive."""
+    """The energy that being alive costs at each step."""
     capture_factor: NonNegative = 5.0
-    """A capture swim multiplies all three by this."""
+    """A capture swim multiplies the step's whole cost by this."""
     meal: Fraction = 1.0
-    """What one prey restores. Energy never exceeds 1."""
+    """The energy that one prey restores. Energy never exceeds 1."""
     clamped: bool = False
     """Hold the energy at 1. What a bout would have used still lowers the reward."""
 

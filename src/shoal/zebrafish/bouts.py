@@ -13,18 +13,18 @@ from shoal.settings import NonNegative, Section
 
 
 class Bout(Section):
-    """A bivariate Gaussian."""
+    """One kind of swim: a bivariate Gaussian over its distance and its turn."""
 
     distance: NonNegative
     """The mean length of the glide, in mm."""
     distance_sd: NonNegative
-    """Its deviation."""
+    """The standard deviation of the glide's length, in mm."""
     turn: NonNegative
     """The mean turn toward the bout's side, in degrees."""
     turn_sd: NonNegative
-    """Its deviation."""
+    """The standard deviation of the turn, in degrees."""
     correlation: Annotated[float, Field(ge=-1, le=1)]
-    """Between the two."""
+    """The correlation between the glide's length and the turn."""
 
 
 def _bout(distance: float, distance_sd: float, turn: float, turn_sd: float, correlation: float = 0) -> Bout:
@@ -66,11 +66,11 @@ _MOVES = [(kind, "") for kind in _KINDS[:_FIRST_TURN]]
 _MOVES += [(kind, side) for kind in _KINDS[_FIRST_TURN:] for side in ("_left", "_right")]
 
 NAMES = [*(kind + side for kind, side in _MOVES), "null"]
-"""Of the actions, in order."""
+"""The actions' names, in order."""
 NULL = NAMES.index("null")
 _SIGNS = np.array([-1.0 if name.endswith("_right") else 1 for name in NAMES])
 MIRROR = np.array([index + name.endswith("_left") - name.endswith("_right") for index, name in enumerate(NAMES)])
-"""For each action, the same toward the other side."""
+"""For each action, the index of the same bout toward the other side."""
 
 
 def is_capture_swim(action: Array) -> Array:

@@ -17,11 +17,11 @@ _PANEL, _GAP, _TITLE, _STRIP = 300, 10, 22, 16
 _SMOOTHING = 3
 """Views are drawn this many times as large, and then shrunk."""
 _CLOSE_UP = 24.0
-"""Its width, in mm."""
+"""The width of the close-up view, in mm."""
 _TRAIL = 50
-"""In steps."""
+"""The length of the trail behind a fish, in steps."""
 _SPEED = 2
-"""Times as fast as life."""
+"""How many times as fast as life the GIF plays."""
 _PAGE, _TEXT, _WALL, _WATER = (18, 20, 26), (220, 224, 232), (0, 0, 0), (44, 74, 104)
 _FISH, _EATING, _PATH = (250, 214, 140), (120, 255, 140), (130, 160, 185)
 _PREY, _PREDATOR, _FLOOR = (226, 190, 255), (150, 24, 34), (255, 80, 70)
@@ -40,7 +40,7 @@ def animate(states: Sequence[State], observe: Callable[[State], Any], facts: Fac
 
 
 def _palette() -> Image.Image:
-    """Each colour, blended into what it is drawn on. One palette for all frames keeps the file small."""
+    """The GIF's colours, each blended into its background. One palette for all frames keeps the file small."""
     blends = [(_WATER, colour, 4) for colour in (_FISH, _EATING, _PREY, _PATH, _PREDATOR)]
     blends += [(_PAGE, _TEXT, 4), (_WALL, _WATER, 8), (_WALL, _PREY, 8), (_WALL, _FLOOR, 6)]
     colours = np.concatenate([np.linspace(start, end, count) for start, end, count in blends])
@@ -70,7 +70,7 @@ def _frame(state: State, trail: np.ndarray, seen: dict[str, np.ndarray], facts: 
 
 
 def _retina(uv: np.ndarray, red: np.ndarray, facts: Facts, flipped: bool) -> Image.Image:
-    """A row for each channel, in which each pixel shows the receptor nearest to its angle."""
+    """One eye's view: a row for each channel, in which each pixel shows the receptor nearest to its angle."""
     eyes = facts.eyes
     angles = np.linspace(eyes.red_angles[0], eyes.red_angles[-1], _PANEL)[:: -1 if flipped else 1]
 

@@ -22,7 +22,7 @@ from .body import Fish
 from .geometry import Vector, unit
 
 SIDES = np.array([1.0, -1.0])
-"""Left, then right."""
+"""The sign of an angle toward each eye's own side: left, then right."""
 _MILLIRADIANS = 1000
 
 
@@ -41,32 +41,32 @@ class Gaze(NamedTuple):
     forward: Vector
 
     def rays(self, degrees: np.ndarray) -> Vector:
-        """Unit vectors, with a further axis for the angles."""
+        """Unit vectors from each eye at those angles, which make a further axis."""
         angles = np.radians(np.outer(SIDES, degrees), dtype=np.float32)
         return self.forward[..., None].turned(Vector(np.cos(angles), np.sin(angles)))
 
     def offsets(self, discs: Discs) -> Vector:
-        """With a further axis for the discs."""
+        """The vector from each eye to each disc's centre, with axes `fish eye disc`."""
         return discs.centre[:, None] - self.origin[..., None]
 
 
 class Eyes(Section):
     offset: NonNegative = 0.25
-    """From the midline to each eye, in mm."""
+    """The distance from the midline to each eye, in mm."""
     field: Annotated[Positive, Field(le=270)] = 163.0
     """Each eye's field of view, in degrees."""
     vergence: float = 77.0
     """Each eye is turned forward from the side by half of this many degrees."""
     receptor_width: Positive = 0.76
-    """Of a receptor's field, in degrees."""
+    """The width of a receptor's field, in degrees."""
     fine_spacing: Annotated[Positive, Field(ge=0.1)] = 2.3
-    """Between UV receptors at the nasal edge, in degrees. Red ones are as many, and evenly spaced."""
+    """The degrees between UV receptors at the nasal edge. Red ones are as many, and evenly spaced."""
     coarse_spacing: Annotated[Positive, Field(ge=0.1)] = 5.7
-    """Between UV receptors at the temporal edge, in degrees."""
+    """The degrees between UV receptors at the temporal edge."""
     fine_zone: NonNegative = 60.0
-    """The midpoint of the sigmoid between the two spacings, in degrees from the nasal edge."""
+    """The midpoint of the sigmoid from the fine spacing to the coarse, in degrees from the nasal edge."""
     steepness: NonNegative = 5.0
-    """Of that sigmoid, per radian."""
+    """The steepness of the sigmoid from the fine spacing to the coarse, per radian."""
     background: NonNegative = 1.0
     """UV photons for each mm of lit, attenuated ray."""
     prey_brightness: NonNegative = 1.2
@@ -78,9 +78,9 @@ class Eyes(Section):
     interpolate: bool = False
     """Interpolate every channel over the UV receptors' span, at half the fine spacing, as Simfish does."""
     uv: bool = True
-    """If false, the UV channel is blank."""
+    """Whether the eyes see UV. If false, that channel is blank."""
     red: bool = True
-    """If false, the red channels are blank."""
+    """Whether the eyes see red. If false, those channels are blank."""
 
     def check(self) -> None:
         if len(set(self.rings)) < len(self.rings):
@@ -95,7 +95,7 @@ class Eyes(Section):
 
     @property
     def uv_angles(self) -> np.ndarray:
-        """Of the receptors, in degrees."""
+        """The direction in which each UV receptor looks, in degrees."""
         places = [0.0]
         while places[-1] <= self.field:
             outward = expit(self.steepness * math.radians(places[-1] - self.fine_zone))
@@ -116,7 +116,7 @@ class Eyes(Section):
         return Gaze(fish.position[..., None] + forward.left * (self.offset * SIDES), forward)
 
     def mean_uv(self, gaze: Gaze, prey: Discs, arena: Arena) -> Float[Array, "fish eye receptor"]:
-        """What the water scatters along each ray, and what the prey add. Nothing hides anything else."""
+        """Mean UV counts: what the water scatters along each ray, and what the prey add. Nothing hides anything."""
         water = self.background * arena.lit_length(gaze.origin[..., None], gaze.rays(self.uv_angles))
         offset = gaze.offsets(prey)
         distance, angle = offset.length, SIDES[:, None] * gaze.forward[..., None].angle_to(offset)
@@ -131,7 +131,7 @@ class Eyes(Section):
     def mean_red(
         self, gaze: Gaze, bodies: list[Discs], sediment: Callable[[Vector], Array], arena: Arena
     ) -> Float[Array, "fish eye ring receptor"]:
-        """The lit floor on each ring, apart from what bodies hide."""
+        """Mean red counts: the lit floor on each ring, apart from what bodies hide."""
         rays, rings = gaze.rays(self.red_angles), jnp.array(self.rings)[:, None]
         places = gaze.origin[..., None, None] + rays[..., None, :] * rings
         seen = (arena.clearance(places) >= 0) & self.red

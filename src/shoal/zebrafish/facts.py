@@ -1,4 +1,4 @@
-"""Every fact of the world, as the `env.*` settings."""
+"""The world's parameters, which are its `env.*` settings."""
 
 from typing import Annotated
 
@@ -20,17 +20,17 @@ Number = Annotated[float, Field(strict=True)]
 
 class Rewards(Section):
     capture: Number = 3.0
-    """For each prey eaten."""
+    """The reward for each prey eaten."""
     escape: Number = 2.0
-    """For the victim of an attack that reaches its target without touching it."""
+    """The reward for the victim of an attack that reaches its target without touching it."""
     caught: Number = -2.0
-    """For being touched by the predator. The episode goes on."""
+    """The reward for being touched by the predator. The episode goes on."""
     wall: Number = -2.0
-    """For each step that ends with the mouth on a wall."""
+    """The reward for each step that ends with the mouth on a wall."""
     energy: Number = -10.0
-    """For each unit of energy used."""
+    """The reward for each unit of energy used."""
     salt: Number = -0.05
-    """At each step, times the concentration."""
+    """The reward at each step for each unit of the salt's concentration."""
 
 
 class Shortcuts(Section):
@@ -49,7 +49,7 @@ class Facts(Section):
     time_limit: Count = 1000
     """Steps in an episode."""
     step_seconds: Positive = 0.2
-    """The length of a step, which is one bout. Chances are given for a step, and do not follow this."""
+    """The length of a step, which is one bout, in seconds. Chances are for a step, and do not scale with this."""
     exact: bool = False
     """Take no shortcut, whatever `env.shortcuts` says."""
     shortcuts: Shortcuts = Shortcuts()

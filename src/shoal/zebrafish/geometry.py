@@ -15,7 +15,7 @@ TINY = 1e-12
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Vector:
-    """Any number of them, as two arrays that broadcast. XLA would not vectorise across an axis of length two."""
+    """Vectors in the plane, as two arrays that broadcast. XLA would not vectorise across an axis of length two."""
 
     x: Any
     y: Any
@@ -33,18 +33,18 @@ class Vector:
         return Vector(self.x[index], self.y[index])
 
     def map(self, function: Callable[..., Any], *others: "Vector") -> "Vector":
-        """The function of each component, and of the same component of any others."""
+        """Applies the function to each component, together with the same component of any others."""
         return jax.tree.map(function, self, *others)
 
     def dot(self, other: "Vector") -> Array:
         return self.x * other.x + self.y * other.y
 
     def cross(self, other: "Vector") -> Array:
-        """Positive if `other` points to the left of this."""
+        """The cross product, which is positive if `other` points to the left of this vector."""
         return self.x * other.y - self.y * other.x
 
     def angle_to(self, other: "Vector") -> Array:
-        """Positive to the left."""
+        """The angle from this vector to `other`, in radians and positive to the left."""
         return jnp.arctan2(self.cross(other), self.dot(other))
 
     @property
@@ -56,11 +56,11 @@ class Vector:
         return Vector(-self.y, self.x)
 
     def turned(self, by: "Vector") -> "Vector":
-        """Through the angle of a unit vector."""
+        """This vector, rotated through the angle of the unit vector `by`."""
         return self * by.x + self.left * by.y
 
     def stacked(self) -> Array:
-        """With a last axis `xy`."""
+        """The vectors as one array, with a last axis `xy`."""
         return jnp.stack([self.x, self.y], -1)
 
 
@@ -69,12 +69,12 @@ def where(condition: Any, chosen: Vector, otherwise: Vector) -> Vector:
 
 
 def wrapped(angle: Array) -> Array:
-    """The same direction, from -pi to pi."""
+    """The angle of the same direction, from -pi to pi."""
     return angle - 2 * math.pi * jnp.round(angle / (2 * math.pi))
 
 
 def unit(angle: Array) -> Vector:
-    """Cosine and sine to within 1e-6, from Taylor's series of half the angle. XLA's own are ten times as slow."""
+    """The unit vector at an angle, to within 1e-6, by Taylor's series. XLA's cosine and sine are ten times as slow."""
     half = wrapped(angle) / 2
     cosine = sine = jnp.ones_like(half)
     for power in range(12, 0, -2):
@@ -86,13 +86,13 @@ def unit(angle: Array) -> Vector:
 class Contact(NamedTuple):
     happens: Bool[Array, "..."]
     share: Array
-    """How much of the motion is over when it begins."""
+    """The share of the motion that is over when the contact begins."""
     offset: Vector
-    """From the one body to the other, at that moment."""
+    """The vector from the one body to the other when the contact begins."""
 
 
 def first_contact(offset: Vector, motion: Vector, reach: float) -> Contact:
-    """When a body that starts at `offset` from another, and moves straight by `motion` relative to it, is in reach."""
+    """Whether and when a body comes within `reach` of another, from `offset` and by a straight relative `motion`."""
     gap, closing, speed = offset.dot(offset) - reach**2, -offset.dot(motion), motion.dot(motion)
     discriminant = closing**2 - speed * gap
     share = jnp.where(gap <= 0, 0, (closing - jnp.sqrt(jnp.maximum(discriminant, 0))) / jnp.maximum(speed, TINY))

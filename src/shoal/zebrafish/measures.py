@@ -38,7 +38,7 @@ AXIS_NAMES = {
 
 
 def measure(state: State, facts: Facts) -> dict[str, Array]:
-    """Whatever is absent, such as an eaten prey or the predator between attacks, is NaN."""
+    """The step's info. Whatever is absent, such as an eaten prey or the predator between attacks, is NaN."""
     fish, swarm, attack = state.fish, state.swarm, state.attack
     prey = where(swarm.alive, swarm.position, _NOWHERE)
     nearest = jnp.where(swarm.alive, (swarm.position - fish.position[:, None]).length, jnp.inf).argmin(-1)

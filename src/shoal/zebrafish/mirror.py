@@ -19,7 +19,7 @@ def mirrored(batch: Any, key: Array) -> Any:
 
     Args:
         batch: `ops.Sequences` or a `PPOBatch`, from a zebrafish task.
-        key: For the choice.
+        key: The random key that picks the sequences.
 
     Returns:
         The batch, with other observations and actions.

@@ -5,16 +5,16 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 _FEW, _MOST_OF_FEW = 4.0, 16
-"""Below the first as a mean, a count exceeds the second less than once in 800,000."""
+"""A small mean, and a count that means below it exceed less than once in 800,000."""
 
 
 def approximate_poisson(key: Array, mean: Array) -> Array:
-    """The shortcut for `jax.random.poisson`: its quantile at one uniform number, with no loop of rejections."""
+    """Nearly Poisson counts, from the quantile at one uniform number. `jax.random.poisson` loops over rejections."""
     return poisson_quantile(jax.random.uniform(key, mean.shape, minval=2**-24), mean)
 
 
 def poisson_quantile(level: Array, mean: Array) -> Array:
-    """For small means it adds up the probabilities. For others it is a Cornish-Fisher expansion."""
+    """Poisson's quantile: a sum of probabilities for small means, and a Cornish-Fisher expansion for the others."""
     term = below = jnp.exp(-mean)
     few = jnp.zeros_like(mean)
     for count in range(1, _MOST_OF_FEW + 1):

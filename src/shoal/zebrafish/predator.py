@@ -17,7 +17,7 @@ from .body import Body, Fish, Path
 from .geometry import TINY, Vector, first_contact, unit
 
 _PIECES = np.linspace(0, 1, 7) ** 2
-"""A fish slows within a step and the predator does not, so their relative path is taken in straight pieces."""
+"""Shares of a step that cut a fish's path relative to the predator into straight pieces, since only the fish slows."""
 
 
 class Attack(NamedTuple):
@@ -26,11 +26,11 @@ class Attack(NamedTuple):
     target: Vector
     victim: Int[Array, ""]
     epochs: Float[Array, " epoch"]
-    """When each of this episode's begins."""
+    """When each of this episode's periods of danger begins, in seconds."""
 
 
 class Outcome(NamedTuple):
-    """Of an attack that ended in this step, for each fish."""
+    """Which fish escaped, and which were caught by, an attack that ended in this step."""
 
     escaped: Bool[Array, " fish"]
     caught: Bool[Array, " fish"]
@@ -40,21 +40,21 @@ class Predator(Section):
     epochs: Annotated[Whole, Field(le=1000)] = 5
     """How many periods of danger an episode has. They may overlap. With 0 there is no predator."""
     epoch_length: Positive = 10.0
-    """In seconds."""
+    """The length of each period of danger, in seconds."""
     earliest: NonNegative = 40.0
-    """Each begins at a random time after this many seconds, and ends within the episode."""
+    """Each period of danger begins at a random time after this many seconds, and ends within the episode."""
     chance: Fraction = 0.07
-    """Within an epoch, the chance at each step that an attack begins, unless one is under way."""
+    """The chance at each step of a period of danger that an attack begins, unless one is under way."""
     wall_refuge: NonNegative = 9.6
     """No attack begins on a fish within this many mm of a wall."""
     radius: Positive = 6.4
-    """In mm."""
+    """The predator's radius, in mm."""
     distance: Positive = 18.0
-    """From the fish to the predator's centre when it appears, in mm."""
+    """The distance from the fish to the predator's centre when it appears, in mm."""
     speed: Positive = 9.0
-    """In mm/s."""
+    """The predator's speed, in mm/s."""
     visible: bool = True
-    """If false, it attacks unseen. That is a control which leaves the rest of the view as it was."""
+    """Whether fish see the predator. False is a control that leaves the rest of their view as it was."""
 
     def check(self, arena: Arena, body: Body, duration: float) -> None:
         if not self.epochs:
@@ -83,7 +83,7 @@ class Predator(Section):
         return Attack(jnp.array(False), nowhere, nowhere, jnp.array(0), epochs)
 
     def advance(self, attack: Attack, fish: Fish, path: Path, body: Body, seconds: float) -> tuple[Attack, Outcome]:
-        """It vanishes once it touches any fish or reaches its target."""
+        """Moves the predator through one step. It vanishes once it touches any fish or reaches its target."""
         ahead = attack.target - attack.position
 
         def place(time: Any) -> Vector:
@@ -99,7 +99,7 @@ class Predator(Section):
         return attack._replace(active=goes_on, position=place(seconds)), Outcome(escaped, caught)
 
     def begin(self, attack: Attack, fish: Fish, body: Body, arena: Arena, time: Array, key: Array) -> Attack:
-        """Perhaps an attack on a random living fish, from a random direction that keeps its centre inside."""
+        """May start an attack on a random living fish, from a random direction that is inside the walls."""
         coin, choice, direction = jax.random.uniform(key, (3,))
         victim = (fish.alive.cumsum() > choice * fish.alive.sum()).argmax()
         target, offset = fish.position[victim], unit(2 * np.pi * direction) * self.distance

@@ -19,7 +19,7 @@ from .geometry import TINY, Vector, first_contact, unit, where
 
 
 class Swarm(NamedTuple):
-    """Each array has an entry for each prey."""
+    """The state of all the prey. Each array has an entry for each."""
 
     position: Vector
     forward: Vector
@@ -29,13 +29,13 @@ class Swarm(NamedTuple):
 
 class Prey(Section):
     count: Annotated[Whole, Field(le=10_000)] = 120
-    """How many there are at the start. Once all are eaten, the episode ends."""
+    """How many prey there are at the start. Once all are eaten, the episode ends."""
     radius: Positive = 0.1
-    """In mm."""
+    """A prey's radius, in mm."""
     slow_speed: NonNegative = 1.0
-    """In mm/s."""
+    """The slower of a prey's two speeds, in mm/s."""
     fast_speed: NonNegative = 2.0
-    """In mm/s."""
+    """The faster of a prey's two speeds, in mm/s."""
     fast_share: Fraction = 0.2
     """The chance that a speed, when it is drawn, is the fast one."""
     speed_chance: Fraction = 0.05
@@ -47,15 +47,15 @@ class Prey(Section):
     startle_range: NonNegative = 10.0
     """Within this many mm of a fish, a prey may jump."""
     jump_chance: Fraction = 0.3
-    """The chance of that at each step. A prey that is touched always jumps."""
+    """The chance at each step that a prey near a fish jumps. A prey that is touched always jumps."""
     jump: NonNegative = 0.36
-    """How far it jumps along its own heading, in mm."""
+    """How far a prey jumps along its own heading, in mm."""
     knock: NonNegative = 0.35
-    """How far a touch that is no capture also pushes it away from the head, in mm."""
+    """How far a touch that is no capture also pushes a prey away from the head, in mm."""
     patches: tuple[tuple[float, float], ...] = ()
     """The centres `[[x,y],...]` of squares, among which the prey are shared out and which they never leave."""
     patch_size: Positive = 20.0
-    """The side of each, in mm."""
+    """The side of each square of `env.prey.patches`, in mm."""
     respawn: bool = False
     """An eaten prey is replaced at once, at a random place."""
 
@@ -69,7 +69,7 @@ class Prey(Section):
 
     @property
     def slots(self) -> int:
-        """A world without prey has a dead one, so that no array is empty."""
+        """The length of the prey's arrays. A world without prey has a dead one, so that no array is empty."""
         return max(self.count, 1)
 
     def scatter(self, arena: Arena, key: Array) -> Swarm:
@@ -87,7 +87,7 @@ class Prey(Section):
         startled = (present & (offset.dot(offset) <= self.startle_range**2)).any(0) & (numbers[2] < self.jump_chance)
 
         def travel(time: float) -> Vector:
-            """A jump dies away as a fish's glide does."""
+            """How far each prey has moved by that time in the step. A jump dies away as a fish's glide does."""
             jumped = self.jump * body.glided(time) / body.glided(seconds)
             return forward * (jnp.where(swarm.fast, self.fast_speed, self.slow_speed) * time + jumped * startled)
 
@@ -105,7 +105,10 @@ class Prey(Section):
         return swarm._replace(alive=swarm.alive & ~eaten.any(0)), eaten
 
     def _steer(self, swarm: Swarm, for_speed: Array, for_heading: Array) -> Swarm:
-        """A uniform number that fell below a chance is uniform below it, so one both decides a change and makes it."""
+        """Draws each prey's changes of speed and heading.
+
+        A uniform number that fell below a chance is uniform below it, so one both decides a change and makes it.
+        """
         fast = jnp.where(for_speed < self.speed_chance, for_speed < self.speed_chance * self.fast_share, swarm.fast)
         chance = self.reorient_chance
         anew = np.pi * (2 * for_heading / max(chance, TINY) - 1)
@@ -114,7 +117,7 @@ class Prey(Section):
         return swarm._replace(forward=swarm.forward.turned(unit(turn)), fast=fast)
 
     def _captures(self, offset: Vector, travel: Vector, path: Path, body: Body, striking: Array) -> Array:
-        """Of several fish that would take one prey, the first to reach it does."""
+        """Which fish catches which prey. Of several fish that would take one, the first to reach it does."""
         relative = travel - path.moved(body.glided(body.capture_time))[:, None]
         contact = first_contact(offset, relative, body.mouth_radius + self.radius)
         least = math.cos(math.radians(body.capture_angle)) * contact.offset.length

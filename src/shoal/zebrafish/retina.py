@@ -8,12 +8,12 @@ from jaxtyping import Array
 _BYTE = 255
 _TYPICAL_COUNT = 10.0
 _SURROUNDS = 3
-"""So wide that a prey hardly raises its own, and yet they follow a wall or the dark."""
+"""How many sectors estimate the background: so wide that a prey hardly raises one, yet they follow walls and dark."""
 _SPOT_GAIN = 1.5
 
 
 class Retina(nn.Module):
-    """One layer that both eyes share, after fixed filters. Use it with `algo.normalise_observations=false`.
+    """The fish's encoder: fixed filters, then one layer for both eyes. It needs `algo.normalise_observations=false`.
 
     A prey is a few photons above a noisy background, which a network is slow to find in raw counts. So each UV
     receptor reports how far it stands above its surround, in deviations of the photon noise. Every channel also
@@ -25,7 +25,7 @@ class Retina(nn.Module):
             many, so that what is learnt of one receptor carries over to its neighbours.
         threshold: A receptor reports only what exceeds this many deviations.
         parent: Set by Flax.
-        name: Likewise.
+        name: Set by Flax.
 
     Example:
         >>> seen = jax.tree.map(lambda leaf: leaf[0], shoal.make_env("zebrafish/hunt").reset(key)[1].observation)

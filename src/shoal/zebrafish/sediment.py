@@ -21,13 +21,13 @@ _WINDOW = np.arange(-3, 5)
 
 
 class Floor(NamedTuple):
-    """One episode's."""
+    """The random draws that make one episode's floor."""
 
     key: Array
     shift: Vector
-    """In pixels of the tile."""
+    """How far the tile is shifted, in its pixels."""
     handedness: Array
-    """At -1, the pattern is mirrored in the x axis."""
+    """1, or -1 where the pattern is mirrored in the x axis."""
 
     @classmethod
     def draw(cls, key: Array) -> "Floor":
@@ -60,7 +60,7 @@ def _from_lattice(floor: Floor, x: Array, y: Array) -> Array:
 
 
 def _from_tile(floor: Floor, x: Array, y: Array) -> Array:
-    """The shortcut: one fixed piece of such a pattern, repeated, which an episode only shifts and turns over."""
+    """The pattern from one fixed, repeated tile, which an episode only shifts and turns over."""
     column, row = (
         jnp.floor(along * _PIXELS_PER_BLUR + shift).astype(int) & (_TILE_PIXELS - 1)
         for along, shift in ((x, floor.shift.x), (y, floor.shift.y))

@@ -47,7 +47,7 @@ class Senses:
         }
 
     def mean_photons(self, state: State) -> tuple[Array, Array]:
-        """In the UV, and in the red."""
+        """Each receptor's mean count before noise: the UV's, and the red's."""
         facts, gaze = self._facts, self._facts.eyes.gaze(state.fish)
         sediment = partial(facts.sediment.at, state.floor, tiled=self._shortcuts.tiled_sediment)
         uv = facts.eyes.mean_uv(gaze, self._prey(state), facts.arena)
@@ -62,7 +62,7 @@ class Senses:
         return Discs(swarm.position[chosen], radius, closeness > -jnp.inf)
 
     def _bodies(self, state: State) -> list[Discs]:
-        """The predator, and the other living fish."""
+        """The discs that can hide the floor: the predator, and the other living fish."""
         body, predator, attack = self._facts.fish, self._facts.predator, state.attack
         bodies = [Discs(attack.position[None, None], predator.radius, attack.active[None, None] & predator.visible)]
         if body.count > 1:

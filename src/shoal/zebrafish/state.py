@@ -13,7 +13,7 @@ from .sediment import Floor
 
 
 class Events(NamedTuple):
-    """How often each has happened to each fish."""
+    """How many captures, escapes and touches by the predator each fish has had."""
 
     captured: Int[Array, " fish"]
     escaped: Int[Array, " fish"]
@@ -26,17 +26,17 @@ class Events(NamedTuple):
 
 class State(NamedTuple):
     time: Int[Array, ""]
-    """In steps."""
+    """The steps since the episode began."""
     fish: Fish
     swarm: Swarm
     attack: Attack
     floor: Floor
     salt_source: Vector
     latest: Events
-    """In the step that led here, as is the reward."""
+    """The events of the step that led here. `reward` is that step's too."""
     total: Events
     reward: Array
     photon_key: Array
-    """So that what the fish saw is a function of the state."""
+    """The key of the photon noise, which is kept so that what the fish saw is a function of the state."""
     script: Array | None = None
     """For a tethered fish: the angle and distance at which each stimulus starts."""

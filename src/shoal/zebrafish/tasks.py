@@ -1,4 +1,4 @@
-"""The named tasks. Each is the whole world with some facts changed."""
+"""The named tasks. Each is the whole world with some settings changed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ TASKS: dict[str, dict[str, Any]] = {
 
 
 def make(task: str = "forage", **settings: Any) -> World:
-    """The factory. `settings` are nested, as `env.prey.count=3` gives `prey={"count": 3}`."""
+    """Builds a zebrafish task. `settings` are nested, as `env.prey.count=3` gives `prey={"count": 3}`."""
     if task not in TASKS:
         raise UsageError(f"There is no zebrafish task '{task}'. Choose from: {', '.join(TASKS)}.")
     if "stimuli" in settings and task != "tethered":

@@ -39,17 +39,17 @@ class Stimulus(Section):
     kind: Literal["dot", "loom"] = "dot"
     """A `dot` of `env.prey.radius`, or a `loom`: the predator, which comes straight at the fish until it touches."""
     start: NonNegative
-    """When it first appears, in seconds. Each showing waits for the next step."""
+    """When the stimulus first appears, in seconds. Each showing waits for the next step."""
     duration: Positive
-    """How long it stays, in seconds, rounded up to whole steps."""
+    """How long each showing lasts, in seconds, rounded up to whole steps."""
     angle: Annotated[tuple[Number, ...], *_RANGE]
-    """Where it appears, in degrees to the left. With `[lowest,highest]`, each showing of each episode draws its own."""
+    """Where the stimulus appears, in degrees to the left. With `[lowest,highest]`, every showing draws its own."""
     distance: Annotated[tuple[Positive, ...], *_RANGE]
-    """From the mouth to its centre, in mm, or likewise a range."""
+    """The distance from the mouth to the stimulus's centre, in mm, or a range `[lowest,highest]`."""
     sweep: Number = 0.0
-    """How fast it circles the fish to the left, in degrees a second."""
+    """How fast the stimulus circles the fish to the left, in degrees a second."""
     repeat: Count = 1
-    """How many times it is shown."""
+    """How many times the stimulus is shown."""
     every: Positive | None = None
     """Seconds from one showing's start to the next's. Default: twice the duration."""
 
@@ -57,9 +57,9 @@ class Stimulus(Section):
 class Showing(NamedTuple):
     stimulus: Stimulus
     first: int
-    """The first step at which it is seen."""
+    """The first step at which the stimulus is seen."""
     end: int
-    """The first at which it is gone."""
+    """The first step at which the stimulus is gone."""
 
 
 class TetheredFacts(Facts):
@@ -119,7 +119,7 @@ class TetheredFacts(Facts):
 
 
 class Tethered(World):
-    """The fish's choice of bout comes back to it as an input, and does nothing else."""
+    """A paralysed fish that is shown stimuli. Its choice of bout comes back to it as an input, and moves nothing."""
 
     def __init__(self, facts: TetheredFacts) -> None:
         super().__init__(facts)

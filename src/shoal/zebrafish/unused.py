@@ -16,13 +16,16 @@ _GOVERNED = {
     "arena.salt": ("arena.salt_range", "rewards.salt"),
     "arena.dark_share": ("arena.dark_",),
 }
-"""Each switch, and how the keys begin that do nothing while it is off."""
+"""For each switch, the prefixes of the settings that do nothing while it is off."""
 _OF_FREE_FISH = ("bouts.", "energy.", "rewards.", "fish.", "prey.", "predator.")
 _OF_STIMULI = ("fish.head_radius", "fish.tail", "prey.radius", "predator.radius", "predator.speed", "predator.visible")
 
 
 def refuse_unused(settings: Mapping[str, Any], facts: Facts) -> None:
-    """A switch that the user turned off refuses nothing, since a schedule or an evaluation may do so for a while."""
+    """Refuses a setting that has no effect because the task turns its part of the world off.
+
+    A switch that the user turned off refuses nothing, since a schedule or an evaluation may do so for a while.
+    """
     given = [f"{group}.{name}" for group, values in settings.items() if isinstance(values, Mapping) for name in values]
     if isinstance(facts, TetheredFacts):
         given = [key for key in given if key not in _OF_STIMULI]
