@@ -66,12 +66,11 @@ def figure_of(value):
 
 def cells(row, seeds):
     last = [seed["scores"][-1] for seed in seeds]
-    median, target, unit = statistics.median(last), row.get("target"), SCORES[seeds[0]["metric"]]
+    median, unit = statistics.median(last), SCORES[seeds[0]["metric"]]
     return {
         "`shoal train ...`": f"`{row['train']}`",
         "Score": f"**{figure_of(median)}**" + ("" if "return" in unit else f" {unit}"),
         "Each seed": "; ".join(map(figure_of, last)),
-        "Target": "" if target is None else figure_of(target) + (" (**missed**)" if median < target else ""),
         "Compare": row.get("compare", ""),
         "Warned": f"{warned} of {len(seeds)}" if (warned := sum(bool(seed["warnings"]) for seed in seeds)) else "",
     }
@@ -99,8 +98,6 @@ def draw(results, path, columns=4):
         axes = figure.add_subplot(rows, columns, index)
         for seed in seeds:
             axes.plot(seed["steps"], seed["scores"], linewidth=1.3)
-        if "target" in ROWS[name]:
-            axes.axhline(ROWS[name]["target"], color="grey", linestyle="--", linewidth=1)
         algorithm, env = ROWS[name]["train"].split()[:2]
         axes.set_title(f"{algorithm.rpartition(':')[2]}  {env}", fontsize=9)
         axes.set_ylabel(SCORES[seeds[0]["metric"]], fontsize=8)

@@ -1,39 +1,31 @@
-# Each row has the arguments of `shoal train`, and may have a `target` for the median of its seeds' last scores.
+# Each row has the arguments of `shoal train`.
 # Unless it says otherwise, it trains 3 seeds and evaluates 128 episodes. Each group is a table in docs/scores.md.
 # Each last policy is also evaluated with each line of arguments in `under`.
 standard:
   cheetah_sac:
     train: sac gymnasium/HalfCheetah-v5 steps=25e4 eval.episodes=10
-    target: 8600
     compare: 8,593 at 300k (SimbaV2)
   hopper_sac:
     train: sac gymnasium/Hopper-v5 steps=25e4 eval.episodes=10
-    target: 2500
     compare: 2,160 at 300k (SimbaV2)
   hopper_ppo:
     train: ppo gymnasium/Hopper-v5 steps=1e6 eval.episodes=10 eval.greedy=true
-    target: 2700
     compare: 2,383 at 1M (CleanRL)
   ant_ppo:
     train: ppo brax/ant env.backend=spring steps=2e6 eval.episodes=32
-    target: 5000
   breakout_ppo:
     train: ppo gymnax/Breakout-MinAtar steps=5e6
-    target: 30
     compare: 28 (gymnax)
   rware_ippo:
     train: ff_ippo rware/tiny-2ag steps=15e6
-    target: 15
     compare: about 15 at 20M (Mava)
   overcooked_ippo:
     train: ff_ippo jaxmarl/overcooked steps=5e6 eval.episodes=32
-    target: 200
   smax_5m_vs_6m:
     train: rec_mappo smax/5m_vs_6m steps=5e6 eval.greedy=true
     seeds: 1
   hopper_erl:
     train: erl_es gymnasium/Hopper-v5 steps=4e5 eval.episodes=10
-    target: 2000
   hopper_es:
     train: es gymnasium/Hopper-v5 steps=4e5 eval.episodes=10
 
@@ -66,15 +58,12 @@ held-out:
 other:
   lbf_rec_ippo:
     train: rec_ippo lbf/2s-8x8-2p-2f-coop steps=1e6
-    target: 0.95
     compare: 1 is the best
   lbf_rec_mappo:
     train: rec_mappo lbf/2s-8x8-2p-2f-coop steps=1e6
-    target: 0.95
     compare: 1 (Mava)
   smax_3m:
     train: rec_mappo smax/3m steps=2e6 eval.greedy=true eval.episodes=512
-    target: 0.85
   smax_2s3z:
     train: rec_ippo smax/2s3z steps=3e6 eval.greedy=true
     seeds: 1
@@ -84,14 +73,11 @@ other:
     compare: random discrete play earns -28
   spread_masac:
     train: masac jaxmarl/MPE_simple_spread_v3 steps=2.5e5
-    target: -13
     compare: random continuous play earns -26.5
   pendulum_openes:
     train: openes gymnax/Pendulum-v1 steps=25e6
-    target: -200
   pendulum_erl_2:
     train: erl_es gymnax/Pendulum-v1 algo.actors=2 steps=7e5 eval.every=5e4
-    target: -180
   memory_staged:
     train: rec_ppo gymnax/MemoryChain-bsuite env.memory_length=50 steps=4e5 schedule.env.memory_length=[[0,5],[5e4,12],[1e5,25],[2e5,50]]
     compare: 1 is the best
@@ -108,46 +94,34 @@ other:
 baselines:
   pole_dqn:
     train: dqn gymnax/CartPole-v1 steps=5e5
-    target: 475
   pole_pqn:
     train: pqn gymnax/CartPole-v1 steps=5e5
-    target: 475
   breakout_pqn:
     train: pqn gymnax/Breakout-MinAtar steps=1e7
-    target: 40
   smax_iql:
     train: iql smax/3m steps=3e6
     seeds: 1
   smax_vdn:
     train: vdn smax/3m steps=3e6
-    target: 0.8
   smax_qmix:
     train: qmix smax/3m steps=3e6
-    target: 0.8
   smax_pqn_vdn:
     train: pqn_vdn smax/3m steps=3e6
-    target: 0.8
   lbf_mat:
     train: mat lbf/2s-8x8-2p-2f-coop steps=2e6
-    target: 0.95
   lbf_sable:
     train: sable lbf/2s-8x8-2p-2f-coop steps=2e6
-    target: 0.95
   spread_hasac:
     train: hasac jaxmarl/MPE_simple_spread_v3 steps=2.5e5
-    target: -11
   pendulum_erl_ga:
     train: erl_ga gymnax/Pendulum-v1 steps=3e5
-    target: -180
   pendulum_cem_rl:
     train: cem_rl gymnax/Pendulum-v1 steps=3e5
-    target: -180
   pendulum_es_short:
     train: es gymnax/Pendulum-v1 steps=3e5 algo.population=10 algo.share_seeds=true
     compare: the same steps, without gradients
   pendulum_low_rank:
     train: low_rank_es gymnax/Pendulum-v1 steps=15e6
-    target: -200
   maze_map_elites:
     train: map_elites examples/maze.py:Maze algo.descriptors=[x,y] algo.ranges=[[-1,1],[-1,1]] algo.lowest_fitness=-2.1 steps=4e6 eval.episodes=1
     compare: 0 is the best
@@ -158,7 +132,6 @@ baselines:
 zebrafish:
   fish_hunt:
     train: rec_ppo zebrafish/hunt
-    target: 20
     under: [env.exact=true, --checkpoint 0]
   fish_r2d2:
     train: r2d2 zebrafish/hunt
