@@ -8,6 +8,7 @@ from breaches import Sound, changed, telling, with_attributes
 from support import toy, words
 
 import shoal
+from shoal.training import contract
 
 SMALL = "net.hidden=[3] num_envs=4 steps=1 eval.episodes=1 eval.absolute_episodes=0"
 BREACHES = {
@@ -115,6 +116,46 @@ def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices()
 
     kinds = (breaches.WideLoss, Vouched, breaches.NoAgentAxis, Mixed, Later)
     assert [kind.data_parallel for kind in kinds] == [True, True, False, False, False]
+
+
+def test_a_class_declares_which_of_its_hooks_keep_the_split_over_devices():
+    class Hooked(shoal.PPO):
+        safe_hooks = (*shoal.PPO.safe_hooks, "bonus")
+
+        def bonus(self):
+            return 0
+
+        data_parallel = True
+
+    class Safe(Hooked):
+        def bonus(self):
+            return 1
+
+    class Unsafe(Hooked):
+        def init_intrinsic(self, key):
+            return key
+
+    assert Safe.data_parallel and not list(contract.lost_data_parallelism(Safe))
+    assert not Unsafe.data_parallel and "Unsafe is not data_parallel" in next(contract.lost_data_parallelism(Unsafe))
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "builds"),
+    [(toy("Counter"), {}, 1), ("pgx/tic_tac_toe", {"selfplay.shared": False}, 2)],
+    ids=["alone", "one for each side"],
+)
+def test_planning_builds_an_algorithm_once_and_from_complete_settings(env, settings, builds):
+    seen = []
+
+    class Counted(shoal.PPO):
+        def __init__(self, config, spec):
+            super().__init__(config, spec)
+            seen.append(config.algo.decay_steps)
+
+    schedule = {"schedule.algo.clip": [[0, 0.2], [500, 0.1]], "algo.lr_decay": True, "steps": 1000}
+    algorithm = shoal.make_algorithm(Counted, env, settings | schedule)
+    assert seen == [1000] * builds
+    assert (algorithm.config.devices, algorithm.config.overlap) == (1, False)
 
 
 @pytest.mark.slow

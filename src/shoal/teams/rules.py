@@ -8,7 +8,7 @@ from shoal.settings import completing
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 from shoal.teams.match import Match
-from shoal.teams.sides import group_size, side_settings
+from shoal.teams.sides import check_groups, group_size, side_settings
 
 
 def check_run(config: Config, spec: EnvSpec) -> None:
@@ -20,6 +20,8 @@ def check_run(config: Config, spec: EnvSpec) -> None:
         try:
             side.config.algo.check_run(side.config, side.spec)
         except UsageError as error:
+            if "num_envs" not in side.config.algo.unused_keys(side.config):
+                check_groups(config)  # A side's environments follow from that, so it is the likelier cause.
             seats = f", whose seats make {side.config.num_envs} environments"
             differs = side.config.num_envs != config.num_envs
             raise UsageError(f"For the side '{side.name}'{seats * differs}: {error}") from error

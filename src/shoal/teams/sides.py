@@ -80,6 +80,12 @@ def group_size(config: Config) -> int:
     return 2 * len(rosters.learning(config)) if config.selfplay.pool else 1
 
 
+def check_groups(config: Config) -> None:
+    """Refuses a number of continuing environments that would leave a device with part of a group of seatings."""
+    if config.num_envs % (group := group_size(config) * (config.devices or 1)):
+        raise UsageError(f"With this pool and these devices, num_envs must be a multiple of {group}.")
+
+
 class SideSettings(NamedTuple):
     """What a side is built from."""
 

@@ -12,7 +12,7 @@ from shoal.ops import parallel, trees
 from shoal.settings.sections import Config
 from shoal.support.errors import UsageError
 from shoal.teams.match import Entrants, Match, MatchState, for_side, other
-from shoal.teams.sides import Side, group_size
+from shoal.teams.sides import Side, check_groups, group_size
 from shoal.training.playing.collector import Seats, last_before_a_drop
 from shoal.training.reports import running_totals
 
@@ -38,8 +38,7 @@ class SteppingMatch(Match):
     def check_rollouts(self) -> None:
         if len({side.algorithm.rollout for side in self.sides}) > 1:
             raise UsageError("The teams play together, so their rollouts must be equally long. Set that for them all.")
-        if self.config.num_envs % (group := len(self._pattern) * (self.config.devices or 1)):
-            raise UsageError(f"With this pool and these devices, num_envs must be a multiple of {group}.")
+        check_groups(self.config)
 
     def init(self, weights: Weights, key: Array) -> MatchState:
         return super().init(weights, key)._replace(returns=PerEnv(jnp.zeros((self.config.num_envs, len(self.teams)))))
