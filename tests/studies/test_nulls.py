@@ -1,5 +1,6 @@
 """Planted effects are found, the sums equal plain refits, and what has no null has no p-value."""
 
+import dataclasses
 import pickle
 
 import numpy as np
@@ -71,8 +72,10 @@ def test_one_unit_among_many_is_found_in_ten_episodes(tmp_path):
     tuning = shoal.tuning(recording(tmp_path / "a.h5", hidden, x=x), "info.x")
     assert np.flatnonzero(tuning.p_value < 0.05).tolist() == [7] and tuning.p_value[8] == 1
     assert tuning.null.shape == (999, 128) and (tuning.p_value >= tuning.p_uncorrected).all()
-    levels, mean, selectivity = copy = pickle.loads(pickle.dumps(tuning))
-    assert mean.shape == (len(levels), len(selectivity)) and (copy.p_value == tuning.p_value).all()
+    assert tuning.mean.shape == (len(tuning.levels), len(tuning.selectivity))
+    fields = dataclasses.asdict(pickle.loads(pickle.dumps(tuning)))
+    assert fields.keys() == {"levels", "mean", "selectivity", "p_value", "p_uncorrected", "effect", "null"}
+    assert (fields["p_value"] == tuning.p_value).all()
 
 
 def test_episodes_that_were_recorded_by_condition_are_exchanged_across_it(tmp_path):

@@ -1,7 +1,7 @@
 """What a linear read-out of all the units can recover."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from sklearn.linear_model import RidgeCV
@@ -20,7 +20,10 @@ _PENALTIES = np.logspace(-3, 3, 7)
 _METRICS = {"number": "R²", "category": "balanced accuracy", "angle": "mean cosine of the error"}
 
 
-class _Decoding(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Decoding(Tested):
+    """How well a linear read-out recovers a variable at each time."""
+
     times: np.ndarray
     score: np.ndarray
     shuffled: np.ndarray
@@ -28,9 +31,6 @@ class _Decoding(NamedTuple):
     metric: str
     weights: np.ndarray
     """`time unit`: the size of each unit's weight in a decoder fitted to all episodes."""
-
-
-class Decoding(_Decoding, Tested):
     distinct_episodes: int
     """How many differ in their activity."""
 
@@ -86,10 +86,18 @@ def decoding_of(activity: Activity, values: Values, permutations: int = PERMUTAT
         scores[:, index] = np.concatenate([_scores(rows, targets[batch.T], values.kind) for batch in batches])
         weights[index] = np.linalg.norm(np.atleast_2d(_read_out().fit(rows, targets).coef_), axis=0)
 
-    decoding = Decoding(times, scores[0], scores[1:].mean(0), _METRICS[values.kind], weights).tested(scores)
-    decoding.distinct_episodes = int(distinct.any(1).sum())
+    decoding = Decoding(
+        times=times,
+        score=scores[0],
+        shuffled=scores[1:].mean(0),
+        metric=_METRICS[values.kind],
+        weights=weights,
+        distinct_episodes=int(distinct.any(1).sum()),
+        **nulls.significance(scores),
+    )
     if not has_null or not len(times):
-        decoding.p_value = decoding.p_uncorrected = np.full(len(times) or (), np.nan)
+        undefined = np.full(len(times) or (), np.nan)
+        decoding = replace(decoding, p_value=undefined, p_uncorrected=undefined)
     if has_null and not len(times):
         nulls.caution(
             f"'{values.label}' has no p-value: it is constant across episodes at each step that "

@@ -1,8 +1,8 @@
 """What single units respond to: tuning curves, regression, and averages around an event."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from sklearn.preprocessing import SplineTransformer
@@ -20,7 +20,10 @@ _KNOTS = 5
 _HARMONICS = np.arange(1, 4)
 
 
-class _Tuning(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Tuning(Tested):
+    """Each unit's mean activity at each level of a variable."""
+
     levels: np.ndarray
     """The variable's values, or its mean in each bin."""
     mean: np.ndarray
@@ -29,11 +32,10 @@ class _Tuning(NamedTuple):
     """The share of each unit's variance that the level explains."""
 
 
-class Tuning(_Tuning, Tested):
-    pass
+@dataclass(frozen=True, eq=False)
+class Regression(Tested):
+    """The share of each unit's variance that some variables explain."""
 
-
-class _Regression(NamedTuple):
     variables: list[str]
     unique: np.ndarray
     """`variable unit`: the share of variance that a variable explains beyond the others."""
@@ -41,20 +43,15 @@ class _Regression(NamedTuple):
     """The share of each unit's variance that they explain together."""
 
 
-class Regression(_Regression, Tested):
-    pass
+@dataclass(frozen=True, eq=False)
+class EventAverage(Tested):
+    """Each unit's mean activity at each lag from an event."""
 
-
-class _EventAverage(NamedTuple):
     lags: np.ndarray
     mean: np.ndarray
     """`lag unit`."""
     counts: np.ndarray
     """Events that contribute at each lag."""
-
-
-class EventAverage(_EventAverage, Tested):
-    pass
 
 
 def tuning(
@@ -91,7 +88,7 @@ def tuning_of(activity: Activity, values: Values, bins: int = BINS, permutations
     weights = sizes / sizes.sum()
     selectivity = weights @ (mean - weights @ mean) ** 2 / linear.variance(activity.hidden, blocks)
     effects = linear.exchanged_shares(activity.hidden, [term], real & activity.distinct(), permutations)
-    return Tuning(levels, mean, selectivity).tested(effects[:, 0])
+    return Tuning(levels, mean, selectivity, **nulls.significance(effects[:, 0]))
 
 
 def regress(
@@ -123,8 +120,9 @@ def regress(
     values = [read_values(recording, variable, agent) for variable in variables]
     real = _shared_steps(activity, values)
     terms = [_smooth(each, real) for each in values]
-    result = Regression([term.label for term in terms], *linear.shares(activity.hidden, terms, real))
-    return result.tested(linear.exchanged_shares(activity.hidden, terms, real & activity.distinct(), permutations))
+    unique, explained = linear.shares(activity.hidden, terms, real)
+    effects = linear.exchanged_shares(activity.hidden, terms, real & activity.distinct(), permutations)
+    return Regression([term.label for term in terms], unique, explained, **nulls.significance(effects))
 
 
 def event_average(
@@ -180,10 +178,11 @@ def event_average_of(
     blocks = nulls.all_steps(activity.present)
     counts = np.sum([since[steps].sum((0, 1)) for steps in blocks], 0)
     sums = nulls.products(since.__getitem__, activity.hidden.__getitem__, blocks)[0]
-    average = EventAverage(np.arange(-window, window + 1), sums / np.where(counts, counts, np.nan)[:, None], counts)
+    mean = sums / np.where(counts, counts, np.nan)[:, None]
     term = Term(event.label, len(counts), since.__getitem__)
     tested = activity.distinct() if tested is None else tested
-    return average.tested(linear.exchanged_shares(activity.hidden, [term], tested, permutations)[:, 0])
+    effects = linear.exchanged_shares(activity.hidden, [term], tested, permutations)
+    return EventAverage(np.arange(-window, window + 1), mean, counts, **nulls.significance(effects[:, 0]))
 
 
 def levels_of(values: Values, real: np.ndarray, bins: int = BINS) -> tuple[np.ndarray, Term]:

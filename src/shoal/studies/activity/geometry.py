@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,15 +27,14 @@ class Components(NamedTuple):
     """`component unit`."""
 
 
-class _Similarity(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Similarity(Tested):
+    """How alike the activity of each pair of recordings is."""
+
     cka: np.ndarray
     """`recording recording`."""
     shuffled: np.ndarray
     """Its mean with the stimuli of one recording exchanged: what a shared time course alone gives."""
-
-
-class Similarity(_Similarity, Tested):
-    pass
 
 
 def principal_components(recording: str | Path, count: int = 3, *, agent: int = 0) -> Components:
@@ -108,7 +108,7 @@ def similarity_of(activities: list[Activity], permutations: int) -> Similarity:
         leading = [components_of(Activity(each.hidden, real), _NULL_COMPONENTS).trajectories for each in activities]
         effects = _alignments(leading, blocks, permutations)
     np.fill_diagonal(cka, 1)
-    return Similarity(cka, effects[1:].mean(0)).tested(effects)
+    return Similarity(cka, effects[1:].mean(0), **nulls.significance(effects))
 
 
 def _alignments(tables: list[np.ndarray], blocks: list[Steps], permutations: int) -> np.ndarray:

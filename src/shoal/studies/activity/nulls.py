@@ -7,7 +7,7 @@ mean or spread changes with time.
 import hashlib
 import warnings
 from collections.abc import Callable
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -38,8 +38,9 @@ def at_least(least: int, **counts: int) -> None:
             raise UsageError(f"{name} must be a whole number of at least {least}, not {count!r}.")
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Tested:
-    """What a result holds beside the fields that it unpacks to."""
+    """A result whose effect has been compared with its null, by a permutation test."""
 
     p_value: np.ndarray
     """The chance that the null gives an effect this clear in *any* of the units or times."""
@@ -50,9 +51,11 @@ class Tested:
     null: np.ndarray
     """The effects under each exchange of episodes, along a new first axis."""
 
-    def tested(self, effects: np.ndarray) -> Self:
-        self.effect, self.null, (self.p_value, self.p_uncorrected) = effects[0], effects[1:], p_values(effects)
-        return self
+
+def significance(effects: np.ndarray) -> dict[str, np.ndarray]:
+    """The fields of `Tested`, from the observed effect followed by those under exchanges."""
+    corrected, uncorrected = p_values(effects)
+    return {"p_value": corrected, "p_uncorrected": uncorrected, "effect": effects[0], "null": effects[1:]}
 
 
 def p_values(effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
