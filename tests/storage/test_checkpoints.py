@@ -3,8 +3,8 @@ import shutil
 
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
+import tensorstore
 from support import TESTS
 
 import shoal
@@ -59,7 +59,32 @@ def test_what_the_first_format_wrote_under_a_bracket_is_recovered(tmp_path):
         np.testing.assert_equal(*(checkpoints.Checkpoint(run, 40).arrays(item) for run in (copy, stored)))
 
 
-def test_orbax_itself_opens_an_item(tmp_path):
+def test_a_large_array_is_plain_zarr(tmp_path):
     checkpoints.save(tmp_path, 7, {"state": ARRAYS}, {}, keep=1)
-    restored = ocp.PyTreeCheckpointer().restore(tmp_path / "checkpoints/7/state")
-    np.testing.assert_array_equal(restored["large"], ARRAYS["large"])
+    stored = tensorstore.open({"driver": "zarr", "kvstore": f"file://{tmp_path}/checkpoints/7/state/large"}).result()
+    np.testing.assert_array_equal(stored.read().result(), ARRAYS["large"])
+
+
+DAMAGE = {
+    "missing chunk": lambda chunk: chunk.unlink(),
+    "cut chunk": lambda chunk: chunk.write_bytes(chunk.read_bytes()[:-9]),
+    "altered chunk": lambda chunk: chunk.write_bytes(chunk.read_bytes()[:-1] + bytes([chunk.read_bytes()[-1] ^ 1])),
+    "missing description": lambda chunk: chunk.with_name(".zarray").unlink(),
+    "missing array": lambda chunk: shutil.rmtree(chunk.parent),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["+packed", "large", "zeros"])
+def test_damage_to_any_array_is_found(name, damage, tmp_path):
+    checkpoints.save(tmp_path, 7, {"state": ARRAYS | {"zeros": np.zeros(3_000_000, np.float32)}}, {}, keep=1)
+    DAMAGE[damage](tmp_path / "checkpoints/7/state" / name / "0")
+    with pytest.raises(checkpoints.Damaged):
+        checkpoints.Checkpoint(tmp_path, 7).arrays("state")
+
+
+def test_what_a_file_browser_leaves_in_a_checkpoint_is_no_damage(tmp_path):
+    checkpoints.save(tmp_path, 7, {"state": ARRAYS}, {}, keep=1)
+    (tmp_path / "checkpoints/7/state/.DS_Store").touch()
+    (tmp_path / "checkpoints/7/state/.ipynb_checkpoints").mkdir()
+    np.testing.assert_equal(checkpoints.Checkpoint(tmp_path, 7).arrays("state"), ARRAYS)

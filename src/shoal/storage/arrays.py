@@ -1,4 +1,4 @@
-"""Named arrays in orbax folders, under any path, and written without a second copy of them in memory."""
+"""Named arrays as Zarr folders, under any path, and written without a second copy of them in memory."""
 
 import json
 import tempfile
@@ -15,24 +15,21 @@ _CHUNK_BYTES = 2**23
 
 
 def write(folder: Path, items: dict[str, Arrays], index: dict[str, Any]) -> None:
-    """A subfolder for each item, and `index` as JSON. The caller makes it appear whole, by renaming.
+    """Writes a subfolder for each item, and `index` as JSON. The caller makes `folder` appear whole, by renaming.
 
-    Orbax reads these, but its own writer takes several times as long for a small one, and many seeds may be waiting.
+    Orbax's writer takes several times as long for a small checkpoint, and many seeds may be waiting.
     """
     (folder / "index").mkdir(parents=True)
     with _aliases(folder) as plain:
         for item, arrays in items.items():
             for name, array in arrays.items():
                 _write_array(plain / folder.name / item / name, array)
-            (folder / item / "_METADATA").write_text(json.dumps(_described(arrays)))
     (folder / "index" / "metadata").write_text(json.dumps(index))
 
 
 def _write_array(path: Path, array: np.ndarray) -> None:
-    """A file for each chunk. Orbax's usual database would be built whole in memory."""
-    spec = {
-        "driver": "zarr",
-        "kvstore": {"driver": "file", "path": str(path)},
+    """Writes a file for each chunk, so that no second copy of the array is held in memory."""
+    spec = _zarr_spec(path) | {
         "metadata": {"compressor": {"id": "zstd", "level": 1}},
         "store_data_equal_to_fill_value": True,  # So that a missing chunk is damage.
     }
@@ -41,15 +38,25 @@ def _write_array(path: Path, array: np.ndarray) -> None:
     opening.result().write(array, can_reference_source_data_indefinitely=True).result()
 
 
-def _described(arrays: Arrays) -> dict[str, Any]:
-    """As orbax describes a flat dictionary of NumPy arrays."""
-    value = {"value_type": "np.ndarray", "skip_deserialize": False}
-    tree = {str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value} for name in arrays}
-    return {"tree_metadata": tree, "use_ocdbt": False, "use_zarr3": False}
-
-
 def read(item: Path) -> Arrays:
-    import orbax.checkpoint as ocp  # It is slow to import, and a new run does not need it to start.
+    """The arrays that `write` put in an item's subfolder."""
+    names = [path.name for path in item.iterdir() if (path / ".zarray").is_file()]
+    with _aliases(item) as plain:
+        return {name: _read_array(plain / item.name / name) for name in names}
+
+
+def _read_array(path: Path) -> np.ndarray:
+    spec = _zarr_spec(path) | {"fill_missing_data_reads": False}
+    return tensorstore.open(spec, read=True).result().read().result()
+
+
+def _zarr_spec(path: Path) -> dict[str, Any]:
+    return {"driver": "zarr", "kvstore": {"driver": "file", "path": str(path)}}
+
+
+def read_with_orbax(item: Path) -> Arrays:
+    """The arrays of an item in checkpoint format 1 or 2, which are orbax's."""
+    import orbax.checkpoint as ocp  # It is slow to import.
     from etils import epath
 
     # In format 1, a bracket in the path kept orbax from merging its database. The one part of that is whole.

@@ -1,4 +1,4 @@
-"""Checkpoints: orbax folders of named arrays, with notes in JSON. One appears whole or not at all."""
+"""Checkpoints: folders of named arrays, with notes in JSON. One appears whole or not at all."""
 
 import json
 import math
@@ -37,12 +37,12 @@ def _with_names(tree: Tree) -> Iterator[tuple[str, Any]]:
 
 
 def named(tree: Tree) -> dict[str, Any]:
-    """Each leaf under its dotted path. Empty arrays are left out, since orbax refuses them."""
+    """Each leaf under its dotted path. Empty arrays are left out, since `fill` can make them again."""
     return {name: leaf for name, leaf in _with_names(tree) if math.prod(leaf.shape)}
 
 
 def _pack(arrays: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], Packing]:
-    """Joins the small arrays into one of bytes, since orbax spends milliseconds on each array whatever its size."""
+    """Joins the small arrays into one of bytes, since writing an array takes milliseconds whatever its size."""
     small = {name: array for name, array in arrays.items() if array.nbytes <= _MOST_PACKED_BYTES}
     joined = np.frombuffer(b"".join(array.tobytes() for array in small.values()) or b"\0", np.uint8)
     large = {name: array for name, array in arrays.items() if name not in small}
@@ -145,8 +145,9 @@ class Checkpoint:
 
     def arrays(self, item: str, prefix: str = "") -> dict[str, np.ndarray]:
         """The arrays of `item` whose names start with `prefix`, named from there on."""
+        read = stored_arrays.read_with_orbax if self._version < 3 else stored_arrays.read
         with self._reading():
-            arrays = _unpack(stored_arrays.read(self._path / item), self._index["packings"][item])
+            arrays = _unpack(read(self._path / item), self._index["packings"][item])
             self._verify(item, _checksum(arrays))
         if item == "state":
             arrays = migrations.state(self._version, arrays)
