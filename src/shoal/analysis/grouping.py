@@ -11,6 +11,7 @@ from shoal.analysis.identity import settings_as_text
 from shoal.analysis.runs import Run
 from shoal.settings import syntax
 from shoal.settings.sections import READING
+from shoal.storage.tasks import makes_the_task
 from shoal.support.errors import unknown
 
 Item = TypeVar("Item")
@@ -22,10 +23,6 @@ _INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "log", "check
 """Settings that do not make a different condition."""
 _DERIVED = ("eval.every", "eval.absolute_episodes", "algo.decay_steps", "algo.elites", "env.time_limit")
 """Unless they are given, these follow from other settings."""
-
-
-def _makes_the_task(key: str) -> bool:
-    return key not in READING and (key in ("environment", "conventions") or key.startswith(("env.", "eval.env.")))
 
 
 def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, list[Item]]:
@@ -84,7 +81,7 @@ def group(runs: Sequence[Run]) -> tuple[Tasks, list[str]]:
 
     def part(members: Iterable[Run], of_task: bool, ignored: Sequence[str] = ()) -> dict[Run, Condition]:
         kept = {run: syntax.without(shown[run], *_INCIDENTAL, *ignored) for run in members}
-        return {run: {key: own[key] for key in own if _makes_the_task(key) == of_task} for run, own in kept.items()}
+        return {run: {key: own[key] for key in own if makes_the_task(key) == of_task} for run, own in kept.items()}
 
     tasks: Tasks = {}
     for task, members in _named(part(runs, of_task=True), ["environment"]).items():

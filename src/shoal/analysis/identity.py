@@ -8,7 +8,7 @@ from typing import Any
 
 from shoal.analysis.runs import Run
 from shoal.settings import syntax
-from shoal.settings.sections import CONVENTIONS
+from shoal.storage.tasks import comparable
 from shoal.support import imports
 from shoal.support.sharing import told_apart, without_paths
 
@@ -22,7 +22,7 @@ def settings_as_text(runs: Sequence[Run]) -> tuple[dict[Run, dict[str, str]], li
     """
     values: dict[str, dict[Run, Any]] = defaultdict(dict)
     for run in runs:
-        for key, value in ({"conventions": CONVENTIONS} | run.settings).items():
+        for key, value in comparable(run.settings).items():
             if value is not None:
                 values[key][run] = value
     parents: dict[str, Any] = {}
