@@ -59,9 +59,9 @@ def both(result):
 @pytest.mark.parametrize(("episodes", "gaps"), DESIGNS)
 def test_tuning(episodes, gaps):
     def simulate(rng):
-        real = steps_of(rng, episodes, gaps)
-        activity = Activity(drifting(rng, episodes, 32), np.ones_like(real))
-        x = number(np.where(real, drifting(rng, episodes), np.nan))
+        valid = steps_of(rng, episodes, gaps)
+        activity = Activity(drifting(rng, episodes, 32), np.ones_like(valid))
+        x = number(np.where(valid, drifting(rng, episodes), np.nan))
         return both(encoding.tuning_of(activity, x, permutations=PERMUTATIONS))
 
     assert_holds_its_level(simulate)
@@ -79,10 +79,10 @@ def test_tuning_to_a_variable_of_a_short_window_anywhere_in_long_episodes():
 
 def test_tuning_of_units_that_only_answer_to_the_variables_presence():
     def simulate(rng):
-        real = steps_of(rng, 20, "window")
-        hidden = real[..., None] * (2 + rng.normal(size=(20, 1, 16))) + rng.normal(0, 0.1, (20, STEPS, 16))
-        x = number(np.where(real, rng.normal(size=(20, 1)), np.nan))
-        return both(encoding.tuning_of(Activity(hidden, np.ones_like(real)), x, permutations=PERMUTATIONS))
+        valid = steps_of(rng, 20, "window")
+        hidden = valid[..., None] * (2 + rng.normal(size=(20, 1, 16))) + rng.normal(0, 0.1, (20, STEPS, 16))
+        x = number(np.where(valid, rng.normal(size=(20, 1)), np.nan))
+        return both(encoding.tuning_of(Activity(hidden, np.ones_like(valid)), x, permutations=PERMUTATIONS))
 
     assert_holds_its_level(simulate)
 
@@ -102,15 +102,15 @@ def test_event_average(episodes, gaps):
 @pytest.mark.parametrize(("episodes", "gaps"), [(10, "whole"), (10, "ragged"), (10, "window"), (20, "whole")])
 def test_a_variable_earns_nothing_by_going_with_the_one_that_is_encoded(episodes, gaps, noise):
     def simulate(rng):
-        real, shape = steps_of(rng, episodes, gaps), (episodes, STEPS)
+        valid, shape = steps_of(rng, episodes, gaps), (episodes, STEPS)
         if noise == "slow":
             cause = drifting(rng, episodes)
             companion, hidden = cause + walks(rng, *shape), 3 * cause[..., None] + drifting(rng, episodes, 16)
         else:
             cause = rng.normal(size=shape)
             companion, hidden = rng.normal(cause, 0.5), cause[..., None] * rng.normal(1, 1, (*shape, 16))
-        terms = [encoding._smooth(number(table), real) for table in (companion, cause)]
-        return nulls.p_values(linear.exchanged_shares(hidden, terms, real, PERMUTATIONS)[:, 0])
+        terms = [encoding._smooth(number(table), valid) for table in (companion, cause)]
+        return nulls.p_values(linear.exchanged_shares(hidden, terms, valid, PERMUTATIONS)[:, 0])
 
     assert_holds_its_level(simulate, least=0.005)
 
@@ -133,8 +133,8 @@ def test_decode(kind, episodes):
 @pytest.mark.parametrize(("episodes", "gaps"), DESIGNS)
 def test_similarity(episodes, gaps):
     def simulate(rng):
-        real = steps_of(rng, episodes, gaps)
-        activities = [Activity(drifting(rng, episodes, 4), real) for _ in range(3)]
+        valid = steps_of(rng, episodes, gaps)
+        activities = [Activity(drifting(rng, episodes, 4), valid) for _ in range(3)]
         return both(geometry.similarity_of(activities, PERMUTATIONS))
 
     assert_holds_its_level(simulate, least=0.01)

@@ -44,12 +44,12 @@ def test_a_unit_that_follows_a_variable_within_a_window_is_found(tmp_path):
 
 
 def test_blocks_hold_each_episode_once_and_only_steps_that_all_their_episodes_have():
-    real = np.random.default_rng(0).random((50, 20)) < 0.4
-    blocks = nulls.exchangeable_steps(real)
+    valid = np.random.default_rng(0).random((50, 20)) < 0.4
+    blocks = nulls.exchangeable_steps(valid)
     members = np.concatenate([episodes.ravel() for episodes, _ in blocks])
     assert len(members) == len(set(members)) > 45
     for episodes, times in blocks:
-        assert real[episodes, times].all() and (times == np.flatnonzero(real[episodes.ravel()].all(0))).all()
+        assert valid[episodes, times].all() and (times == np.flatnonzero(valid[episodes.ravel()].all(0))).all()
 
 
 @pytest.mark.parametrize(
@@ -93,11 +93,11 @@ def residual(rows, *columns):
 
 def test_each_draw_of_the_null_equals_refits_by_least_squares():
     rng = np.random.default_rng(0)
-    hidden, others, real = walks(rng, 12, 9, 3), walks(rng, 12, 9, 2), np.ones((12, 9), bool)
+    hidden, others, valid = walks(rng, 12, 9, 3), walks(rng, 12, 9, 2), np.ones((12, 9), bool)
     tested = others[..., :1] + walks(rng, 12, 9, 2)
     terms = [linear.Term("", 2, table.__getitem__) for table in (tested, others)]
-    effects = linear.exchanged_shares(hidden, terms, real, 5)[:, 0]
-    (steps,) = nulls.exchangeable_steps(real)
+    effects = linear.exchanged_shares(hidden, terms, valid, 5)[:, 0]
+    (steps,) = nulls.exchangeable_steps(valid)
     rows, others, times = hidden[steps].reshape(-1, 3), others[steps].reshape(-1, 2), np.tile(np.eye(9), (12, 1))
     tested = tested[steps].reshape(-1, 2)
     new = residual(tested, others, times).reshape(12, 9, 2)
@@ -110,7 +110,7 @@ def test_each_draw_of_the_null_equals_refits_by_least_squares():
     flipped = [gain(new * each[:, None, None]) for each in signs]
     np.testing.assert_allclose(effects, np.maximum(exchanged, flipped) / rows.var(0), atol=1e-7)
     gained = residual(rows, others).var(0) - residual(rows, others, tested).var(0)
-    np.testing.assert_allclose(linear.shares(hidden, terms, real)[0][0], gained / rows.var(0), atol=1e-7)
+    np.testing.assert_allclose(linear.shares(hidden, terms, valid)[0][0], gained / rows.var(0), atol=1e-7)
 
 
 def test_regression_tells_a_cause_from_its_companion_where_tuning_cannot(tmp_path):

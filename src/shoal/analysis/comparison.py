@@ -12,7 +12,7 @@ from matplotlib.ticker import EngFormatter
 from shoal.analysis import statistics
 from shoal.analysis.grouping import Tasks
 from shoal.analysis.pages import Section
-from shoal.analysis.runs import Run
+from shoal.analysis.runs import LoggedRun
 from shoal.analysis.statistics import Estimate, bootstrap, interquartile_mean
 from shoal.analysis.tables import Best
 
@@ -22,20 +22,20 @@ _MOST_METHODS_PAIRED = 50
 class _Row(NamedTuple):
     labels: dict[str, Any]
     estimate: Estimate
-    groups: list[list[Run]]
+    groups: list[list[LoggedRun]]
     """The seeds that it rests on, for each task and method."""
 
 
-def _is_finished(runs: list[Run]) -> bool:
+def _is_finished(runs: list[LoggedRun]) -> bool:
     return all(run.summary is not None for run in runs)
 
 
-def _last_step(runs: list[Run], metric: str) -> int:
+def _last_step(runs: list[LoggedRun], metric: str) -> int:
     """The last step at which all of them have a score."""
     return int(min(run.curve(metric)[0][-1] for run in runs))
 
 
-def _scores(runs: list[Run], metric: str) -> np.ndarray:
+def _scores(runs: list[LoggedRun], metric: str) -> np.ndarray:
     """Each seed's last score. If one stopped short, all are scored where it did, since leaving it out could flatter."""
     curves = [run.curve(metric) for run in runs]
     if _is_finished(runs) and all(steps[-1] == run.steps[-1] for run, (steps, _) in zip(runs, curves, strict=True)):
@@ -155,7 +155,7 @@ def improvement(tasks: Tasks, metric: str, colours: dict[str, str], baseline: st
     return _section("improvement", "Probability of improvement", caption, "probability", rows, figure)
 
 
-def _leader(methods: dict[str, list[Run]], metric: str) -> str:
+def _leader(methods: dict[str, list[LoggedRun]], metric: str) -> str:
     return max(methods, key=lambda name: float(interquartile_mean(_scores(methods[name], metric))))
 
 
@@ -188,13 +188,13 @@ def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | N
 def _with_interval(estimate: Estimate, column: dict[str, Estimate]) -> str:
     """Every number of a column to the same place, with three figures in the largest."""
     largest = np.nanmax(np.abs(list(column.values())))
-    places = int(np.clip(2 - np.floor(np.log10(largest)), 0, 8)) if largest >= 1 or 0 < largest < 0.1 else 2
-    value, low, high = (f"{number:.{places}f}" for number in estimate)
+    decimals = int(np.clip(2 - np.floor(np.log10(largest)), 0, 8)) if largest >= 1 or 0 < largest < 0.1 else 2
+    value, low, high = (f"{number:.{decimals}f}" for number in estimate)
     return value if np.isnan(estimate.low) else f"{value} [{low}, {high}]"
 
 
 def learning_curves(
-    index: int, task: str, methods: dict[str, list[Run]], metric: str, colours: dict[str, str]
+    index: int, task: str, methods: dict[str, list[LoggedRun]], metric: str, colours: dict[str, str]
 ) -> Section:
     figure, numbers, handles = Figure((10, 3.5 + 0.2 * len(methods))), [], []
     by_steps, by_time = figure.subplots(1, 2, sharey=True)

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal.analysis.identity import settings_as_text
-from shoal.analysis.runs import Run
+from shoal.analysis.runs import LoggedRun
 from shoal.settings import syntax
 from shoal.settings.sections import READING
 from shoal.storage.tasks import makes_the_task
 from shoal.support.errors import unknown
 
 Item = TypeVar("Item")
-Tasks = dict[str, dict[str, list[Run]]]
+Tasks = dict[str, dict[str, list[LoggedRun]]]
 """Task, then method, then one run for each seed."""
 Condition = dict[str, str]
 """A run's settings as text, which is equal for two runs only if it means the same for both."""
@@ -32,14 +32,14 @@ def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, 
     return groups
 
 
-def _named(conditions: dict[Run, Condition], stems: Sequence[str]) -> dict[str, list[Run]]:
+def _named(conditions: dict[LoggedRun, Condition], stems: Sequence[str]) -> dict[str, list[LoggedRun]]:
     """Groups of equal conditions. Each is named by the first of `stems` that it has, and by the keys in which it
     differs from others of that name."""
 
-    def stem(run: Run) -> str:
+    def stem(run: LoggedRun) -> str:
         return next(conditions[run][key] for key in stems if key in conditions[run])
 
-    named: dict[str, list[Run]] = {}
+    named: dict[str, list[LoggedRun]] = {}
     for name, namesakes in _split(conditions, stem).items():
         groups = _split(namesakes, lambda run: frozenset(conditions[run].items()))
         keys = _telling_keys(list(map(dict, groups)), namesakes)
@@ -50,7 +50,7 @@ def _named(conditions: dict[Run, Condition], stems: Sequence[str]) -> dict[str, 
     return named
 
 
-def _telling_keys(groups: list[Condition], runs: list[Run]) -> list[str]:
+def _telling_keys(groups: list[Condition], runs: list[LoggedRun]) -> list[str]:
     """The keys in which the groups differ, leaving out settings that are derived from others."""
 
     def values(key: str) -> list[str | None]:
@@ -75,11 +75,11 @@ def unused(name: str, taken: Iterable[str], fold: Callable[[str], str] = str) ->
     return next(candidate for candidate in candidates if fold(candidate) not in folded)
 
 
-def group(runs: Sequence[Run]) -> tuple[Tasks, list[str]]:
+def group(runs: Sequence[LoggedRun]) -> tuple[Tasks, list[str]]:
     """The runs by task and method, with notes on code that differs, and on seeds that are repeated."""
     shown, notes = settings_as_text(runs)
 
-    def part(members: Iterable[Run], of_task: bool, ignored: Sequence[str] = ()) -> dict[Run, Condition]:
+    def part(members: Iterable[LoggedRun], of_task: bool, ignored: Sequence[str] = ()) -> dict[LoggedRun, Condition]:
         kept = {run: syntax.without(shown[run], *_INCIDENTAL, *ignored) for run in members}
         return {run: {key: own[key] for key in own if makes_the_task(key) == of_task} for run, own in kept.items()}
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from shoal.analysis.runs import Run
+from shoal.analysis.runs import LoggedRun
 from shoal.settings import syntax
 from shoal.storage.tasks import comparable
 from shoal.support import imports
@@ -15,12 +15,12 @@ from shoal.support.sharing import told_apart, without_paths
 _MOST_LISTED = 4
 
 
-def settings_as_text(runs: Sequence[Run]) -> tuple[dict[Run, dict[str, str]], list[str]]:
+def settings_as_text(runs: Sequence[LoggedRun]) -> tuple[dict[LoggedRun, dict[str, str]], list[str]]:
     """Each run's settings as a report shows them, and notes on the code that they name.
 
     The texts hold no absolute path. Where one name stands for different code, each version gets a mark: `NAME@1a2b3c`.
     """
-    values: dict[str, dict[Run, Any]] = defaultdict(dict)
+    values: dict[str, dict[LoggedRun, Any]] = defaultdict(dict)
     for run in runs:
         for key, value in comparable(run.settings).items():
             if value is not None:
@@ -32,7 +32,7 @@ def settings_as_text(runs: Sequence[Run]) -> tuple[dict[Run, dict[str, str]], li
             values["init.run"][first],
             values["init.checkpoint"][first],
         )
-    shown: dict[Run, dict[str, str]] = {run: {} for run in runs}
+    shown: dict[LoggedRun, dict[str, str]] = {run: {} for run in runs}
     notes = [
         f"{run.path} was resumed after the code or file of `{key}` had changed, so it is pooled with no other."
         for run in runs
@@ -45,7 +45,7 @@ def settings_as_text(runs: Sequence[Run]) -> tuple[dict[Run, dict[str, str]], li
     return shown, notes
 
 
-def _texts(key: str, values: dict[Run, Any], notes: list[str]) -> dict[Run, str]:
+def _texts(key: str, values: dict[LoggedRun, Any], notes: list[str]) -> dict[LoggedRun, str]:
     is_name = key in ("environment", "algorithm", "label")
     texts = {run: str(value) if is_name else syntax.show(syntax.plain(value)) for run, value in values.items()}
     versions = _versions(key, values)
@@ -55,7 +55,7 @@ def _texts(key: str, values: dict[Run, Any], notes: list[str]) -> dict[Run, str]
         run: re.sub(r"(?<=>)-\d+$", "", without_paths(text)) if run in versions else short[text]
         for run, text in texts.items()
     }
-    meanings: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    meanings: dict[str, dict[str, list[LoggedRun]]] = defaultdict(lambda: defaultdict(list))
     for run, name in names.items():
         meanings[name][versions.get(run, texts[run])].append(run)
     for name, found in meanings.items():
@@ -69,10 +69,10 @@ def _texts(key: str, values: dict[Run, Any], notes: list[str]) -> dict[Run, str]
     return names
 
 
-def _versions(key: str, values: dict[Run, Any]) -> dict[Run, str]:
+def _versions(key: str, values: dict[LoggedRun, Any]) -> dict[LoggedRun, str]:
     """What the code or file under this key was, for each run of which that is known."""
 
-    def clue(run: Run) -> tuple[str | None, str]:
+    def clue(run: LoggedRun) -> tuple[str | None, str]:
         """All that a run without fingerprints has recorded."""
         return run.digests.get(key), without_paths(str(values[run]))
 

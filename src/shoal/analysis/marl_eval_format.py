@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shoal.analysis.grouping import Tasks, unused
-from shoal.analysis.runs import Run
+from shoal.analysis.runs import LoggedRun
 from shoal.support.errors import UsageError
 
 _SLACK = 0.25
@@ -41,7 +41,7 @@ def _environment(suite: str, tasks: Tasks, notes: list[str]) -> dict[str, Any]:
     absolute = _absolute_metrics(runs, notes)
     metrics = _shared_metrics(suite, absolute, notes)
 
-    def entry(run: Run) -> dict[str, Any]:
+    def entry(run: LoggedRun) -> dict[str, Any]:
         steps = run.steps if grid is None else grid
         values = {name: np.interp(steps, *run.curve(f"eval/{name}")).tolist() for name in metrics}
         evaluations = {
@@ -83,7 +83,7 @@ def _algorithm_names(methods: list[str], notes: list[str]) -> dict[str, str]:
     return names
 
 
-def _run_keys(groups: dict[tuple[str, str], list[Run]], notes: list[str]) -> list[str]:
+def _run_keys(groups: dict[tuple[str, str], list[LoggedRun]], notes: list[str]) -> list[str]:
     seeds = {pair: [run.settings["seed"] for run in runs] for pair, runs in groups.items()}
     (first, wanted), *others = seeds.items()
     for (task, method), found in others:
@@ -99,7 +99,7 @@ def _run_keys(groups: dict[tuple[str, str], list[Run]], notes: list[str]) -> lis
     return [f"run_{index}" for index in range(len(wanted))]
 
 
-def _common_steps(runs: list[Run], notes: list[str]) -> np.ndarray | None:
+def _common_steps(runs: list[LoggedRun], notes: list[str]) -> np.ndarray | None:
     """Evenly spaced steps that every run covers, or `None` if the runs' own evaluations are such steps already."""
     if len({len(run.steps) for run in runs}) == 1:
         steps = np.array([run.steps for run in runs])
@@ -121,12 +121,12 @@ def _common_steps(runs: list[Run], notes: list[str]) -> np.ndarray | None:
     return grid
 
 
-def _evaluated(run: Run) -> dict[str, np.ndarray]:
+def _evaluated(run: LoggedRun) -> dict[str, np.ndarray]:
     """Its evaluation's metrics, without those of each of several policies."""
     return {key[5:]: values for key, values in run.columns.items() if key.startswith("eval/") and "/" not in key[5:]}
 
 
-def _absolute_metrics(runs: list[Run], notes: list[str]) -> dict[Run, dict[str, Any]]:
+def _absolute_metrics(runs: list[LoggedRun], notes: list[str]) -> dict[LoggedRun, dict[str, Any]]:
     """marl-eval's plots across tasks cannot do without them, and they must mean the same for every run."""
     found = {run: (run.summary or {}).get("absolute") or {} for run in runs}
     if lacking := [run for run in runs if not found[run]]:
@@ -135,7 +135,7 @@ def _absolute_metrics(runs: list[Run], notes: list[str]) -> dict[Run, dict[str, 
     return found
 
 
-def _shared_metrics(suite: str, absolute: dict[Run, dict[str, Any]], notes: list[str]) -> list[str]:
+def _shared_metrics(suite: str, absolute: dict[LoggedRun, dict[str, Any]], notes: list[str]) -> list[str]:
     evaluated = {run: _evaluated(run) for run in absolute}
     shared: list[str] = []
     for name in dict.fromkeys(name for columns in evaluated.values() for name in columns):

@@ -18,7 +18,7 @@ _SIGNS_OF_A_RUN = ("run.json", "metrics.jsonl")
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class LoggedRun:
     path: Path
     settings: dict[str, Any]
     spec: EnvSpec
@@ -38,12 +38,12 @@ class Run:
         return self.steps[present], self.columns[metric][present]
 
 
-def find_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
+def find_runs(paths: Iterable[str | Path]) -> tuple[list[LoggedRun], list[str]]:
     """Each seed of each run at any depth under `paths`, with notes on whatever is left out or unfinished.
 
     A run that cannot be read is an error if it is one of `paths`, and otherwise is left out.
     """
-    runs: list[Run] = []
+    runs: list[LoggedRun] = []
     notes: list[str] = []
     seen: set[Path] = set()
     for root in map(Path, paths):
@@ -72,11 +72,11 @@ def _candidates(root: Path, notes: list[str]) -> Iterator[Path]:
     waiting, visited = [root] if root.is_dir() else [], set(root.resolve().parents)
     while waiting:
         path = waiting.pop()
-        if (real := path.resolve()) in visited:
-            if real in root.resolve().parents:
+        if (resolved := path.resolve()) in visited:
+            if resolved in root.resolve().parents:
                 notes.append(f"{path} links to a folder above {root}, and is left out.")
             continue
-        visited.add(real)
+        visited.add(resolved)
         try:
             entries = sorted(path.iterdir())
             inner = [entry for entry in entries if entry.is_dir()]
@@ -95,7 +95,7 @@ def _candidates(root: Path, notes: list[str]) -> Iterator[Path]:
         waiting += reversed(inner)
 
 
-def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[Run]:
+def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[LoggedRun]:
     """The run, or nothing and a note."""
     try:
         settings = folder.settings(required=("algorithm", "environment", "seed")) if folder.path.exists() else {}
@@ -105,7 +105,7 @@ def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[Run]:
         given = frozenset(folder.description.get("given", settings))
         fingerprints = folder.description.get("fingerprints", {})
         digests = code.stored_digests(settings, folder.description.get("code", {}), folder.path)
-        run = Run(
+        run = LoggedRun(
             folder.path, settings, folder.spec(), *_columns(lines), folder.summary(), given, fingerprints, digests
         )
     except (UsageError, OSError) as error:

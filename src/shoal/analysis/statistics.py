@@ -79,11 +79,11 @@ def bootstrap(statistic: Callable[..., np.ndarray], tasks: Sequence[np.ndarray])
         return Estimate(value, value * np.nan, value * np.nan)
     rng, count = np.random.default_rng(0), max(_FEWEST_RESAMPLES, RESAMPLES // len(tasks))
     parts = np.stack([_variance_from([task], statistic, tasks, count, rng) for task in range(len(tasks))], -1)
-    apart = np.where(parts.any(-1), parts.sum(-1), np.nan)
-    freedom = apart**2 / (parts**2 / (seeds - 1)).sum(-1)  # Welch and Satterthwaite's.
+    summed = np.where(parts.any(-1), parts.sum(-1), np.nan)
+    freedom = summed**2 / (parts**2 / (seeds - 1)).sum(-1)  # Welch and Satterthwaite's.
     # One task alone may never move a quartile across a gap between scores, as all of them together do.
-    together = _variance_from(range(len(tasks)), statistic, tasks, RESAMPLES, rng) if len(tasks) > 1 else apart
-    variance = np.maximum(apart, together)
+    together = _variance_from(range(len(tasks)), statistic, tasks, RESAMPLES, rng) if len(tasks) > 1 else summed
+    variance = np.maximum(summed, together)
     margin = stats.t.isf(TAIL, freedom) * np.sqrt(variance)
     down, up = (statistic(*_with_one_run_moved(tasks, upwards)) - value for upwards in (False, True))
     return Estimate(value, value - np.hypot(margin, down), value + np.hypot(margin, up))

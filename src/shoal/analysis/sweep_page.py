@@ -125,7 +125,7 @@ def _plain_numbers(ticks: Any) -> None:
         ticks.set_minor_formatter(LogFormatter())
 
 
-def _place(axis: Axis, value: Any) -> int:
+def _index_on(axis: Axis, value: Any) -> int:
     return list(map(syntax.show, axis.extremes)).index(syntax.show(value))
 
 
@@ -142,7 +142,7 @@ def _against_each(sweep: Sweep, best: Trial | None) -> Section:
             axes.set_xlim(-0.5, len(axis) - 0.5)
         for trial in sorted(drawn, key=lambda trial: trial is best):
             value = sweep.values_now(trial)[key]
-            x, marks = value if scale else _place(axis, value), _MARKS[kinds[trial.number]]
+            x, marks = value if scale else _index_on(axis, value), _MARKS[kinds[trial.number]]
             if trial.score is None:
                 axes.plot(x, 0, transform=axes.get_xaxis_transform(), clip_on=False, **marks)
             else:

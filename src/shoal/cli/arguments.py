@@ -37,7 +37,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         add("words", nargs="*", metavar="ALGO ENV key=value", help="default: rec_ippo lbf/2s-8x8-2p-2f-coop")
         add("--config", metavar="FILE", help="a YAML file of settings; key=value wins over it")
 
-    def trial(add: Any) -> None:
+    def episodes(add: Any) -> None:
         add("run", metavar="RUN")
         add(
             "words",
@@ -98,9 +98,11 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("run", metavar="RUN")
     add("words", nargs="*", metavar="steps=N", help="also devices, workers, non_finite, checkpoint.* and log.*")
     add("--env", help="where the run's environment is now, if its file has moved")
-    add = command("eval", commands.evaluate, "Score a checkpoint.", trial, intervention, trust)
+    add = command("eval", commands.evaluate, "Score a checkpoint.", episodes, intervention, trust)
     add("--json", action="store_true", help="print one JSON object")
-    add = command("record", commands.record, "Record episodes with the network's activity.", trial, intervention, trust)
+    add = command(
+        "record", commands.record, "Record episodes with the network's activity.", episodes, intervention, trust
+    )
     add("--out", required=True, metavar="FILE.h5")
     add(
         "--layers",
@@ -110,7 +112,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     )
     add("--replay", metavar="FILE.h5", help="feed the policy this recording's observations, open-loop")
     add = command(
-        "lesion", commands.lesion, "Silence some units, against random sets of as many.", trial, limits, trust
+        "lesion", commands.lesion, "Silence some units, against random sets of as many.", episodes, limits, trust
     )
     add("--units", action=_Joined, required=True, metavar="UNITS", help="like 3,7,10-20")
     add("--controls", type=int, default=99, metavar="N", help="how many random sets (default: 99)")
@@ -136,7 +138,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     )
     add("--json", action="store_true", help="print one JSON object")
     add = command(
-        "render", commands.render, "Draw an episode with the suite's own renderer.", trial, intervention, trust
+        "render", commands.render, "Draw an episode with the suite's own renderer.", episodes, intervention, trust
     )
     add("--out", type=Path, required=True, metavar="FILE.gif", help="for pgx, FILE.svg")
     add = command("export", commands.export, "Write the greedy policy as an ONNX file.", trust)

@@ -76,7 +76,7 @@ def resume(args: Arguments) -> None:
     _report_result(shoal.resume(args.run, syntax.read_words(args.words), env=args.env, trust=args.trust))
 
 
-def _trial_options(args: Arguments) -> dict[str, Any]:
+def _episode_options(args: Arguments) -> dict[str, Any]:
     names = ("checkpoint", "policy", "env", "episodes", "seed", "trust")
     return {"settings": syntax.read_words(args.words)} | {name: getattr(args, name) for name in names}
 
@@ -95,21 +95,21 @@ def _intervention(args: Arguments) -> dict[str, Any]:
 
 def evaluate(args: Arguments) -> None:
     with console.diverted():  # Whatever an environment prints must not spoil the JSON.
-        scores = shoal.evaluate(args.run, **_trial_options(args), **_intervention(args))
+        scores = shoal.evaluate(args.run, **_episode_options(args), **_intervention(args))
     teams = {f"{team}'s return": value for team, value in scores.get("team_returns", {}).items()}
     means = ", ".join(f"{name} {value:.6g}" for name, value in (scores | teams).items() if isinstance(value, float))
     print(json.dumps(scores) if args.json else f"step {scores['step']:,}, {len(scores['returns'])} episodes: {means}")
 
 
 def record(args: Arguments) -> None:
-    options = _trial_options(args) | _intervention(args)
+    options = _episode_options(args) | _intervention(args)
     with console.diverted():
         path = shoal.record(args.run, args.out, layers=args.layers or (), replay=args.replay, **options)
     print(path)
 
 
 def lesion(args: Arguments) -> None:
-    options = {name: getattr(args, name) for name in ("controls", "during", "agents")} | _trial_options(args)
+    options = {name: getattr(args, name) for name in ("controls", "during", "agents")} | _episode_options(args)
     with console.diverted():
         result = shoal.lesion(args.run, args.units, **options)
     if args.json:
@@ -184,7 +184,7 @@ def render(args: Arguments) -> None:
     from shoal.policies.rendering import render
 
     with console.diverted():
-        earned = render(args.run, args.out, Experiment(**_intervention(args)), **_trial_options(args))
+        earned = render(args.run, args.out, Experiment(**_intervention(args)), **_episode_options(args))
     print(f"{args.out}: return {earned:.6g}")
 
 

@@ -1,16 +1,14 @@
 """Small files that a kill must never leave half written, and what is said when a write fails."""
 
 import contextlib
-import errno
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from shoal.storage.outputs import NO_SPACE
 from shoal.support.errors import NotSaved
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def replace(path: Path, content: bytes) -> None:
@@ -42,7 +40,7 @@ def explaining_full_disk(folder: Path, resumable: Callable[[], bool]) -> Iterato
     try:
         yield
     except (NotSaved, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in _NO_ROOM:
+        if isinstance(error, OSError) and error.errno not in NO_SPACE:
             raise
         failure = not_saved(error.filename or f"to {folder}", error) if isinstance(error, OSError) else error
         remedy = f"continue with: shoal resume {shlex.quote(str(folder))}" if resumable() else "start again."

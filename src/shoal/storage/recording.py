@@ -71,7 +71,8 @@ class RecordingWriter:
             self._file.attrs.update(self._attributes)
             self._grow("episode", 0)
         placed = [
-            self._place(name.replace("%", "%25").replace("/", "%2F"), variable) for name, variable in variables.items()
+            self._dataset_for(name.replace("%", "%25").replace("/", "%2F"), variable)
+            for name, variable in variables.items()
         ]
         self._grow("episode", self.episodes + 1)
         for dataset, axes in self._variables.values():
@@ -83,7 +84,7 @@ class RecordingWriter:
         self._disk.commit()
         self.episodes += 1
 
-    def _place(self, name: str, variable: Variable) -> tuple[h5py.Dataset, np.ndarray]:
+    def _dataset_for(self, name: str, variable: Variable) -> tuple[h5py.Dataset, np.ndarray]:
         """The dataset for a variable, with dimensions that are large enough, and its values at that dataset's rank."""
         values, is_text = variable.values, variable.values.dtype.kind in "OU"
         if name in self._variables and (self._variables[name][0].dtype.kind == "O") != is_text:

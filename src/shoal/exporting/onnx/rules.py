@@ -56,7 +56,7 @@ def _compare(graph: Graph, equation: Any, *operands: Operand) -> Value:
     return graph.elementwise("Not", result) if name == "ne" else result
 
 
-@_rule("stop_gradient", "copy", "copy_p", "optimization_barrier", "name")
+@_rule("stop_gradient", "copy", "optimization_barrier", "name")
 def _unchanged(graph: Graph, equation: Any, *operands: Operand) -> Any:
     return list(operands) if equation.primitive.multiple_results else operands[0]
 
@@ -201,23 +201,23 @@ def _broadcast(graph: Graph, equation: Any, x: Value) -> Value:
     return x if x.shape == shape else graph.expand(x, shape)
 
 
-def pick(graph: Graph, sources: Sequence[Operand], places: np.ndarray) -> Operand:
-    """The entries at those `places` among the entries of all the `sources`, laid end to end."""
+def pick(graph: Graph, sources: Sequence[Operand], indices: np.ndarray) -> Operand:
+    """The entries at those `indices` among the entries of all the `sources`, laid end to end."""
     ends = np.cumsum([math.prod(each.shape) for each in sources])
     for source, end in zip(sources, ends, strict=True):
         start = end - math.prod(source.shape)
-        if not isinstance(source, Value) and ((start <= places) & (places < end)).all():
-            return source.ravel()[places - start]
-        if isinstance(source, Value) and np.array_equal(places.ravel(), np.arange(start, end)):
-            return graph.reshape(source, places.shape)
+        if not isinstance(source, Value) and ((start <= indices) & (indices < end)).all():
+            return source.ravel()[indices - start]
+        if isinstance(source, Value) and np.array_equal(indices.ravel(), np.arange(start, end)):
+            return graph.reshape(source, indices.shape)
     rows = [graph.reshape(graph.batched(each), [math.prod(each.shape)]) for each in sources if math.prod(each.shape)]
     joined = rows[0] if len(rows) == 1 else graph.node("Concat", rows, [ends[-1]], rows[0].dtype, axis=1)
-    if np.array_equal(places.ravel(), np.arange(ends[-1])):
-        return graph.reshape(joined, places.shape)
-    return graph.node("Gather", [joined, places.astype(np.int32)], places.shape, joined.dtype, axis=1)
+    if np.array_equal(indices.ravel(), np.arange(ends[-1])):
+        return graph.reshape(joined, indices.shape)
+    return graph.node("Gather", [joined, indices.astype(np.int32)], indices.shape, joined.dtype, axis=1)
 
 
-def places_in(sources: Sequence[Operand]) -> list[np.ndarray]:
+def entry_indices(sources: Sequence[Operand]) -> list[np.ndarray]:
     """For each, an array of its shape that numbers its entries as `pick` does."""
     ends = np.cumsum([0, *(math.prod(each.shape) for each in sources)])
     return [np.arange(*ends[at : at + 2], dtype=np.int32).reshape(each.shape) for at, each in enumerate(sources)]
@@ -237,10 +237,10 @@ def _move(graph: Graph, equation: Any, *operands: Operand) -> Any:
     sources = [operands[at] for at in data]
     if name == "gather" and options["fill_value"] is not None:
         sources.append(np.array(options["fill_value"], sources[0].dtype))
-        options["fill_value"] = int(places_in(sources)[-1])
+        options["fill_value"] = int(entry_indices(sources)[-1])
     if name == "scatter":
         options |= {"update_jaxpr": None, "update_consts": ()}
-    numbered = dict(zip(data, places_in(sources), strict=False))
+    numbered = dict(zip(data, entry_indices(sources), strict=False))
     moved = equation.primitive.bind(*(numbered.get(at, each) for at, each in enumerate(operands)), **options)
     if equation.primitive.multiple_results:
         return [pick(graph, sources, np.asarray(each)) for each in moved]
@@ -269,8 +269,8 @@ def _pool(graph: Graph, equation: Any, x: Value) -> Value:
     if {*options["base_dilation"], *options["window_dilation"]} != {1}:
         raise Untranslatable("pools over dilated windows")
     sources = [x, np.array({"max": -np.inf, "min": np.inf, "sum": 0}[kind], x.dtype)]
-    places, outside = places_in(sources)
-    padded = np.pad(places, options["padding"], constant_values=outside)
+    indices, outside = entry_indices(sources)
+    padded = np.pad(indices, options["padding"], constant_values=outside)
     windows = np.lib.stride_tricks.sliding_window_view(padded, options["window_dimensions"])
     windows = windows[tuple(slice(None, None, stride) for stride in options["window_strides"])]
     shape = _result(equation)[0]

@@ -7,20 +7,11 @@ import jax
 import numpy as np
 
 from shoal.exporting.onnx.graph import Graph, Operand, Untranslatable, Value
-from shoal.exporting.onnx.rules import RULES, pick, places_in, select
+from shoal.exporting.onnx.rules import RULES, pick, entry_indices, select
 
-MOST_TURNS = 1024
+MOST_LOOP_TURNS = 1024
 """Of a loop, which is written out."""
-_CALLS = (
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "custom_vmap_call",
-    "remat2",
-    "checkpoint",
-)
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "checkpoint")
 _REASONS = {
     "while": "has a loop whose length depends on the input",
     "pure_callback": "calls back into Python",
@@ -80,8 +71,8 @@ def _cond(graph: Graph, branches: Sequence[Any], which: Operand, *operands: Oper
 
 def _scan(graph: Graph, equation: Any, operands: list[Operand]) -> list[Operand]:
     body, length = equation.params["jaxpr"], equation.params["length"]
-    if length > MOST_TURNS:
-        raise Untranslatable(f"has a loop of {length:,} turns, and the limit is {MOST_TURNS:,}")
+    if length > MOST_LOOP_TURNS:
+        raise Untranslatable(f"has a loop of {length:,} turns, and the limit is {MOST_LOOP_TURNS:,}")
     # Operands that lose an axis are sliced. Results that gain one are stacked, and the others are carried.
     sliced = sum(outer.aval.ndim > inner.ndim for outer, inner in zip(equation.invars, body.in_avals, strict=True))
     carried = sum(outer.aval.ndim == inner.ndim for outer, inner in zip(equation.outvars, body.out_avals, strict=True))
@@ -89,7 +80,8 @@ def _scan(graph: Graph, equation: Any, operands: list[Operand]) -> list[Operand]
     carry, sequences, rows = operands[fixed : fixed + carried], operands[fixed + carried :], {}
     for turn in range(length)[:: -1 if equation.params["reverse"] else 1]:
         now = [
-            pick(graph, [x], places_in([x])[0][turn, ...]) if isinstance(x, Value) else x[turn, ...] for x in sequences
+            pick(graph, [x], entry_indices([x])[0][turn, ...]) if isinstance(x, Value) else x[turn, ...]
+            for x in sequences
         ]
         results = translate(graph, body, [*operands[:fixed], *carry, *now])
         carry, rows[turn] = results[:carried], results[carried:]
@@ -98,4 +90,6 @@ def _scan(graph: Graph, equation: Any, operands: list[Operand]) -> list[Operand]
 
 
 def _stacked(graph: Graph, rows: Sequence[Operand]) -> Operand:
-    return pick(graph, rows, np.stack(places_in(rows))) if any(isinstance(x, Value) for x in rows) else np.stack(rows)
+    return (
+        pick(graph, rows, np.stack(entry_indices(rows))) if any(isinstance(x, Value) for x in rows) else np.stack(rows)
+    )

@@ -65,20 +65,22 @@ def decode(
 
 def decoding_of(activity: Activity, values: Values, permutations: int = PERMUTATIONS) -> Decoding:
     nulls.at_least(1, permutations=permutations)
-    hidden, real = activity.hidden, activity.present & np.isfinite(values.table)
-    distinct = real & activity.distinct()
+    hidden, valid = activity.hidden, activity.present & np.isfinite(values.table)
+    distinct = valid & activity.distinct()
     has_null = nulls.has_enough_episodes(distinct, values.label)
-    real = distinct if has_null else real & _has_one_pattern_a_class(values, real, distinct)
+    valid = distinct if has_null else valid & _has_one_pattern_a_class(values, valid, distinct)
     usable = [
-        time for time in np.flatnonzero(real.sum(0) >= FEWEST_EPISODES) if np.ptp(values.table[real[:, time], time]) > 0
+        time
+        for time in np.flatnonzero(valid.sum(0) >= FEWEST_EPISODES)
+        if np.ptp(values.table[valid[:, time], time]) > 0
     ]
     times = np.array(usable, int)[np.linspace(0, len(usable) - 1, min(len(usable), _MOST_TIMES)).astype(int)]
-    counted = real.any(1)
+    counted = valid.any(1)
     orders = nulls.orders(np.random.default_rng(0), permutations, counted.sum())
     scores, weights = np.empty((len(orders), len(times))), np.empty((len(times), hidden.shape[-1]))
     for index, time in enumerate(times):
         # One row for each episode, so no episode is on both sides of a split.
-        reached = real[:, time]
+        reached = valid[:, time]
         rows, targets = hidden[reached, time].astype(float), _targets(values.table[reached, time], values.kind)
         # They are the same at each time that the same episodes reach.
         exchanges = np.argsort(np.argsort(orders[:, reached[counted]]))
@@ -106,9 +108,9 @@ def decoding_of(activity: Activity, values: Values, permutations: int = PERMUTAT
     return decoding
 
 
-def _has_one_pattern_a_class(values: Values, real: np.ndarray, distinct: np.ndarray) -> np.ndarray:
+def _has_one_pattern_a_class(values: Values, valid: np.ndarray, distinct: np.ndarray) -> np.ndarray:
     """For each time, whether the variable is a category whose classes each have one distinct episode."""
-    classes = [len(np.unique(column[kept])) for column, kept in zip(values.table.T, real.T, strict=True)]
+    classes = [len(np.unique(column[kept])) for column, kept in zip(values.table.T, valid.T, strict=True)]
     return (values.kind == "category") & (distinct.sum(0) == classes)
 
 

@@ -80,14 +80,14 @@ def tuning(
 
 def tuning_of(activity: Activity, values: Values, bins: int = BINS, permutations: int = PERMUTATIONS) -> Tuning:
     nulls.at_least(1, bins=bins)
-    real = _shared_steps(activity, [values])
-    levels, term = levels_of(values, real, bins)
-    blocks = nulls.all_steps(real)
+    valid = _shared_steps(activity, [values])
+    levels, term = levels_of(values, valid, bins)
+    blocks = nulls.all_steps(valid)
     sizes = np.sum([term.columns(steps).sum((0, 1)) for steps in blocks], 0)
     mean = nulls.products(term.columns, activity.hidden.__getitem__, blocks)[0] / sizes[:, None]
     weights = sizes / sizes.sum()
     selectivity = weights @ (mean - weights @ mean) ** 2 / linear.variance(activity.hidden, blocks)
-    effects = linear.exchanged_shares(activity.hidden, [term], real & activity.distinct(), permutations)
+    effects = linear.exchanged_shares(activity.hidden, [term], valid & activity.distinct(), permutations)
     return Tuning(levels, mean, selectivity, **nulls.significance(effects[:, 0]))
 
 
@@ -118,10 +118,10 @@ def regress(
         raise UsageError("Give a list of one or more variables.")
     activity = read_activity(recording, agent)
     values = [read_values(recording, variable, agent) for variable in variables]
-    real = _shared_steps(activity, values)
-    terms = [_smooth(each, real) for each in values]
-    unique, explained = linear.shares(activity.hidden, terms, real)
-    effects = linear.exchanged_shares(activity.hidden, terms, real & activity.distinct(), permutations)
+    valid = _shared_steps(activity, values)
+    terms = [_smooth(each, valid) for each in values]
+    unique, explained = linear.shares(activity.hidden, terms, valid)
+    effects = linear.exchanged_shares(activity.hidden, terms, valid & activity.distinct(), permutations)
     return Regression([term.label for term in terms], unique, explained, **nulls.significance(effects))
 
 
@@ -185,9 +185,9 @@ def event_average_of(
     return EventAverage(np.arange(-window, window + 1), mean, counts, **nulls.significance(effects[:, 0]))
 
 
-def levels_of(values: Values, real: np.ndarray, bins: int = BINS) -> tuple[np.ndarray, Term]:
+def levels_of(values: Values, valid: np.ndarray, bins: int = BINS) -> tuple[np.ndarray, Term]:
     """The levels that occur, and a column that marks each."""
-    seen = values.table[real]
+    seen = values.table[valid]
     if values.kind == "angle":
         seen = (seen + np.pi) % (2 * np.pi) - np.pi
         binned = np.digitize(seen, np.linspace(-np.pi, np.pi, bins + 1)[1:-1])
@@ -197,18 +197,18 @@ def levels_of(values: Values, real: np.ndarray, bins: int = BINS) -> tuple[np.nd
         binned = np.digitize(seen, edges) + np.searchsorted(common, seen)
     else:
         binned = seen
-    groups = np.zeros(real.shape, int)
-    found, groups[real], sizes = np.unique(binned, return_inverse=True, return_counts=True)
-    levels = found if values.kind == "category" else np.bincount(groups[real], seen) / sizes
+    groups = np.zeros(valid.shape, int)
+    found, groups[valid], sizes = np.unique(binned, return_inverse=True, return_counts=True)
+    levels = found if values.kind == "category" else np.bincount(groups[valid], seen) / sizes
     term = Term(values.label, len(levels), lambda steps: groups[steps][..., None] == np.arange(len(levels)))
     return levels if values.names is None else values.names[levels.astype(int) - 1], term
 
 
-def _smooth(values: Values, real: np.ndarray) -> Term:
+def _smooth(values: Values, valid: np.ndarray) -> Term:
     """Bins would leave the slope within each bin, for a correlated variable to claim."""
-    seen = values.table[real]
+    seen = values.table[valid]
     if values.kind == "category" or not np.ptp(seen):
-        return levels_of(values, real)[1]
+        return levels_of(values, valid)[1]
     if values.kind == "angle":
 
         def harmonics(steps: Steps) -> np.ndarray:
@@ -226,10 +226,10 @@ def _smooth(values: Values, real: np.ndarray) -> Term:
 
 
 def _shared_steps(activity: Activity, variables: Sequence[Values]) -> np.ndarray:
-    real = activity.present
+    valid = activity.present
     for values in variables:
-        real = real & np.isfinite(values.table)
-        if not real.any():
+        valid = valid & np.isfinite(values.table)
+        if not valid.any():
             beside = " that the other variables have" * (len(variables) > 1)
             raise UsageError(f"'{values.label}' has no value at any recorded step{beside}.")
-    return real
+    return valid

@@ -75,10 +75,10 @@ def section(path: Path, activity: Activity, first: Values, asked: Sequence[Varia
 
 
 def _effects(hidden: np.ndarray, present: np.ndarray, values: Values) -> np.ndarray | None:
-    real = present & np.isfinite(values.table)
-    if not nulls.has_enough_episodes(real, values.label):
+    valid = present & np.isfinite(values.table)
+    if not nulls.has_enough_episodes(valid, values.label):
         return None
-    effects = linear.exchanged_shares(hidden, [encoding.levels_of(values, real)[1]], real, encoding.PERMUTATIONS)
+    effects = linear.exchanged_shares(hidden, [encoding.levels_of(values, valid)[1]], valid, encoding.PERMUTATIONS)
     return None if np.isnan(effects).all() else effects[:, 0]
 
 

@@ -98,14 +98,14 @@ def similarity(recordings: Sequence[str | Path], *, agent: int = 0, permutations
 
 
 def similarity_of(activities: list[Activity], permutations: int) -> Similarity:
-    real = np.all([activity.present for activity in activities], 0)
-    if not real.any():
+    valid = np.all([activity.present for activity in activities], 0)
+    if not valid.any():
         raise UsageError("At no step does this agent have activity in all of these recordings.")
-    cka = _alignments([activity.hidden for activity in activities], nulls.all_steps(real), 0)[0]
+    cka = _alignments([activity.hidden for activity in activities], nulls.all_steps(valid), 0)[0]
     effects = np.full((1 + permutations, *cka.shape), np.nan)
-    tested = real & np.any([activity.distinct() for activity in activities], 0)
+    tested = valid & np.any([activity.distinct() for activity in activities], 0)
     if nulls.has_enough_episodes(tested, "similarity") and (blocks := nulls.exchangeable_steps(tested)):
-        leading = [components_of(Activity(each.hidden, real), _NULL_COMPONENTS).trajectories for each in activities]
+        leading = [components_of(Activity(each.hidden, valid), _NULL_COMPONENTS).trajectories for each in activities]
         effects = _alignments(leading, blocks, permutations)
     np.fill_diagonal(cka, 1)
     return Similarity(cka, effects[1:].mean(0), **nulls.significance(effects))

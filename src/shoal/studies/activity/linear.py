@@ -29,13 +29,13 @@ def variance(hidden: np.ndarray, blocks: list[Steps]) -> np.ndarray:
     return np.maximum(second / count - (first / count) ** 2, 1e-12)
 
 
-def shares(hidden: np.ndarray, terms: Sequence[Term], real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def shares(hidden: np.ndarray, terms: Sequence[Term], valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What each term adds to the others, with axes `term unit`, and what they all explain together."""
-    model = _Model(hidden, terms, nulls.all_steps(real))
+    model = _Model(hidden, terms, nulls.all_steps(valid))
     return np.array([model.added([index])[0] for index in range(len(terms))]), model.added(range(len(terms)))[0]
 
 
-def exchanged_shares(hidden: np.ndarray, terms: Sequence[Term], real: np.ndarray, permutations: int) -> np.ndarray:
+def exchanged_shares(hidden: np.ndarray, terms: Sequence[Term], valid: np.ndarray, permutations: int) -> np.ndarray:
     """What each term adds to the others and to the time course that episodes share, as recorded and in each exchange.
 
     Its axes are `1+permutations term unit`, and it is NaN without a null. For one term the test is exact. Beside other
@@ -45,12 +45,12 @@ def exchanged_shares(hidden: np.ndarray, terms: Sequence[Term], real: np.ndarray
     nulls.at_least(1, permutations=permutations)
     effects = np.full((1 + permutations, len(terms), hidden.shape[-1]), np.nan)
     label = ", ".join(term.label for term in terms)
-    if not nulls.has_enough_episodes(real, label):
+    if not nulls.has_enough_episodes(valid, label):
         return effects
     if (width := sum(term.width for term in terms)) > MOST_COLUMNS:
         nulls.caution(f"'{label}' has no p-value: a null takes {MOST_COLUMNS} levels or lags, and it has {width}.")
         return effects
-    if not (blocks := nulls.exchangeable_steps(real)):
+    if not (blocks := nulls.exchangeable_steps(valid)):
         nulls.caution(f"'{label}' has no p-value: no two episodes have it at the same step.")
         return effects
     model = _Model(hidden, terms, blocks, permutations)

@@ -72,15 +72,15 @@ def p_values(effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return corrected, uncorrected
 
 
-def without_copies(table: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """`real`, leaving out each episode whose rows of `table` repeat an earlier one's. A copy is no further evidence."""
-    digests = [hashlib.sha1(rows[kept].tobytes()).hexdigest() for rows, kept in zip(table, real, strict=True)]
+def without_copies(table: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """`valid`, leaving out each episode whose rows of `table` repeat an earlier one's. A copy is no further evidence."""
+    digests = [hashlib.sha1(rows[kept].tobytes()).hexdigest() for rows, kept in zip(table, valid, strict=True)]
     originals = np.unique(digests, return_index=True)[1]
-    return real & np.isin(np.arange(len(real)), originals)[:, None]
+    return valid & np.isin(np.arange(len(valid)), originals)[:, None]
 
 
-def has_enough_episodes(real: np.ndarray, label: str) -> bool:
-    if (count := real.any(1).sum()) < FEWEST_EPISODES:
+def has_enough_episodes(valid: np.ndarray, label: str) -> bool:
+    if (count := valid.any(1).sum()) < FEWEST_EPISODES:
         caution(
             f"'{label}' has no p-value: a null needs {FEWEST_EPISODES} episodes, and it has {count}. "
             "Episodes of identical activity count once."
@@ -88,29 +88,29 @@ def has_enough_episodes(real: np.ndarray, label: str) -> bool:
     return count >= FEWEST_EPISODES
 
 
-def all_steps(real: np.ndarray) -> list[Steps]:
-    """Every step at which `real` holds, in blocks within which nothing is exchanged."""
-    episode, time = np.nonzero(real)
+def all_steps(valid: np.ndarray) -> list[Steps]:
+    """Every step at which `valid` holds, in blocks within which nothing is exchanged."""
+    episode, time = np.nonzero(valid)
     pieces = (np.s_[None, start : start + _BLOCK_STEPS] for start in range(0, len(time), _BLOCK_STEPS))
     return [(episode[piece], time[piece]) for piece in pieces]
 
 
-def exchangeable_steps(real: np.ndarray) -> list[Steps]:
-    """Blocks of episodes, each cut to the times at which `real` holds in all of them.
+def exchangeable_steps(valid: np.ndarray) -> list[Steps]:
+    """Blocks of episodes, each cut to the times at which `valid` holds in all of them.
 
-    Blocks are formed from the earliest episodes on, and depend on nothing but `real`. An episode that shares no time
+    Blocks are formed from the earliest episodes on, and depend on nothing but `valid`. An episode that shares no time
     with those that are left joins none.
     """
-    counts, times = real.sum(1), np.arange(real.shape[1])
+    counts, times = valid.sum(1), np.arange(valid.shape[1])
     shuffled = np.random.default_rng(0).permutation(np.flatnonzero(counts))  # They may be recorded by condition.
-    waiting = shuffled[np.argsort(real[shuffled] @ times / counts[shuffled], kind="stable")]
-    bits, blocks = np.packbits(real, axis=1), []
+    waiting = shuffled[np.argsort(valid[shuffled] @ times / counts[shuffled], kind="stable")]
+    bits, blocks = np.packbits(valid, axis=1), []
     while len(waiting) > 1:
-        places = _next_block(bits[waiting], counts[waiting])
-        if len(places) > 1:
-            block = waiting[places]
-            blocks.append((block[:, None], np.tile(times[real[block].all(0)], (len(block), 1))))
-        waiting = np.delete(waiting, places)
+        members = _next_block(bits[waiting], counts[waiting])
+        if len(members) > 1:
+            block = waiting[members]
+            blocks.append((block[:, None], np.tile(times[valid[block].all(0)], (len(block), 1))))
+        waiting = np.delete(waiting, members)
     return blocks
 
 

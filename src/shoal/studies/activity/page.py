@@ -116,12 +116,12 @@ def _heat(axes: Any, table: np.ndarray, start: int, limit: float) -> Any:
 
 
 def _heat_maps(activity: Activity) -> Section:
-    hidden, real = activity
-    numbers = np.flatnonzero(real.any(1))[:_HEAT_MAPS]
+    hidden, valid = activity
+    numbers = np.flatnonzero(valid.any(1))[:_HEAT_MAPS]
     shown, figure = hidden[: numbers[-1] + 1], Figure((10, 3.4))
     panels = figure.subplots(1, len(numbers), sharey=True, squeeze=False)[0]
     for index, axes in zip(numbers, panels, strict=True):
-        image = _heat(axes, hidden[index, : np.flatnonzero(real[index])[-1] + 1], 0, np.nanmax(np.abs(shown)) or 1)
+        image = _heat(axes, hidden[index, : np.flatnonzero(valid[index])[-1] + 1], 0, np.nanmax(np.abs(shown)) or 1)
         axes.set(title=f"episode {index}", xlabel="step")
     panels[0].set_ylabel("unit")
     figure.colorbar(image, ax=panels, label="activity")

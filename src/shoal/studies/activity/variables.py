@@ -159,7 +159,9 @@ def _stored(recording: Recording, source: str, agent: int) -> tuple[str, np.ndar
     sizes, labels = component_shape(recording, name), recording.labels()
     own = [labels.get(axis, []) for axis in recording.axes(name) if axis not in SHARED_AXES]
     words = [[label for label in each if isinstance(label, str)] for each in own]
-    picked = [_place(part, each) for part, each in zip(parts, words, strict=False)] + [0] * (len(sizes) - len(parts))
+    picked = [_component_index(part, each) for part, each in zip(parts, words, strict=False)] + [0] * (
+        len(sizes) - len(parts)
+    )
     if len(parts) > len(sizes) or any(index >= size for index, size in zip(picked, sizes, strict=True)):
         raise UsageError(f"'{source}' is out of range: {name} has components of shape {sizes}.")
     rest, fixed = iter(picked), {"episode": slice(None), "time": slice(None), "agent": agent}
@@ -168,7 +170,7 @@ def _stored(recording: Recording, source: str, agent: int) -> tuple[str, np.ndar
     return f"{name}[{shown}]" if np.prod(sizes) > 1 else name, table, recording.units(name)
 
 
-def _place(component: str, labels: list[str]) -> int:
+def _component_index(component: str, labels: list[str]) -> int:
     if component.isdecimal():
         return int(component)
     if component not in labels:
