@@ -10,12 +10,12 @@ from shoal.support.sharing import without_paths
 
 
 def _held(archive: Archive) -> np.ndarray:
-    """Which cells hold an elite. Its fitness is NaN if every fresh episode of it was."""
+    """Which cells hold an elite, counting one whose fitness is NaN because every fresh episode's was."""
     return ~np.isneginf(archive.fitness)
 
 
 def save_table(archives: list[Archive], path: Path) -> None:
-    """A row for each elite, the fittest first."""
+    """Writes a CSV file with a row for each elite, the fittest first."""
     rows = [
         {
             **({"archive": number} if len(archives) > 1 else {}),
@@ -33,7 +33,7 @@ def save_table(archives: list[Archive], path: Path) -> None:
 
 
 def save_picture(archives: list[Archive], title: str, path: Path) -> None:
-    """Over the first two descriptors. Where there are more, each square shows the fittest behind it."""
+    """Draws fitness over the first two descriptors. Where there are more, each square shows the fittest behind it."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(5.6 * len(archives), 4.6), layout="constrained")

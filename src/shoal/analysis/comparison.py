@@ -23,7 +23,7 @@ class _Row(NamedTuple):
     labels: dict[str, Any]
     estimate: Estimate
     groups: list[list[LoggedRun]]
-    """The seeds that it rests on, for each task and method."""
+    """The seeds that the estimate rests on, for each task and method."""
 
 
 def _is_finished(runs: list[LoggedRun]) -> bool:
@@ -160,7 +160,7 @@ def _leader(methods: dict[str, list[LoggedRun]], metric: str) -> str:
 
 
 def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | None) -> Section:
-    """A row for each method and a column for each task, and with a baseline, one for the chance of improving on it."""
+    """A table of methods by tasks. With a baseline, it has a column for the chance of improving on that."""
     columns = {
         task: {name: bootstrap(interquartile_mean, [_scores(runs, metric)]) for name, runs in found.items()}
         for task, found in tasks.items()
@@ -186,7 +186,7 @@ def paper_table(tasks: Tasks, metric: str, methods: list[str], baseline: str | N
 
 
 def _with_interval(estimate: Estimate, column: dict[str, Estimate]) -> str:
-    """Every number of a column to the same place, with three figures in the largest."""
+    """An estimate and its interval as text, with the decimals that give its column's largest number three figures."""
     largest = np.nanmax(np.abs(list(column.values())))
     decimals = int(np.clip(2 - np.floor(np.log10(largest)), 0, 8)) if largest >= 1 or 0 < largest < 0.1 else 2
     value, low, high = (f"{number:.{decimals}f}" for number in estimate)

@@ -10,7 +10,7 @@ from shoal.support.sharing import without_paths
 
 
 def prepare() -> None:
-    """Matplotlib is slow to import, the more so when it first lists the fonts. Call this in a spare moment."""
+    """Imports Matplotlib ahead of its use. That is slow, the more so when it first lists the fonts."""
     importlib.import_module("matplotlib.figure")
 
 

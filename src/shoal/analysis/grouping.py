@@ -16,13 +16,13 @@ from shoal.support.errors import unknown
 
 Item = TypeVar("Item")
 Tasks = dict[str, dict[str, list[LoggedRun]]]
-"""Task, then method, then one run for each seed."""
+"""Runs by task and then by method, one for each seed."""
 Condition = dict[str, str]
 """A run's settings as text, which is equal for two runs only if it means the same for both."""
 _INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "log", "checkpoint", "env.waive")
 """Settings that do not make a different condition."""
 _DERIVED = ("eval.every", "eval.absolute_episodes", "algo.decay_steps", "algo.elites", "env.time_limit")
-"""Unless they are given, these follow from other settings."""
+"""Settings that are derived from others, unless they are given."""
 
 
 def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, list[Item]]:
@@ -33,8 +33,10 @@ def _split(items: Iterable[Item], key: Callable[[Item], Hashable]) -> dict[Any, 
 
 
 def _named(conditions: dict[LoggedRun, Condition], stems: Sequence[str]) -> dict[str, list[LoggedRun]]:
-    """Groups of equal conditions. Each is named by the first of `stems` that it has, and by the keys in which it
-    differs from others of that name."""
+    """Groups of runs with equal conditions, by name.
+
+    A group is named by the first of `stems` that it has, and by the keys in which it differs from others of that name.
+    """
 
     def stem(run: LoggedRun) -> str:
         return next(conditions[run][key] for key in stems if key in conditions[run])

@@ -75,7 +75,7 @@ def _shared_methods(suite: str, tasks: Tasks, notes: list[str]) -> list[str]:
 
 
 def _algorithm_names(methods: list[str], notes: list[str]) -> dict[str, str]:
-    """marl-eval refuses commas, keeps `extra` for itself, and draws what stands between dollar signs as maths."""
+    """Each method's name for marl-eval, which refuses commas, reserves `extra`, and draws `$...$` as maths."""
     names: dict[str, str] = {}
     for method in methods:
         names[method] = unused(method.replace(",", ";").replace("$", r"\$"), ["extra", *names.values()], str.casefold)
@@ -122,12 +122,15 @@ def _common_steps(runs: list[LoggedRun], notes: list[str]) -> np.ndarray | None:
 
 
 def _evaluated(run: LoggedRun) -> dict[str, np.ndarray]:
-    """Its evaluation's metrics, without those of each of several policies."""
+    """The run's evaluation metrics, without those of each of several policies."""
     return {key[5:]: values for key, values in run.columns.items() if key.startswith("eval/") and "/" not in key[5:]}
 
 
 def _absolute_metrics(runs: list[LoggedRun], notes: list[str]) -> dict[LoggedRun, dict[str, Any]]:
-    """marl-eval's plots across tasks cannot do without them, and they must mean the same for every run."""
+    """Each run's absolute metrics, or if any run lacks them, each one's last evaluation.
+
+    marl-eval's plots across tasks cannot do without them, and they must mean the same for every run.
+    """
     found = {run: (run.summary or {}).get("absolute") or {} for run in runs}
     if lacking := [run for run in runs if not found[run]]:
         notes.append(f"{lacking[0].path} has no absolute metrics, so every run's last evaluation stands in for them.")

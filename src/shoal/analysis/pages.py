@@ -35,27 +35,27 @@ _FIGURES_BETWEEN_COLLECTIONS = 16
 @dataclass
 class Section:
     name: str
-    """Its anchor, and the stem of its exported files."""
+    """The section's anchor, and the stem of its exported files."""
     title: str
     caption: str
     figure: Figure | None = None
     numbers: Sequence[Mapping[str, Any]] = ()
-    """Rows for its CSV file."""
+    """The rows of the exported CSV file."""
     table: Sequence[Mapping[str, str]] = field(default_factory=list)
-    """Rows that the page shows, and for its LaTeX file."""
+    """The rows that the page shows, and those of the exported LaTeX file."""
     shown: bool = True
-    """If not, it is only exported."""
+    """Whether the page shows the section. If not, it is only exported."""
 
 
 @contextmanager
 def style() -> Iterator[None]:
-    """Figures must be both made and saved inside this."""
+    """Applies the pages' Matplotlib style. Figures must be both made and saved inside it."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         yield
 
 
 def shortened(text: str, most: int) -> str:
-    """To `most` characters. The end stays, since that is where names differ."""
+    """The text without paths, cut to `most` characters. The end stays, since that is where names differ."""
     text = without_paths(text)
     return text if len(text) <= most else f"...{text[3 - most :]}"
 

@@ -9,7 +9,7 @@ from scipy.sparse import csgraph
 from shoal.analysis.statistics import TAIL, Estimate
 
 FEWEST_WINS = 3
-"""With fewer, the added draw moves a rating further than its interval allows for."""
+"""The fewest wins that give an interval. With fewer, the added draw moves a rating further than that allows for."""
 _ROUNDS = 60
 _ELO_PER_LOGIT = 400 / np.log(10)
 

@@ -19,19 +19,21 @@ _SIGNS_OF_A_RUN = ("run.json", "metrics.jsonl")
 
 @dataclass(frozen=True, eq=False)
 class LoggedRun:
+    """What a report reads of one seed of a run: its settings, log and summary."""
+
     path: Path
     settings: dict[str, Any]
     spec: EnvSpec
     steps: np.ndarray
-    """Of each line of its log."""
+    """The step of each line of the log."""
     columns: dict[str, np.ndarray]
-    """The numbers in its log, with NaN where a line has none."""
+    """The numbers in the log, with NaN where a line has none."""
     summary: dict[str, Any] | None
     given: frozenset[str]
-    """The settings that its user chose."""
+    """The settings that the user chose."""
     fingerprints: code.History
     digests: dict[str, str]
-    """Of the files of code that its settings name. A run of format 2 has these and no fingerprints."""
+    """The digests of the code files that the settings name. A run of format 2 has these and no fingerprints."""
 
     def curve(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         present = ~np.isnan(self.columns[metric])
@@ -96,7 +98,7 @@ def _candidates(root: Path, notes: list[str]) -> Iterator[Path]:
 
 
 def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[LoggedRun]:
-    """The run, or nothing and a note."""
+    """A list of the folder's run. If that is left out, the list is empty and a note says why."""
     try:
         settings = folder.settings(required=("algorithm", "environment", "seed")) if folder.path.exists() else {}
         if not (lines := folder.metrics()):
@@ -119,7 +121,7 @@ def _read(folder: RunFolder, notes: list[str], strict: bool) -> list[LoggedRun]:
 
 
 def _columns(lines: list[Line]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """As arrays, a log takes a tenth of the memory that its lines do."""
+    """A log's steps and columns as arrays, which take a tenth of the memory that its lines do."""
     columns: dict[str, np.ndarray] = {}
     for index, line in enumerate(lines):
         for key, value in line.items():

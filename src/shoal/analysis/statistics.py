@@ -14,7 +14,7 @@ RESAMPLES = 2000
 TAIL = 0.025
 """The chance that the true value lies beyond each end of an interval."""
 _FEWEST_RESAMPLES = 100
-"""Of each task."""
+"""The fewest resamples of each task."""
 _MOST_NUMBERS = 2**22
 
 

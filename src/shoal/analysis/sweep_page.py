@@ -111,7 +111,7 @@ def _panels(count: int) -> tuple[Figure, list[Axes]]:
 
 
 def _scale(axis: Axis) -> str | None:
-    """`None` if its values are not all numbers."""
+    """The scale to draw a setting on, `log` or `linear`, or `None` if its values are not all numbers."""
     if not all(map(_is_number, axis.extremes)):
         return None
     low, high = min(axis.extremes), max(axis.extremes)
@@ -119,7 +119,7 @@ def _scale(axis: Axis) -> str | None:
 
 
 def _plain_numbers(ticks: Any) -> None:
-    """A logarithmic scale would write its numbers as mathematics, which pages leave as text."""
+    """Labels a logarithmic axis with plain numbers. Its own would be mathematics, which pages leave as text."""
     if ticks.get_scale() == "log":
         ticks.set_major_formatter("{x:g}")
         ticks.set_minor_formatter(LogFormatter())

@@ -18,7 +18,7 @@ class Best(str):
 
 
 def _inert(cell: Any) -> Any:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front. Numbers stay as they are."""
+    """The cell, with an apostrophe in front if it is text that a spreadsheet would take for a formula."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 

@@ -14,17 +14,17 @@ from shoal.analysis.pages import Section, shortened
 from shoal.analysis.statistics import Estimate, mean_with_interval
 
 _MOST_NUMBERED = 12
-"""Entrants in a matrix whose cells show their numbers."""
+"""The most entrants for which the matrix's cells show their numbers."""
 
 
 class Games(NamedTuple):
-    """Of one entrant in one seat, with another in all the rest. Every such set has the same seeds."""
+    """The returns of one entrant in one seat, with another in all the rest. Every such set has the same seeds."""
 
     own: np.ndarray
     rest: np.ndarray
     """The mean return of the other agents, in each episode. Both are NaN for an episode that only repeats another."""
     opened: bool = False
-    """Whether they began with random moves."""
+    """Whether the games began with random moves."""
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Tournament:
     names: list[str]
     seats: list[str]
     games: dict[tuple[int, int, int], Games]
-    """By the entrant, the other, and the seat. Those that could not be played are absent."""
+    """The games by entrant, other entrant and seat. Those that could not be played are absent."""
     cooperative: bool
 
     def _meeting(self, first: int, second: int) -> dict[int, Games]:
@@ -59,8 +59,10 @@ class Tournament:
         return len(self.seats) == 2 and all(opposed)
 
     def _scores(self, first: int, second: int) -> np.ndarray | None:
-        """The first one's share of the wins in each episode. Unless the game is zero-sum, seats cannot be compared, so
-        the winner is the one that does better in the same seat."""
+        """The first entrant's share of the wins in each episode.
+
+        Unless the game is zero-sum, seats cannot be compared, so the winner is whoever does better in the same seat.
+        """
         ours, theirs = self._meeting(first, second), self._meeting(second, first)
         leads = [games.own for games in ours.values() if len(ours) == len(self.seats)]  # A seat may be the better one.
         if not self._zero_sum:
@@ -69,7 +71,7 @@ class Tournament:
 
     @cached_property
     def ratings(self) -> Estimate | None:
-        """Only for rivals that have all met."""
+        """Elo ratings, or `None` unless the entrants are rivals that have all met."""
         pairs = list(itertools.combinations(range(len(self.names)), 2))
         scores = [own for pair in pairs if (own := self._scores(*pair)) is not None]
         if self.cooperative or len(scores) < len(pairs):

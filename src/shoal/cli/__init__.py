@@ -12,7 +12,7 @@ from shoal.support.errors import Aborted, Signalled, TrainingError, UsageError, 
 
 
 def command_line() -> int:
-    """`main`, for a process that is shoal's alone."""
+    """Runs `main` as the `shoal` program, with the settings that suit a process that is shoal's alone."""
     gc.set_threshold(100_000)  # Importing and tracing make millions of objects that live on.
     watchdog.start()
     status = main()

@@ -11,7 +11,7 @@ from shoal.cli.commands import Arguments
 
 
 class _Joined(argparse.Action):
-    """A repeated flag adds to its list, where argparse would keep only the last."""
+    """An action that joins a repeated flag's values with commas, where argparse would keep only the last."""
 
     def __call__(self, parser: Any, namespace: Arguments, values: Any, option_string: str | None = None) -> None:
         earlier = getattr(namespace, self.dest)

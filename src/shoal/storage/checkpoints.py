@@ -21,7 +21,7 @@ from shoal.storage.run import checkpoint_steps
 from shoal.support.errors import NotSaved, UsageError, describe, from_a_later_release
 
 FORMAT = 3
-"""Of a checkpoint. A resumed run writes the present one, whatever its folder's format."""
+"""The version of the checkpoint format. A resumed run writes the present one, whatever its folder's format."""
 Packing = list[tuple[str, str, tuple[int, ...]]]
 """The name, type and shape of each array that is packed with the others, in order."""
 _PACKED = "+packed"
@@ -157,7 +157,7 @@ class Checkpoint:
         return {name.removeprefix(start): np.asarray(leaf) for name, leaf in arrays.items() if name.startswith(start)}
 
     def _states_of_policies(self) -> list[dict[str, np.ndarray]]:
-        """The training states at the steps of its last and best policies, as far as they are still kept."""
+        """The training states at the steps of the last and best policies, as far as they are still kept."""
         states, best = [], self.notes()["best"]
         for step in dict.fromkeys([self.step, *([best["step"]] if best else [])]):
             with suppress(Damaged):

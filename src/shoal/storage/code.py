@@ -25,7 +25,7 @@ def record(values: Iterable[Any], run: Path) -> Record:
 
 
 def _present(file: Path, stored: Record, run: Path) -> Path:
-    """If the folder was moved or copied together with the file, the one beside it is meant."""
+    """Where a file of code now lies: beside the run, if the two were moved or copied together."""
     beside = (run.resolve() / stored[str(file)]["relative"]).resolve() if str(file) in stored else file
     return beside if beside.is_file() else file
 

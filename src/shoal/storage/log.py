@@ -12,7 +12,7 @@ Line = dict[str, Any]
 
 
 def read(path: Path) -> list[Line]:
-    """Its lines, however an editor has saved them. A last one that was only half written is ignored."""
+    """The log's lines, however an editor has saved them. A last one that was only half written is ignored."""
     texts = path.read_bytes().split(b"\n") if path.exists() else []
     lines = []
     for number, text in enumerate(texts, 1):

@@ -50,7 +50,7 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """The project, entity and mode come from wandb's own `WANDB_*` variables."""
+    """Logs to Weights & Biases. The project, entity and mode come from wandb's own `WANDB_*` variables."""
 
     def __init__(self, folder: RunFolder) -> None:
         import wandb

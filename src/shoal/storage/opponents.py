@@ -12,12 +12,12 @@ from shoal.storage.run import OPPONENTS, RunFolder
 
 
 def place(home: Path, named: str) -> Path:
-    """Of the copy of the run that a setting has `named`."""
+    """The folder under `home` for the copy of the run that a setting has `named`."""
     return home / OPPONENTS / f"{Path(named).name[:40]}-{zlib.crc32(os.fsencode(named)):08x}"
 
 
 def save(path: Path, settings: dict[str, Any], spec: EnvSpec, step: int, name: str, weights: Weights) -> None:
-    """It appears whole or not at all."""
+    """Writes the copy of an opponent, which appears whole or not at all."""
     partial = path.with_name(f"{path.name}.tmp")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)

@@ -33,7 +33,7 @@ def check_new(path: str | Path, suffix: str | None = None, flag: str = "--out") 
 
 
 def export_folder(path: str | Path | None) -> Path | None:
-    """Like `check_new`, for the folder of `--export`."""
+    """The folder of `--export` as an absolute path, once it is sure that writing there loses nothing."""
     if path is None:
         return None
     folder = Path(os.path.realpath(path))

@@ -16,7 +16,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _entries(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, np.ndarray]]:
-    """Mappings become dotted names, and lists become axes. Anything else that is not a number is kept as text."""
+    """The named arrays in a value. Mappings become dotted names, lists become axes, and other non-numbers text."""
     if depth > MAX_DEPTH:
         yield name, np.array("(nested too deeply)", object)
     elif isinstance(value, Mapping) or hasattr(value, "_asdict"):

@@ -13,7 +13,7 @@ from shoal.storage.transactions import TransactionalFile
 from shoal.support.errors import UsageError, describe, from_a_later_release, unknown
 
 FORMAT = 2
-"""In format 1, `value` is in the learner's own units, which may be scaled."""
+"""The version of the recording format. In format 1, `value` is in the learner's own units, which may be scaled."""
 _CHUNK_BYTES = 2**18
 
 
@@ -24,7 +24,7 @@ class Variable(NamedTuple):
     axes: tuple[str, ...] = ()
     """Names for its leading axes. Any others are named after the variable."""
     complete: bool = False
-    """Every episode has all of it, so it needs no fill value."""
+    """Whether every episode has all of the variable, so that it needs no fill value."""
     units: str = ""
 
 
@@ -108,7 +108,7 @@ class RecordingWriter:
     def _create(
         self, name: str, variable: Variable, axes: tuple[str, ...], earlier: Any, earlier_axes: tuple[str, ...]
     ) -> None:
-        """A value that gains an axis, such as 0 becoming a position, takes its `earlier` dataset's content along."""
+        """Creates a dataset. A value that gains an axis, such as 0 becoming a position, keeps its `earlier` content."""
         dtype, fill = _storage(variable)
         chunk = [1 if variable.values.ndim else 256, *(max(1, size) for size in variable.values.shape)]
         if "time" in axes:
@@ -210,7 +210,7 @@ class Recording:
         return self._file[name].attrs.get("units", "")
 
     def read(self, name: str, index: Any = ()) -> np.ndarray:
-        """Text as text, and numbers as floats with NaN where they are absent."""
+        """A variable's values at `index`: text as text, and numbers as floats with NaN where they are absent."""
         dataset = self._file[name]
         if dataset.dtype.kind == "O":
             return dataset.asstr()[index]
@@ -222,7 +222,7 @@ class Recording:
         )
 
     def episode(self, index: int) -> Episode:
-        """As it was appended."""
+        """One episode's variables, as they were appended."""
         variables = {}
         for name in self.names:
             dataset, axes = self._file[name], self.axes(name)[1:]

@@ -24,27 +24,27 @@ PARENT = f"{OPPONENTS}/parent"
 """The copy of the weights that a run began with. It lies with the other copies of runs."""
 _OWN_FILES = ("run.json", "config.yaml", "metrics.jsonl", "summary.json", "checkpoints", "learning_curve.png")
 _ALWAYS_STORED = ("algorithm", "environment", "steps", "seed", "env.time_limit", "eval.every", "init.run")
-"""Some keys of every `config.yaml`, its last among them."""
+"""Keys that every `config.yaml` has, including its last, so that one that is cut short is noticed."""
 
 
 def checkpoint_steps(run: Path) -> list[int]:
-    """Of those that training can go on from. That of step 0 holds only the untrained policies."""
+    """The steps of the checkpoints that training can go on from. That of step 0 holds only the untrained policies."""
     return sorted({int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal()} - {0})
 
 
 def readable_steps(run: Path) -> list[int]:
-    """Of the checkpoints whose policies can be read."""
+    """The steps of the checkpoints whose policies can be read."""
     return [0] * (run / "checkpoints/0").is_dir() + checkpoint_steps(run)
 
 
 def holds_work(path: Path) -> bool:
-    """A kill before the first iteration leaves only folders and their locks."""
+    """Whether `path` holds more than the folders and locks that a kill before the first iteration leaves."""
     return path.is_file() or any(file.is_file() and file.name != ".lock" for file in path.rglob("*"))
 
 
 class RunFolder:
     def __init__(self, path: str | Path, writes: bool = True) -> None:
-        """Of several processes that train one run, all but one pass `writes=False`."""
+        """Names the folder. Of several processes that train one run, all but one pass `writes=False`."""
         self.path, self.writes = Path(path).absolute(), writes  # An environment may change the working folder.
 
     def exists(self) -> bool:
@@ -92,9 +92,10 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock when its process dies, so a stale one blocks nothing.
+        """Holds the folder's lock, so that no other process trains in it.
 
-        If the work fails, the lock's file is not left behind, nor any folder that was made only for it.
+        The system releases the lock when its process dies, so a stale one blocks nothing. If the work fails, the
+        lock's file is not left behind, nor any folder that was made only for it.
         """
         if not self.writes:
             yield
@@ -120,7 +121,7 @@ class RunFolder:
             lock.release()
 
     def revision(self) -> bytes | None:
-        """Its stored settings as they stand. Take it before reading them, for `check_unchanged`."""
+        """The bytes of `config.yaml`, for `check_unchanged`. Take them before reading the settings."""
         with suppress(OSError):
             return (self.path / "config.yaml").read_bytes()
         return None
@@ -200,7 +201,7 @@ class RunFolder:
         return settings
 
     def check_complete(self, settings: dict[str, Any], keys: Iterable[str]) -> None:
-        """A default must never stand in for a setting that has been lost."""
+        """Refuses settings that lack one of `keys`, since a default must never stand in for one that has been lost."""
         for key in keys:
             if key not in settings:
                 raise UsageError(
@@ -209,7 +210,7 @@ class RunFolder:
                 )
 
     def completed(self, stored: dict[str, Any]) -> dict[str, Any]:
-        """What settings that were stored here mean today."""
+        """Stored settings, with those that their format implies and with each file of code where it now lies."""
         implied = migrations.implied_settings(self.description["format_version"], stored)
         implied |= migrations.implied_reading(self.description["format_version"], self.spec().observation)
         named = self.description.get("code", {})
@@ -218,11 +219,11 @@ class RunFolder:
         )
 
     def defaults(self) -> dict[str, Any]:
-        """The settings that its user left to shoal, as they were then."""
+        """The settings that the user left to shoal, with the values that the run got."""
         return syntax.without(self.settings(), *self.description.get("given", ()))
 
     def summary(self) -> dict[str, Any] | None:
-        """`None` until the run has finished."""
+        """The content of `summary.json`, or `None` until the run has finished."""
         return self._read_json("summary.json") if (self.path / "summary.json").exists() else None
 
     def metrics(self) -> list[log.Line]:
@@ -249,6 +250,6 @@ class RunFolder:
 
 
 def _unused(path: Path) -> Path:
-    """`NAME.1.SUFFIX`, or with the first higher number that is free."""
+    """The first free path among `NAME.1.SUFFIX`, `NAME.2.SUFFIX` and so on."""
     numbered = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
     return next(candidate for candidate in numbered if not candidate.exists())

@@ -16,17 +16,17 @@ def _rank(score: float | None) -> float:
 
 
 def improves(evaluation: dict[str, Any], best: dict[str, Any] | None) -> bool:
-    """A tie goes to the later policy, which has trained for longer."""
+    """Whether an evaluation is the best so far. A tie goes to the later policy, which has trained for longer."""
     return best is None or _rank(evaluation["score"]) >= _rank(best["score"])
 
 
 def _group(name: str) -> str:
-    """Policies called `NAME:N` make up the group `NAME`."""
+    """The group of a policy: `NAME` for one called `NAME:N`."""
     return name.partition(":")[0]
 
 
 def choices(names: list[str]) -> list[str]:
-    """Every policy, and every group of them."""
+    """The names that choose a policy: each one's own, and each group's."""
     return sorted({*names, *map(_group, names)})
 
 

@@ -20,7 +20,7 @@ FORMAT = 2
 RETRAINED = "retrained-"
 _OWN_FILES = ("trial-*", f"{RETRAINED}*", "trials.csv", "copies.csv", "best.yaml", "report.html", "optuna.db")
 Values = dict[str, Any]
-"""Of the settings that vary."""
+"""The values of the settings that a sweep varies."""
 Curve = list[tuple[int, float]]
 """The step and score of each evaluation. A score that is not a number is minus infinity."""
 
@@ -31,22 +31,22 @@ class Trial:
 
     number: int
     values: Values
-    """Those that it started with."""
+    """The values that the trial started with."""
     batch: int = 0
-    """Trials of one batch train together."""
+    """The number of the trial's batch. Trials of one batch train together."""
     status: Literal["waiting", "done", "stopped", "failed"] = "waiting"
     cause: str | None = None
     step: int | None = None
     score: float | None = None
-    """At its last evaluation, as the mean over its seeds."""
+    """The score at the last evaluation, as the mean over its seeds."""
     curves: list[Curve] = field(default_factory=list)
-    """Of each seed, as far as the sweep has trained it."""
+    """Each seed's learning curve, as far as the sweep has trained it."""
     on_fresh_episodes: float | None = None
     """The score of its best policy on the episodes that a run plays at its end, as the mean over its seeds."""
     diverged: bool = False
-    """Whether it failed by meeting NaN or inf."""
+    """Whether the trial failed by meeting NaN or inf."""
     folder: str = ""
-    """Its name, unless the user gave the run in that folder another budget before the sweep had scored it."""
+    """The folder of the trial's run: its `name`, unless the user gave that run another budget before it was scored."""
 
     def __post_init__(self) -> None:
         self.folder = self.folder or self.name
@@ -78,7 +78,7 @@ class Sweep:
     trials: list[Trial] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     winner: dict[str, Any] | None = None
-    """It is set once everything has been written."""
+    """The best trial and its scores, which are set once everything else has been written."""
 
     @property
     def metric(self) -> str:
@@ -92,7 +92,7 @@ class Sweep:
 
     @property
     def ended(self) -> bool:
-        """Whether it has come to its end, with a winner or with no trial that could win."""
+        """Whether the sweep has come to its end, with a winner or with no trial that could win."""
         hopeless = all(trial.status in ("failed", "stopped") for trial in self.trials)
         return len(self.trials) == self.count and (bool(self.winner) or hopeless)
 
@@ -108,7 +108,7 @@ class Sweep:
         return self.trials[number], copies
 
     def rows(self) -> list[dict[str, Any]]:
-        """One for each trial."""
+        """A row for each trial, with its values and its outcome."""
         return [
             {"trial": trial.number, **self.values_now(trial)}
             | {name: getattr(trial, name) for name in ("status", "score", "step", "cause")}
@@ -117,7 +117,7 @@ class Sweep:
 
 
 def mean_score(curves: list[Curve], step: float = math.inf) -> float:
-    """Over seeds, of each one's first evaluation from `step` on, or else of its last."""
+    """The mean over seeds of each one's first evaluation from `step` on, or else of its last."""
     scores = [
         next((score for at, score in curve if at >= step), curve[-1][1]) if curve else -math.inf for curve in curves
     ]
@@ -147,7 +147,7 @@ class SweepFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold this from before loading a sweep until its last save."""
+        """Holds the folder's lock, which is needed from before loading a sweep until its last save."""
         with files.explaining_full_disk(self.path, self.exists), RunFolder(self.path).locked():
             yield
 
@@ -157,7 +157,7 @@ class SweepFolder:
         return folder.seeds() if folder.exists() else []
 
     def curves(self, name: str, metric: str) -> list[Curve]:
-        """Of each seed of the run called `name`."""
+        """The learning curve of each seed of the run called `name`."""
         logs = [seed.metrics() for seed in self.seeds(name)]
         return [[(line["step"], -math.inf if line[metric] is None else line[metric]) for line in log] for log in logs]
 
@@ -179,7 +179,7 @@ class SweepFolder:
         files.replace(self.path / name, content)
 
     def save(self, sweep: Sweep) -> None:
-        """Settings are kept as they would be typed, since JSON lacks some of their types."""
+        """Writes `sweep.json`. Settings are kept as they would be typed, since JSON lacks some of their types."""
         document = {
             "format_version": FORMAT,
             "run_format": run.FORMAT,
@@ -240,7 +240,7 @@ class SweepFolder:
         )
 
     def _complete_from_folder(self, trial: Trial, metric: str) -> None:
-        """Format 1 stored only a trial's last score. Its folder gives the rest, as far as it agrees with that."""
+        """Completes a trial of format 1, which has only its last score, from its folder as far as that agrees."""
         trial.diverged = "non-finite" in (trial.cause or "")
         if trial.step is None:
             return

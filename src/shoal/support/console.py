@@ -38,7 +38,7 @@ def say(message: str) -> None:
 
 @contextlib.contextmanager
 def forgiving(on_loss: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """In here, printing to a stream that has lost its reader calls `on_loss`, and is no error."""
+    """A context in which printing to a stream that has lost its reader calls `on_loss`, and is no error."""
     with (
         contextlib.redirect_stdout(_Forgiving(sys.stdout, on_loss)),
         contextlib.redirect_stderr(_Forgiving(sys.stderr, on_loss)),
@@ -48,7 +48,7 @@ def forgiving(on_loss: Callable[[], None] = lambda: None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def diverted() -> Iterator[None]:
-    """In here, whatever is printed goes to standard error, also from C code and other processes."""
+    """A context in which whatever is printed goes to standard error, also from C code and other processes."""
     sys.stdout.flush()
     results = os.dup(1)
     os.dup2(2, 1)
@@ -62,6 +62,6 @@ def diverted() -> Iterator[None]:
 
 
 def end_results() -> None:
-    """From now on, such as while libraries shut down, nothing reaches standard output."""
+    """Sends all further output to standard error, such as what libraries print while they shut down."""
     _Forgiving(sys.stdout).flush()
     os.dup2(2, 1)

@@ -18,7 +18,7 @@ class UsageError(ValueError):
 
 
 class TooLarge(UsageError):
-    """It does not fit in memory."""
+    """What was asked for does not fit in memory."""
 
 
 class TrainingError(RuntimeError):
@@ -80,6 +80,6 @@ def describe(error: BaseException) -> str:
 
 
 def located(error: BaseException) -> str:
-    """`describe`, with where it was raised."""
+    """Someone else's exception in short, with the file and line that raised it."""
     where = traceback.extract_tb(error.__traceback__)[-1]
     return f"{describe(error)} ({where.filename}, line {where.lineno})."

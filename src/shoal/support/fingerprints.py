@@ -27,7 +27,7 @@ import numpy as np
 
 _PLAIN = (bool, int, float, complex, str, bytes, PurePath, np.dtype)
 _INCIDENTAL = (type(None), logging.Logger, io.IOBase, random.Random, np.random.Generator, np.random.RandomState)
-"""These differ between processes, and say nothing of the task or the method."""
+"""Types whose values differ between processes, and say nothing of the task or the method."""
 _MOST_OBJECTS = 10**6
 
 
@@ -96,7 +96,7 @@ class _Walk:
         return True
 
     def _parts(self, value: Any) -> list[Any]:
-        """The values that together say what this one is."""
+        """The values that together say what `value` is."""
         if isinstance(value, ModuleType):
             return [] if self._is_users(value.__name__) else [value.__name__]
         if isinstance(value, type):

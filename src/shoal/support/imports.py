@@ -47,7 +47,7 @@ def reference_to(target: Any) -> str:
 
 
 def remembered(target: Any) -> str:
-    """`reference_to`, and from now on `load` gives this very object for it."""
+    """A reference to `target`, for which `load` gives this very object for the rest of the process."""
     reference = reference_to(target)
     if "<" in reference.removeprefix(_UNNAMED):  # Two lambdas or closures can share a name.
         names = (f"{reference}-{number}" if number > 1 else reference for number in itertools.count(1))
@@ -61,7 +61,7 @@ def is_unnamed(value: Any) -> bool:
 
 
 def is_in_script(reference: str) -> bool:
-    """Whether it names something in the program that is running, which must not be imported a second time."""
+    """Whether a reference names something in the program that is running, which must not be imported a second time."""
     source, script = reference.rpartition(":")[0], getattr(sys.modules["__main__"], "__file__", None)
     return source == "__main__" or bool(
         script and source.endswith(".py") and Path(source).resolve() == Path(script).resolve()
@@ -69,7 +69,7 @@ def is_in_script(reference: str) -> bool:
 
 
 def is_from_named_file(target: Any) -> bool:
-    """Whether it was defined in a file that shoal imported by its path, as a module of its own."""
+    """Whether `target` was defined in a file that shoal imported by its path, as a module of its own."""
     return getattr(target, "__module__", None) in _sources
 
 
@@ -108,7 +108,7 @@ def load(reference: str) -> Any:
 
 
 def forget_edited() -> None:
-    """A file that has been edited is imported again at its next use. A command calls this once, as it starts."""
+    """Forgets each edited file, so that its next use imports it again. A command calls this once, as it starts."""
     for name, (path, source) in list(_sources.items()):
         if path.is_file() and path.read_bytes() != source:
             del _sources[name]
@@ -116,7 +116,7 @@ def forget_edited() -> None:
 
 
 def _outside_tracing() -> contextlib.AbstractContextManager[Any]:
-    """An array that a module makes while JAX is tracing would be a tracer, which outlives its program."""
+    """A context that suspends JAX's tracing, under which an imported module's arrays would be leaked tracers."""
     return sys.modules["jax"].core.eval_context() if "jax" in sys.modules else contextlib.nullcontext()
 
 

@@ -16,7 +16,7 @@ def is_instance(value: Any, name: str, package: str = "") -> bool:
 
 @contextlib.contextmanager
 def deferred(*names: str) -> Iterator[None]:
-    """If one of these modules is imported in here, its code runs only when something in it is first used.
+    """A context in which importing one of these modules puts off its code until something in it is first used.
 
     Unlike with `importlib.util.LazyLoader`, importing a package's submodule does not count as a use.
     """

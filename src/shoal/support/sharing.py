@@ -73,7 +73,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _is_home(path: str) -> bool:
-    """Its last name is the user's own."""
+    """Whether `path` is the home folder, whose last name is the user's own."""
     return path.rstrip("/.") == str(Path.home())
 
 

@@ -9,11 +9,11 @@ import time
 ECHO_SECONDS = 0.3
 """SIGTERMs this close together are one request, as when `timeout` signals both a process and its group."""
 GRACE_SECONDS = 10
-"""The time that an orderly exit is given after the second."""
+"""The time that an orderly exit is given after the second SIGTERM."""
 
 
 def start() -> None:
-    """Watches for the rest of the process's life. It takes over the wakeup descriptor, which a library must not."""
+    """Watches for SIGTERMs until the process ends. It takes over the wakeup descriptor, which a library must not."""
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     signal.set_wakeup_fd(writing, warn_on_full_buffer=False)

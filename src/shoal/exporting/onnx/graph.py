@@ -11,11 +11,11 @@ from onnx import helper, numpy_helper
 
 OPSET = 17
 _IR_VERSION = 8
-"""That of the release which brought `OPSET`, so that runtimes from 2022 on can open the file."""
+"""The IR version of the ONNX release that brought `OPSET`, so that runtimes from 2022 on can open the file."""
 
 
 class Untranslatable(Exception):
-    """Its message completes the sentence "It cannot be exported, because it ..."."""
+    """A function has no ONNX form. The message completes "It cannot be exported, because it ..."."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Graph:
         return value if axes == sorted(axes) else self.node("Transpose", [value], shape, value.dtype, perm=axes)
 
     def expand(self, operand: Operand, shape: Sequence[int]) -> Value:
-        """Broadcast to that shape, and over the batch."""
+        """The operand broadcast to `shape`, and over the batch."""
         sizes = self.raw("Concat", [self._batch_size, self.name_of(np.array(shape, np.int64))], axis=0)
         return Value(self.raw("Expand", [self.name_of(operand), sizes]), tuple(shape), operand.dtype)
 

@@ -37,7 +37,7 @@ def _result(equation: Any) -> tuple[tuple[int, ...], Any]:
 
 
 def _as_number(graph: Graph, operand: Operand) -> Operand:
-    """Runtimes lack many operators for flags."""
+    """The operand with booleans cast to integers, since runtimes lack many operators for booleans."""
     return graph.cast(operand, np.int32) if operand.dtype == bool else operand
 
 
@@ -218,18 +218,18 @@ def pick(graph: Graph, sources: Sequence[Operand], indices: np.ndarray) -> Opera
 
 
 def entry_indices(sources: Sequence[Operand]) -> list[np.ndarray]:
-    """For each, an array of its shape that numbers its entries as `pick` does."""
+    """For each source, an array of its shape that numbers its entries as `pick` does."""
     ends = np.cumsum([0, *(math.prod(each.shape) for each in sources)])
     return [np.arange(*ends[at : at + 2], dtype=np.int32).reshape(each.shape) for at, each in enumerate(sources)]
 
 
 _INDEXED = {"gather": [0], "dynamic_slice": [0], "dynamic_update_slice": [0, 1], "scatter": [0, 2]}
-"""Which of their operands are data, and not indices."""
+"""For each primitive that takes indices, which of its operands are data."""
 
 
 @_rule("reshape", "squeeze", "slice", "concatenate", "stack", "unstack", "split", "pad", "rev", "tile", *_INDEXED)
 def _move(graph: Graph, equation: Any, *operands: Operand) -> Any:
-    """These only move entries about. Applied to the entries' numbers, each shows where it puts which."""
+    """Translates a primitive that only moves entries. Applied to their indices, it shows where each one goes."""
     name, options = equation.primitive.name, dict(equation.params)
     data = _INDEXED.get(name, range(len(operands)))
     if any(isinstance(each, Value) for at, each in enumerate(operands) if at not in data):
@@ -248,7 +248,7 @@ def _move(graph: Graph, equation: Any, *operands: Operand) -> Any:
 
 
 def _look_up(graph: Graph, equation: Any, table: Operand, *indices: Operand) -> Value:
-    """Rows of a constant table, as in an embedding."""
+    """Translates a look-up of rows in a constant table, as in an embedding."""
     (shape, dtype), axes = _result(equation), equation.params.get("dimension_numbers")
     if (
         equation.primitive.name != "gather"

@@ -10,7 +10,7 @@ from shoal.exporting.onnx.graph import Graph, Operand, Untranslatable, Value
 from shoal.exporting.onnx.rules import RULES, pick, entry_indices, select
 
 MOST_LOOP_TURNS = 1024
-"""Of a loop, which is written out."""
+"""The limit on a loop's length, since each turn is written out."""
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2", "checkpoint")
 _REASONS = {
     "while": "has a loop whose length depends on the input",

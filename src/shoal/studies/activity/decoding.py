@@ -15,7 +15,7 @@ from shoal.studies.activity.variables import Activity, Kind, Values, VariableLik
 PERMUTATIONS = 199
 _MOST_TIMES = 30
 _MOST_TARGETS = 2048
-"""Columns that are fitted at once."""
+"""The most columns that are fitted at once."""
 _PENALTIES = np.logspace(-3, 3, 7)
 _METRICS = {"number": "R²", "category": "balanced accuracy", "angle": "mean cosine of the error"}
 
@@ -30,9 +30,9 @@ class Decoding(Tested):
     """The mean score with the variable exchanged between episodes."""
     metric: str
     weights: np.ndarray
-    """`time unit`: the size of each unit's weight in a decoder fitted to all episodes."""
+    """The size of each unit's weight in a decoder fitted to all episodes, with axes `time unit`."""
     distinct_episodes: int
-    """How many differ in their activity."""
+    """How many episodes differ in their activity."""
 
 
 def decode(
@@ -119,7 +119,7 @@ def _read_out() -> RidgeCV:
 
 
 def _targets(seen: np.ndarray, kind: Kind) -> np.ndarray:
-    """`episode column`. Two classes need only one column."""
+    """What the read-out is fitted to, with axes `episode column`. Two classes need only one column."""
     if kind == "angle":
         return np.stack([np.cos(seen), np.sin(seen)], -1)
     if kind == "category":
@@ -129,7 +129,7 @@ def _targets(seen: np.ndarray, kind: Kind) -> np.ndarray:
 
 
 def _scores(rows: np.ndarray, targets: np.ndarray, kind: Kind) -> np.ndarray:
-    """`targets` is `episode exchange column`."""
+    """The cross-validated score under each exchange, for `targets` with axes `episode exchange column`."""
     folds = KFold(5, shuffle=True, random_state=0)
     guesses = cross_val_predict(_read_out(), rows, targets.reshape(len(rows), -1), cv=folds).reshape(targets.shape)
     if kind == "number":

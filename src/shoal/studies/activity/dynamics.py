@@ -12,7 +12,7 @@ from shoal.support.errors import UsageError
 
 FIXED_SPEED = 1e-5
 _SAME_DISTANCE = 0.02
-"""As a share of the length of a typical recorded state."""
+"""Points nearer than this share of a typical recorded state's length count as one."""
 _MOST_STEPS = 200
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -20,24 +20,24 @@ Function = Callable[[np.ndarray], np.ndarray]
 
 class _FixedPoints(NamedTuple):
     hidden: np.ndarray
-    """`point unit`."""
+    """The units' activity at each point, with axes `point unit`."""
     speed: np.ndarray
     """How far one step moves the state."""
     fixed: np.ndarray
-    """Whether that is under 1e-5. The others are slow points: local minima of the speed."""
+    """Whether the speed is under 1e-5. The others are slow points: local minima of the speed."""
     stable: np.ndarray
-    """Whether it is fixed, and every eigenvalue lies inside the unit circle."""
+    """Whether the point is fixed, and every eigenvalue lies inside the unit circle."""
     eigenvalues: np.ndarray
-    """`point eigenvalue`, of one step's Jacobian, by falling magnitude."""
+    """The eigenvalues of one step's Jacobian by falling magnitude, with axes `point eigenvalue`."""
     carry: dict[str, np.ndarray]
-    """All of each point's state, such as an LSTM's `cell` too."""
+    """Each point's whole recurrent state, including an LSTM's `cell`."""
 
 
 class FixedPoints(_FixedPoints):
     """The fixed and slow points of one agent's core, slowest first."""
 
     core: tuple[str, int] | None = None
-    """Whose they are, as `recorded_core` names it."""
+    """The network and agent that the points belong to, as `recorded_core` names them."""
 
 
 def recorded_core(recording: Recording, agent: int) -> tuple[str, int]:

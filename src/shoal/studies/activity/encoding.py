@@ -27,7 +27,7 @@ class Tuning(Tested):
     levels: np.ndarray
     """The variable's values, or its mean in each bin."""
     mean: np.ndarray
-    """`level unit`."""
+    """The mean activity, with axes `level unit`."""
     selectivity: np.ndarray
     """The share of each unit's variance that the level explains."""
 
@@ -38,9 +38,9 @@ class Regression(Tested):
 
     variables: list[str]
     unique: np.ndarray
-    """`variable unit`: the share of variance that a variable explains beyond the others."""
+    """The share of variance that a variable explains beyond the others, with axes `variable unit`."""
     explained: np.ndarray
-    """The share of each unit's variance that they explain together."""
+    """The share of each unit's variance that the variables explain together."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +49,9 @@ class EventAverage(Tested):
 
     lags: np.ndarray
     mean: np.ndarray
-    """`lag unit`."""
+    """The mean activity, with axes `lag unit`."""
     counts: np.ndarray
-    """Events that contribute at each lag."""
+    """How many events contribute at each lag."""
 
 
 def tuning(
@@ -205,7 +205,7 @@ def levels_of(values: Values, valid: np.ndarray, bins: int = BINS) -> tuple[np.n
 
 
 def _smooth(values: Values, valid: np.ndarray) -> Term:
-    """Bins would leave the slope within each bin, for a correlated variable to claim."""
+    """Smooth columns for a variable. Bins would leave the slope within each, for a correlated variable to claim."""
     seen = values.table[valid]
     if values.kind == "category" or not np.ptp(seen):
         return levels_of(values, valid)[1]

@@ -83,7 +83,7 @@ def _effects(hidden: np.ndarray, present: np.ndarray, values: Values) -> np.ndar
 
 
 def _candidates(path: Path) -> Iterator[str]:
-    """The action, the reward, and then each component of the small infos and observations."""
+    """The variables to screen: the action, the reward, and then each component of the small infos and observations."""
     with Recording(path) as recording:
         shapes = {
             name: component_shape(recording, name)

@@ -20,11 +20,11 @@ _NULL_COMPONENTS = 32
 
 class Components(NamedTuple):
     trajectories: np.ndarray
-    """`episode time component`."""
+    """The activity projected on the components, with axes `episode time component`."""
     explained_variance: np.ndarray
-    """Each component's share."""
+    """Each component's share of the variance."""
     loadings: np.ndarray
-    """`component unit`."""
+    """Each component's direction, with axes `component unit`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +32,13 @@ class Similarity(Tested):
     """How alike the activity of each pair of recordings is."""
 
     cka: np.ndarray
-    """`recording recording`."""
+    """The linear centred kernel alignment of each pair, with axes `recording recording`."""
     shuffled: np.ndarray
-    """Its mean with the stimuli of one recording exchanged: what a shared time course alone gives."""
+    """The mean alignment with the stimuli of one recording exchanged: what a shared time course alone gives."""
 
 
 def principal_components(recording: str | Path, count: int = 3, *, agent: int = 0) -> Components:
-    """One set of components, fitted to every step of every episode.
+    """The principal components of the units' activity: one set, fitted to every step of every episode.
 
     Args:
         recording: What `record` wrote.
@@ -112,7 +112,7 @@ def similarity_of(activities: list[Activity], permutations: int) -> Similarity:
 
 
 def _alignments(tables: list[np.ndarray], blocks: list[Steps], permutations: int) -> np.ndarray:
-    """`1+permutations table table`, with NaN on the diagonal."""
+    """The CKA of each pair of tables, with axes `1+permutations table table` and NaN on the diagonal."""
     centred = [_centred(table, blocks) for table in tables]
     norms = [np.linalg.norm(nulls.products(each, each, blocks)) or np.nan for each in centred]
     result = np.full((1 + permutations, len(tables), len(tables)), np.nan)

@@ -21,7 +21,7 @@ class Term(NamedTuple):
 
 
 def variance(hidden: np.ndarray, blocks: list[Steps]) -> np.ndarray:
-    """Each unit's, with a floor so that a silent unit is explained by nothing."""
+    """Each unit's variance, with a floor so that a silent unit is explained by nothing."""
     count, first, second = 0, 0.0, 0.0
     for steps in blocks:
         rows = hidden[steps].astype(float).reshape(-1, hidden.shape[-1])
@@ -101,18 +101,22 @@ class _Model:
         return self._orthonormal((columns - others @ others.T @ self._gram)[:, is_tested]), others
 
     def added(self, tested: Sequence[int]) -> np.ndarray:
-        """Only what is new in the tested terms is exchanged, and the whole model is then fitted again.
+        """The share of variance that the `tested` terms add to the others, as recorded and in each exchange.
 
-        That is Smith's scheme (Winkler et al. 2014), so a variable earns nothing by its likeness to the others.
+        Only what is new in them is exchanged, and the whole model is then fitted again. That is Smith's scheme
+        (Winkler et al. 2014), so a variable earns nothing by its likeness to the others.
         """
         return self._refitted(tested, self._exchanged, np.zeros_like(self._gram))
 
     def added_if_flipped(self, tested: Sequence[int]) -> np.ndarray:
-        """Like `added`, with a random sign for what is new in each episode in place of an exchange."""
+        """The share that the `tested` terms add, with a random sign for each episode in place of an exchange."""
         return self._refitted(tested, *self._flipped())
 
     def _refitted(self, tested: Sequence[int], sums: np.ndarray, course: np.ndarray) -> np.ndarray:
-        """From the rearranged design's products with the design and the activity, and those of its time course."""
+        """The share that the `tested` terms add once they are rearranged.
+
+        `sums` are the rearranged design's products with the design and the activity, and `course` its time course's.
+        """
         new, others = self.bases(tested)
         with_design, with_hidden = np.split(new.T @ sums, [len(self._owners)], -1)
         overlap = with_design @ others

@@ -18,14 +18,14 @@ LEVEL = 0.05
 Steps = tuple[np.ndarray, np.ndarray]
 """An index into tables with axes `episode time`, whose result has axes `episode step`."""
 Columns = Callable[[Steps], np.ndarray]
-"""Gives a table with axes `episode step column`. Only one block of it exists at a time."""
+"""A function from steps to a table with axes `episode step column`. Only one block of it exists at a time."""
 ROUNDING = 1e-9
 _BLOCK_EPISODES = 20
 _BLOCK_STEPS = 2**14
 
 
 class Caution(UserWarning):
-    """Says why a result is NaN."""
+    """A warning that says why a result is NaN."""
 
 
 def caution(message: str) -> None:
@@ -45,7 +45,7 @@ class Tested:
     p_value: np.ndarray
     """The chance that the null gives an effect this clear in *any* of the units or times."""
     p_uncorrected: np.ndarray
-    """The chance that it gives one this large in this unit or at this time."""
+    """The chance that the null gives an effect this large in this unit or at this time."""
     effect: np.ndarray
     """What was tested, measured as the null is."""
     null: np.ndarray
@@ -59,7 +59,7 @@ def significance(effects: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def p_values(effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Corrected by the largest standardised effect (Westfall and Young 1993), and uncorrected.
+    """The p-values corrected by the largest standardised effect (Westfall and Young 1993), and uncorrected.
 
     `effects[0]` is as observed, and the others are under exchanges. The observed one counts among them, so no p is 0.
     """
@@ -73,7 +73,7 @@ def p_values(effects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def without_copies(table: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """`valid`, leaving out each episode whose rows of `table` repeat an earlier one's. A copy is no further evidence."""
+    """The mask `valid` without each episode whose rows of `table` repeat an earlier one's, and so add no evidence."""
     digests = [hashlib.sha1(rows[kept].tobytes()).hexdigest() for rows, kept in zip(table, valid, strict=True)]
     originals = np.unique(digests, return_index=True)[1]
     return valid & np.isin(np.arange(len(valid)), originals)[:, None]
@@ -156,7 +156,7 @@ def products(left: Columns, right: Columns, blocks: list[Steps], permutations: i
 
 
 def flipped_products(left: Columns, right: Columns, blocks: list[Steps], flips: int) -> tuple[np.ndarray, np.ndarray]:
-    """Like `products`, but each episode keeps its place, and its part of `left` takes a random sign.
+    """The sums that `products` gives, with a random sign for each episode's part of `left` in place of an exchange.
 
     That gives `left` a time course again, whose products with itself are the second result.
     """

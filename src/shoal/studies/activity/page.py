@@ -83,7 +83,7 @@ def _in_words(done: dict[str, Any]) -> str:
 
 
 def _with_cautions(make: Callable[..., Section], *arguments: Any) -> Section:
-    """What an analysis warns of belongs in its caption."""
+    """Makes a section, and adds to its caption what its analysis warns of."""
     with warnings.catch_warnings(record=True, action="always", category=nulls.Caution) as caught:
         section = make(*arguments)
     cautions = dict.fromkeys(str(each.message) for each in caught if each.category is nulls.Caution)
@@ -107,7 +107,7 @@ def _by_episode(table: np.ndarray, prefix: str) -> list[dict[str, Any]]:
 
 
 def _heat(axes: Any, table: np.ndarray, start: int, limit: float) -> Any:
-    """`table` is `time unit`."""
+    """Draws a heat map of `table`, whose axes are `time unit`."""
     extent = (start - 0.5, start + len(table) - 0.5, table.shape[1] - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     return axes.imshow(
@@ -205,7 +205,7 @@ def _fixed_points(points: FixedPoints, activity: Activity, components: geometry.
 
 
 def _against_null(axes: Any, share: np.ndarray, result: nulls.Tested) -> None:
-    """With a null, the effect that was tested is drawn in place of `share`."""
+    """Draws a bar for each unit: the tested effect against its null, or `share` if there is no null."""
     units, found, tested = np.arange(len(share)), result.p_value < LEVEL, np.isfinite(result.null).any()
     axes.bar(units, result.effect if tested else share, color=np.where(found, "C0", "0.75"))
     if tested:
@@ -216,7 +216,7 @@ def _against_null(axes: Any, share: np.ndarray, result: nulls.Tested) -> None:
 
 
 def _curves(axes: Any, x: np.ndarray, mean: np.ndarray, strength: np.ndarray, result: nulls.Tested) -> None:
-    """Units beyond chance come first."""
+    """Draws the mean activity of the strongest units, taking those beyond chance first."""
     for unit in np.lexsort((-strength, ~(result.p_value < LEVEL)))[:_CURVES]:
         p_value = "" if np.isnan(result.p_value[unit]) else f", p = {result.p_value[unit]:.3f}"
         axes.plot(x, mean[:, unit], ".-", label=f"unit {unit}{p_value}")

@@ -62,19 +62,19 @@ VariableLike = str | Callable[[Any], Any] | Variable
 
 class Activity(NamedTuple):
     hidden: np.ndarray
-    """`episode time unit`."""
+    """The units' activity, with axes `episode time unit`."""
     present: np.ndarray
-    """`episode time`: where the agent was alive, it was its turn, and a network played it."""
+    """Where the agent was alive, it was its turn, and a network played it, with axes `episode time`."""
 
     def distinct(self) -> np.ndarray:
-        """`present`, without the episodes whose activity repeats an earlier one's. Tests use only these."""
+        """The steps that tests use: `present`, without the episodes whose activity repeats an earlier one's."""
         return without_copies(self.hidden, self.present)
 
 
 class Values(NamedTuple):
     label: str
     table: np.ndarray
-    """`episode time`, with NaN where the variable is absent. Text is numbered from 1."""
+    """The values, with axes `episode time` and NaN where the variable is absent. Text is numbered from 1."""
     kind: Kind
     names: np.ndarray | None
 
