@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from shoal.exporting.onnx.graph import Graph, Operand, Untranslatable, Value
-from shoal.exporting.onnx.rules import RULES, pick, entry_indices, select
+from shoal.exporting.onnx.rules import RULES, entry_indices, pick, select
 
 MOST_LOOP_TURNS = 1024
 """The limit on a loop's length, since each turn is written out."""
