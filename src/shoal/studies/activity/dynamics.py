@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
@@ -18,7 +18,10 @@ _MOST_STEPS = 200
 Function = Callable[[np.ndarray], np.ndarray]
 
 
-class _FixedPoints(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class FixedPoints:
+    """The fixed and slow points of one agent's core, slowest first."""
+
     hidden: np.ndarray
     """The units' activity at each point, with axes `point unit`."""
     speed: np.ndarray
@@ -31,12 +34,7 @@ class _FixedPoints(NamedTuple):
     """The eigenvalues of one step's Jacobian by falling magnitude, with axes `point eigenvalue`."""
     carry: dict[str, np.ndarray]
     """Each point's whole recurrent state, including an LSTM's `cell`."""
-
-
-class FixedPoints(_FixedPoints):
-    """The fixed and slow points of one agent's core, slowest first."""
-
-    core: tuple[str, int] | None = None
+    core: tuple[str, int]
     """The network and agent that the points belong to, as `recorded_core` names them."""
 
 
@@ -91,10 +89,16 @@ def search(step: Function, jacobian: Function, visited: np.ndarray, starts: int,
 
 
 def described(
-    points: np.ndarray, step: Function, jacobian: Function, split: Callable[[np.ndarray], dict[str, np.ndarray]]
+    points: np.ndarray,
+    step: Function,
+    jacobian: Function,
+    split: Callable[[np.ndarray], dict[str, np.ndarray]],
+    core: tuple[str, int],
 ) -> FixedPoints:
+    """The `points` with their speeds and stability. `split` names the parts of a flat state."""
     speed = np.array([np.linalg.norm(step(point) - point) for point in points])
     eigenvalues = np.array([np.linalg.eigvals(jacobian(point)) for point in points], complex).reshape(points.shape)
     eigenvalues = np.take_along_axis(eigenvalues, np.argsort(-np.abs(eigenvalues), 1), 1)
     fixed, carry = speed < FIXED_SPEED, split(points)
-    return FixedPoints(carry["hidden"], speed, fixed, fixed & (np.abs(eigenvalues) < 1).all(1), eigenvalues, carry)
+    stable = fixed & (np.abs(eigenvalues) < 1).all(1)
+    return FixedPoints(carry["hidden"], speed, fixed, stable, eigenvalues, carry, core)
