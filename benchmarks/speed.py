@@ -1,6 +1,6 @@
 """Speed and memory, each as a ratio taken within one run: python benchmarks/speed.py [NAME ...]
 
-`gpu` and `release` run only if they are named. The latter compares with the first release, or as `release=COMMIT` with
+`gpu` and `release` run only if they are named. The latter compares with the last release, or as `release=COMMIT` with
 any commit.
 Each benchmark yields rows of (what, ours, reference, target for their ratio if any).
 """
@@ -15,6 +15,7 @@ import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 from measure import (
     HERE,
@@ -32,7 +33,7 @@ from measure import (
 )
 
 QUICK = "eval.absolute_episodes=0"
-FIRST_RELEASE = "33fdb63"
+LAST_RELEASE = "d29169b"
 PATIENCE = 900
 """Seconds after which a library that has not reached its score is stopped."""
 
@@ -137,8 +138,6 @@ def overlap():
     runs = in_turn(ppo, partial(command, sys.executable, HERE / "alone.py", "Hopper-v5"), turns=5)
     what = "ppo on Gymnasium's Hopper with one worker: steps/s, against the environment alone"
     yield what, *medians(runs, "speed"), ">= 0.85"
-    runs = in_turn(ppo, partial(ppo, PYTHONPATH=str(source_at(FIRST_RELEASE))))
-    yield f"The same, against commit {FIRST_RELEASE}", *medians(runs, "speed"), None
     sac = f"sac {task} steps=12000 eval.every=1000"
     runs = in_turn(partial(train, f"{sac} overlap=true"), partial(train, f"{sac} overlap=false"))
     yield "sac on it with overlap=true: steps/s, against without", *medians(runs, "speed"), ">= 1"
@@ -299,18 +298,21 @@ def startup():
     yield "Another seed, budget and rate: programs in the cache, against before", after, before, "<= 1"
 
 
-def wait():
-    def cold_then_twice_warm(settings, source):
-        place = {"PYTHONPATH": str(source), "XDG_CACHE_HOME": str(scratch())}
-        return [first_evaluation(settings, **place) for _ in range(3)]
+WAITS = {"the default task": "", "ppo on CartPole": "ppo gymnax/CartPole-v1"}
 
-    sources = (HERE.parent / "src", source_at(FIRST_RELEASE))
-    for task, settings in (("the default task", ""), ("ppo on CartPole", "ppo gymnax/CartPole-v1")):
-        sides = in_turn(*(partial(cold_then_twice_warm, settings, source) for source in sources))
-        for cache, which in (("cold", slice(1)), ("warm", slice(1, None))):
-            what = f"Seconds to the first evaluation of {task} with a {cache} cache, against commit {FIRST_RELEASE}"
-            waits = ([seconds for turn in side for seconds in turn[which]] for side in sides)
-            yield what, *map(statistics.median, waits), "<= 0.5"
+
+def cold_and_warm(settings, source=HERE.parent / "src"):
+    """Seconds to the first evaluation with an empty cache, and the median of two more commands with that cache."""
+    place = {"PYTHONPATH": str(source), "XDG_CACHE_HOME": str(scratch())}
+    cold, *warm = (first_evaluation(settings, **place) for _ in range(3))
+    return SimpleNamespace(cold=cold, warm=statistics.median(warm))
+
+
+def wait():
+    for task, settings in WAITS.items():
+        turns = [cold_and_warm(settings) for _ in range(3)]
+        waits = (medians([turns], cache)[0] for cache in ("warm", "cold"))
+        yield f"Seconds to the first evaluation of {task} with a warm cache, against a cold one", *waits, None
 
 
 def gpu():
@@ -327,11 +329,17 @@ def gpu():
         yield what, speeds[name], speeds["float32"], None
 
 
-def release(commit=FIRST_RELEASE):
+def release(commit=LAST_RELEASE):
     sources = (HERE.parent / "src", source_at(commit))
     for workload in ("a", "b", "c", "d", "e_ppo", "e_sac", "e_td3"):
         runs = in_turn(*(partial(train, workload=workload, PYTHONPATH=str(source)) for source in sources))
         yield f"Workload {workload}: steps/s, against commit {commit}", *medians(runs, "speed"), ">= 0.95"
+
+    for task, settings in WAITS.items():
+        turns = in_turn(*(partial(cold_and_warm, settings, source) for source in sources))
+        for cache in ("cold", "warm"):
+            what = f"Seconds to the first evaluation of {task} with a {cache} cache, against commit {commit}"
+            yield what, *medians(turns, cache), "<= 1.05"
 
 
 USUAL = (

@@ -20,7 +20,7 @@ from shoal.storage import checkpoints, loggers
 from shoal.storage.run import RunFolder
 from shoal.training.machine import cluster
 
-_PACKAGES = ("shoal-rl", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "jumanji")
+_PACKAGES = ("shoal-rl", "jax", "jaxlib", "flax", "optax", "tensorstore", "numpy", "jumanji")
 
 
 class Run:

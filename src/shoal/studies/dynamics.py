@@ -93,9 +93,8 @@ def fixed_points(
     advance = _one_step(player, player.team.agents.index(agent), constant, split)
     step, jacobian = _on_host(advance), _on_host(jax.jacfwd(advance))
     with compiling.numerics(loaded._algorithm.config), jax.default_matmul_precision("highest"):
-        points = dynamics.described(dynamics.search(step, jacobian, visited, starts, max_speed), step, jacobian, split)
-    points.core = core
-    return points
+        points = dynamics.search(step, jacobian, visited, starts, max_speed)
+        return dynamics.described(points, step, jacobian, split, core)
 
 
 def _recorded_policy(run: str | Path, recording: Recording, trust: bool) -> LoadedPolicy:
