@@ -1,49 +1,71 @@
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from shoal.ops import priorities, returns
-from shoal.ops.priorities import SequenceReplay
-from shoal.ops.replay import Ring
+import shoal
+from shoal import ops
+from shoal.contracts.spaces import ArraySpec
+from shoal.ops import returns
+from shoal.ops.replay import Replay
+
+SPEC = shoal.EnvSpec(1, shoal.Discrete(2), observation=ArraySpec(()))
+
+
+def step_showing(numbers):
+    """One step of each environment, whose only agent sees that environment's number."""
+    observation = np.float32(numbers)[None, :, None]
+    yes, no = np.ones(observation.shape, bool), np.zeros(observation.shape[:2], bool)
+    seen = shoal.TimeStep(observation, 0 * observation, no, no, yes, np.stack([yes, yes], -1))
+    return shoal.Transition(seen, no, {}, np.int32(yes), {}, seen)
 
 
 @pytest.mark.parametrize("share", [1.0, 0.6])
-def test_a_ring_holds_and_samples_what_a_plain_list_would(share):
-    rng, ring, plain = np.random.default_rng(0), Ring.empty(jnp.int32(0), 10), []
-    add, sample = jax.jit(Ring.add), jax.jit(lambda ring, key: ring.take(ring.sample(key, (300,))))
+def test_a_store_holds_and_samples_what_a_plain_list_would(share):
+    rng, replay, plain = np.random.default_rng(0), Replay.empty(jnp.int32(0), 10, None), []
+    add, sample = jax.jit(Replay.add), jax.jit(lambda replay, key: replay.take(replay.sample(key, (300,))))
     for turn in range(15):
-        rows, real = 3 * turn + np.arange(1, 4), (rng.random(3) < share) | [turn == 0, False, False]
-        ring, plain = add(ring, rows, real), [*plain, *rows[real]][-10:]
-        assert sorted(ring.rows[: ring.size].tolist()) == plain
-        assert set(sample(ring, jax.random.PRNGKey(turn)).tolist()) == set(plain)
+        rows, valid = 3 * turn + np.arange(1, 4), (rng.random(3) < share) | [turn == 0, False, False]
+        replay, plain = add(replay, rows, valid), [*plain, *rows[valid]][-10:]
+        assert sorted(replay.rows[: replay.size].tolist()) == plain
+        assert set(sample(replay, jax.random.PRNGKey(turn)).tolist()) == set(plain)
+
+
+def test_a_row_has_whatever_its_example_has():
+    class Row(NamedTuple):
+        goal: jax.Array
+        info: dict
+
+    replay = Replay.empty(Row(jnp.zeros(2), {"lives": jnp.uint8(0)}), 4, None)
+    row = replay.add(Row(jnp.eye(2), {"lives": jnp.uint8([3, 5])})).take(jnp.int32(1))
+    assert row.goal.tolist() == [0, 1] and row.info["lives"] == 5 and row.info["lives"].dtype == np.uint8
 
 
 def test_every_sequence_with_a_priority_is_whole_and_every_whole_one_has_a_priority():
-    replay, add = (
-        SequenceReplay.empty(jnp.int32(0), additions=5, envs=3),
-        jax.jit(lambda replay, blocks: replay.add(blocks, 2)),
-    )
+    buffer = ops.SequenceBuffer(SPEC, {}, capacity=15, num_envs=3, period=1, length=2)
+    replay, add = buffer.init(), jax.jit(buffer.add)
     for turn in range(12):
-        replay = add(replay, 100 * np.arange(3) + turn)
-        found = replay.take(np.flatnonzero(replay.priorities), 2, 3).tolist()
+        replay = add(replay, step_showing(100 * np.arange(3) + turn))
+        found = buffer.take(replay, np.arange(15)).before.observation[..., 0].T[replay.priorities > 0].tolist()
         assert sorted(found) == [
             [100 * env + t, 100 * env + t + 1] for env in range(3) for t in range(max(0, turn - 4), turn)
         ]
+        assert replay.usable == len(found)
 
 
 def test_sampling_follows_the_priorities_after_many_updates():
-    rng, replay = np.random.default_rng(0), SequenceReplay.empty(jnp.int32(0), additions=4, envs=2)
-    for _ in range(2):
-        replay = replay.add(np.zeros(2, np.int32), 1)
-    update = jax.jit(SequenceReplay.reprioritised)
+    buffer = ops.SequenceBuffer(SPEC, {}, capacity=8, num_envs=2, period=1, length=1)
+    rng, step, update = np.random.default_rng(0), step_showing([0, 0]), jax.jit(buffer.with_priorities)
+    replay = buffer.add(buffer.add(buffer.init(), step), step)
     for _ in range(500):
-        replay = update(replay, np.arange(4), 10 ** rng.uniform(-6, 6, 4))
-    replay = update(replay, np.arange(4), np.array([0.1, 0.2, 0.3, 0.7])).add(np.zeros(2, np.int32), 1)
+        replay = update(replay, np.pad(10 ** rng.uniform(-6, 6, 4), (0, 4)))
+    replay = buffer.add(update(replay, np.pad([0.1, 0.2, 0.3, 0.7], (0, 4))), step)
     mass = np.array([0.1, 0.2, 0.3, 0.7, 0.7, 0.7, 0, 0]) ** 0.9
-    places, weights = priorities.sample(replay.priorities, jax.random.PRNGKey(0), 40_000, 0.9, 0.6)
-    np.testing.assert_allclose(np.bincount(places, minlength=8) / 40_000, mass / mass.sum(), atol=0.008)
-    np.testing.assert_allclose(weights, (mass[places] / mass[0]) ** -0.6, rtol=1e-4)
+    indices, weights = buffer.sample(replay.priorities, jax.random.PRNGKey(0), 40_000, 0.9, 0.6)
+    np.testing.assert_allclose(np.bincount(indices, minlength=8) / 40_000, mass / mass.sum(), atol=0.008)
+    np.testing.assert_allclose(weights, (mass[indices] / mass[0]) ** -0.6, rtol=1e-4)
 
 
 def test_n_step_returns_stop_at_the_ends_of_episodes_and_rows():

@@ -11,8 +11,10 @@ from support import TESTS, Rig, lines, stored, toy, train
 from toys import Counter
 
 import shoal
+from shoal import ops
 from shoal.algorithms import td3
-from shoal.storage import checkpoints
+from shoal.contracts.spaces import ArraySpec
+from shoal.storage import checkpoints, migrations
 from shoal.training.machine.placement import Placement
 
 
@@ -41,6 +43,26 @@ def test_a_field_is_renamed_and_the_first_releases_checkpoint_still_resumes(tmp_
 def test_two_fields_cannot_share_a_stored_name():
     with pytest.raises(TypeError, match="under one name"):
         shoal.stored_as(second="first")(NamedTuple("Pair", [("first", int), ("second", int)]))
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+@pytest.mark.parametrize("images", [False, True])
+def test_a_released_replay_buffer_opens_under_any_name_in_a_users_state(images, n_step):
+    spec = shoal.EnvSpec(1, shoal.Box([-1.0], [1.0]), observation=ArraySpec((8, 8) if images else (3,)))
+    shapes = jax.eval_shape(ops.ReplayBuffer(spec, 10, num_envs=2, length=1, n_step=n_step).init)
+    # The first four are also names within a buffer.
+    shapes = {"algorithm": dict.fromkeys(["rows", "steps", "frames", "ring"], shapes) | {"own": [shapes]}}
+    leaves, structure = jax.tree.flatten(shapes)
+    state = structure.unflatten([np.full(leaf.shape, number, leaf.dtype) for number, leaf in enumerate(leaves)])
+
+    def as_released(replay):
+        ring = replay.ring._replace(rows=replay.rows)
+        rows = {"steps": ring, "frames": replay.frames} if images else ring
+        return {"rows": rows, "recent": replay.pending} if n_step > 1 else rows
+
+    released = checkpoints.named(jax.tree.map(as_released, state, is_leaf=lambda node: hasattr(node, "pending")))
+    opened = checkpoints.fill(shapes, migrations.state(2, released), "the test")
+    jax.tree.map(np.testing.assert_array_equal, opened, state)
 
 
 def test_a_checkpoint_of_a_newer_format_says_so_and_is_not_set_aside(tmp_path):

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool
 
 from shoal.contracts.types import Mean, Metrics, Tree
 from shoal.ops import kernels, parallel
-from shoal.ops.transitions import Batch, ReplayState
+from shoal.ops.replay import Replay
+from shoal.ops.transitions import Batch
 from shoal.ops.turns import Part, apart, in_order
 from shoal.ops.updates import repeat_updates
 
@@ -20,7 +21,7 @@ def delayed_updates(
     update_critics: Update,
     update_actor: Update,
     agent: Tree,
-    replay: ReplayState,
+    replay: Replay,
     key: Array,
     *,
     ready: Bool[Array, ""],
@@ -64,19 +65,19 @@ def delayed_updates(
         3
     """
     sample_key, noise_key = jax.random.split(key)
-    places = replay.sample(sample_key, (updates, batch_size))
+    indices = replay.sample(sample_key, (updates, batch_size))
     # Drawn at once, which is much faster: a row for each critic update, then one for each actor step.
     most_actor_steps = -(-updates // actor_delay) * actor_steps
-    action = jax.eval_shape(replay.take, places[0]).action
+    action = jax.eval_shape(replay.take, indices[0]).action
     noise = jax.random.normal(noise_key, (updates + most_actor_steps, *action.shape))
 
     def parts(critics_noise: Array, actor_noise: Array) -> list[Part]:
         def critics_step(turn: Array, step: Array, agent: Tree) -> tuple[Tree, Metrics]:
             index = turn * actor_delay + step
-            return update_critics(agent, replay.take(places[index]), critics_noise[index])
+            return update_critics(agent, replay.take(indices[index]), critics_noise[index])
 
         def actor_step(turn: Array, step: Array, agent: Tree) -> tuple[Tree, Metrics]:
-            batch = replay.take(places[(turn + 1) * actor_delay - 1])
+            batch = replay.take(indices[(turn + 1) * actor_delay - 1])
             return update_actor(agent, batch, actor_noise[turn * actor_steps + step])
 
         return [Part(critics_step, actor_delay), Part(actor_step, actor_steps)]
@@ -91,7 +92,7 @@ def delayed_updates(
         return repeat_updates(lambda _, agent: in_order(parts(noise, noise[updates:]), turns, agent), ready, agent)
 
     def update(index: Array, agent: Tree) -> tuple[Tree, Metrics]:
-        batch = replay.take(places[index])
+        batch = replay.take(indices[index])
         agent, metrics = update_critics(agent, batch, noise[index])
         first_row = updates + index // actor_delay * actor_steps
         agent, actor_metrics = repeat_updates(

@@ -1,54 +1,126 @@
-"""The ring of rows on the device, of which every replay buffer is made."""
+"""The store behind every replay buffer. `transitions` and `sequences` each cut steps into its rows, and sample them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from shoal.contracts.spaces import action_dtype
 from shoal.contracts.stored import stored_as
-from shoal.contracts.types import Tree
+from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree
 from shoal.ops import trees
+from shoal.ops.frames import Frames, has_images, numbered
+from shoal.ops.lookahead import Pending
+from shoal.ops.ring import Ring
 
 
-@stored_as("rows", "head", "size", "additions")
-class Ring(NamedTuple):
-    """Rows of any pytree. Once it is full, new rows replace the oldest. Inside a compiled loop it changes in place."""
+@stored_as("ring", "frames", pending="recent")
+class Replay(NamedTuple):
+    """The state of a replay buffer. A row is any named tuple of arrays with a `before` and an `after` time step."""
 
-    rows: Tree
-    head: Int[Array, ""]
-    """Where the next row goes."""
-    size: Int[Array, ""]
-    additions: Int[Array, ""]
-    """How many times `add` has been called."""
+    ring: Ring
+    """Pairs of a row and its priority, which is `None` unless they are kept."""
+    frames: Frames | None = None
+    """The observations, if they are images. The rows then hold their numbers."""
+    pending: Pending | None = None
+    """The steps that are not yet rows, if a row looks several steps ahead."""
 
     @classmethod
-    def empty(cls, row: Tree, capacity: int) -> "Ring":
-        return cls(trees.zeros(row, (capacity,)), jnp.int32(0), jnp.int32(0), jnp.uint32(0))
+    def empty(cls, example: Tree, capacity: int, frames: Frames | None, prioritised: bool = False) -> "Replay":
+        """Room for `capacity` rows with the fields, shapes and types of the `example`."""
+        return cls(Ring.empty((example, jnp.float32(0) if prioritised else None), capacity), frames)
 
     @property
-    def capacity(self) -> int:
-        return jax.tree.leaves(self.rows)[0].shape[0]
+    def rows(self) -> Tree:
+        return self.ring.rows[0]
+
+    @property
+    def priorities(self) -> Any:
+        return self.ring.rows[1]
+
+    @property
+    def size(self) -> Int[Array, ""]:
+        return self.ring.size
+
+    @property
+    def additions(self) -> Int[Array, ""]:
+        return self.ring.additions
 
     @property
     def usable(self) -> Int[Array, ""]:
-        """How many rows can be sampled."""
-        return self.size
+        """How many rows can be sampled: those with a priority if any are kept, or the newest that have their frames."""
+        if self.priorities is not None:
+            return (self.priorities > 0).sum()
+        if self.frames is None:
+            return self.size
+        most_in_a_step = 2 * len(self.frames.latest)
+        if self.pending is None:
+            earliest = self.rows.after.observation - most_in_a_step
+        else:  # A row's `after` may be far ahead. A later row's `before` is at most this far back.
+            earliest = self.rows.before.observation - 2 * most_in_a_step
+        return (self.frames.holds(earliest) & (jnp.arange(self.ring.capacity) < self.size)).sum()
 
-    def add(self, rows: Tree, real: Bool[Array, " row"] | None = None) -> "Ring":
-        """Appends the rows that are `real`, of which there must be at most `capacity`."""
-        real = jnp.ones(len(jax.tree.leaves(rows)[0]), bool) if real is None else real
-        count = jnp.cumsum(real)
-        places = jnp.where(real, (self.head + count - 1) % self.capacity, self.capacity)
-        stored = jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), self.rows, rows)
-        size = jnp.minimum(self.size + count[-1], self.capacity)
-        return Ring(stored, (self.head + count[-1]) % self.capacity, size, self.additions + 1)
+    def add(self, rows: Tree, valid: Bool[Array, " row"] | None = None) -> "Replay":
+        """Appends the rows that are `valid`, with a priority of zero."""
+        return self._replace(ring=self.ring.add((rows, None if self.priorities is None else 0.0), valid))
 
     def sample(self, key: Array, shape: tuple[int, ...]) -> Int[Array, "..."]:
-        """Places of filled rows, uniformly and with replacement."""
-        return jax.random.randint(key, shape, 0, jnp.maximum(self.size, 1))
+        """Indices of usable rows, uniformly and with replacement. A `SequenceBuffer` draws its own."""
+        usable = self.usable
+        offsets = jax.random.randint(key, shape, 0, jnp.maximum(usable, 1))
+        return offsets if self.frames is None else (self.ring.head - usable + offsets) % self.ring.capacity
 
-    def take(self, places: Int[Array, "..."]) -> Tree:
-        return jax.tree.map(
-            lambda rows: rows.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False), self.rows
+    def take(self, indices: Int[Array, "..."]) -> Tree:
+        """The rows at `indices`, with their observations."""
+        return self.with_images(self.ring.take(indices)[0])
+
+    def with_images(self, rows: Tree) -> Tree:
+        """The rows with observations in place of any frame numbers."""
+        if self.frames is None:
+            return rows
+        return rows._replace(before=self.frames.fetch(rows.before), after=self.frames.fetch(rows.after))
+
+
+class Buffer:
+    """The base of `ReplayBuffer` and `SequenceBuffer`, which decides what is kept of a step and where its images go."""
+
+    spec: EnvSpec
+    capacity: int
+    num_envs: int
+    global_state: bool
+    frames_once: bool
+
+    def _example(self, carry: Carry, fewest_frames: int) -> tuple[Frames | None, Transition]:
+        """The empty store of images, if one is needed, and one step of zeros in the form that `_prepare` gives."""
+        spec, agents = self.spec, self.spec.num_agents
+        flag, each_agent = jnp.zeros((), bool), jnp.zeros(agents, bool)
+        seen = TimeStep(
+            observation=trees.zeros(spec.observation, (agents,)),
+            reward=jnp.zeros(agents),
+            terminated=flag,
+            truncated=flag,
+            alive=each_agent,
+            action_mask=jnp.zeros(spec.full_mask.shape, bool),
+            global_state=trees.zeros(spec.global_state),
+            acting=each_agent,
         )
+        action = jnp.zeros((agents, *spec.action.action_shape), action_dtype(spec.action))
+        step = self._kept(Transition(seen, flag, trees.zeros(carry), action, {}, seen))
+        if not (self.frames_once and has_images((spec.observation, step.before.global_state))):
+            return None, step
+        frames = Frames.empty(step.before, self.num_envs, self.capacity, spec.time_limit, fewest_frames)
+        return frames, numbered(step, jnp.uint32(0), jnp.uint32(0))
+
+    def _prepare(self, replay: Replay, steps: Transition, valid: Array | None = None) -> tuple[Replay, Transition]:
+        """Stores the steps' images, if it has a store for them, and returns what is left to make rows of."""
+        if replay.frames is None:
+            return replay, self._kept(steps)
+        frames, steps = replay.frames.add(self._kept(steps), valid)
+        return replay._replace(frames=frames), steps
+
+    def _kept(self, steps: Transition) -> Transition:
+        steps = steps.without_info()._replace(extras={})
+        if not self.spec.turns:  # The learner ignores `acting`, in a game whose waiting players have an action to wait.
+            steps = steps._replace(before=steps.before._replace(acting=None), after=steps.after._replace(acting=None))
+        return steps if self.global_state else steps.without_global_state()

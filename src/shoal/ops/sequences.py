@@ -7,13 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from shoal.contracts.spaces import Box
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree
-from shoal.ops import frames, priorities, trees
-from shoal.ops.frames import Frames
-from shoal.ops.priorities import SequenceReplay
-from shoal.ops.transitions import without_turns
+from shoal.ops import trees
+from shoal.ops.replay import Buffer, Replay
 
 
 @stored_as("carry", "first", "before", "action", "after")
@@ -21,7 +18,7 @@ class Sequences(NamedTuple):
     """Replayed sequences, which run on across the ends of episodes. All but `carry` have axes `time sequence`.
 
     Args:
-        carry: The policy's, from before the first step, with axes `sequence agent`.
+        carry: The policy's carry from before the first step, with axes `sequence agent`.
         first: Whether each step began an episode.
         before: What the agents saw.
         action: What they did.
@@ -41,31 +38,31 @@ class Sequences(NamedTuple):
     after: TimeStep
 
     def during(self, times: slice) -> "Sequences":
-        """Only those steps. The carry stays as it is."""
+        """The sequences cut down to the steps in `times`. The carry stays as it is."""
         return trees.take(self._replace(carry={}), times)._replace(carry=self.carry)
 
 
 @dataclass(frozen=True)
-class SequenceBuffer:
-    """Overlapping sequences from each environment's stream, to sample by priority (Kapturowski et al. 2019).
+class SequenceBuffer(Buffer):
+    """A replay buffer of overlapping sequences, sampled uniformly or by priority (Kapturowski et al. 2019).
 
-    You keep its state in your own. That has the `priorities` of its places, and a new sequence gets the highest.
+    Its state is a value that you keep in your own. That has `priorities`, and a new sequence gets the highest of them.
 
     Args:
-        spec: The environment's.
+        spec: The environment's description.
         carry: The policy's initial carry, or its shapes.
-        capacity: How many steps.
+        capacity: How many steps it holds.
         num_envs: Environments in each addition.
-        period: Steps of each in each addition, and so between the starts of sequences.
+        period: Steps of each environment in each addition, and so between the starts of sequences.
         length: Steps in a sequence.
         frames_once: If false, an image is stored with both steps that it belongs to.
-        global_state: Whether to keep that too.
+        global_state: Whether to keep the global state too.
 
     Example:
         >>> buffer = ops.SequenceBuffer(spec, {}, capacity=64, num_envs=2, period=4, length=3)
         >>> replay = buffer.add(buffer.init(), steps)
-        >>> places, importance = buffer.sample(replay.priorities, key, 5, 0.9, 0.6)
-        >>> buffer.take(replay, places).action.shape
+        >>> indices, importance = buffer.sample(replay.priorities, key, 5, 0.9, 0.6)
+        >>> buffer.take(replay, indices).action.shape
         (3, 5, 1, 1)
     """
 
@@ -80,81 +77,77 @@ class SequenceBuffer:
 
     @property
     def _span(self) -> int:
+        """How many successive rows of one environment a sequence covers."""
         return -(-self.length // self.period)
 
     @property
     def fewest_steps(self) -> int:
-        """How many steps it must hold before any sequence is complete."""
+        """How many steps the buffer must hold before any sequence is complete."""
         return self._span * self.num_envs * self.period
 
-    def init(self) -> SequenceReplay:
+    def init(self) -> Replay:
         """The state with no steps."""
-        spec, agents, flag = self.spec, self.spec.num_agents, jnp.zeros((), bool)
-        observation = trees.zeros(spec.observation, (agents,))
-        alive, mask = jnp.zeros(agents, bool), jnp.asarray(spec.full_mask)
-        state = trees.zeros(spec.global_state) if self.global_state else None
-        seen = TimeStep(
-            observation, jnp.zeros(agents), flag, flag, alive, mask, state, acting=alive if spec.turns else None
-        )
-        images = None
-        if self.frames_once and frames.has_images((spec.observation, spec.global_state if self.global_state else None)):
-            images = Frames.empty(seen, self.num_envs, self.capacity, spec.time_limit, 2 * self.fewest_steps)
-            seen = frames.numbered(seen, trees.zeros(frames.NUMBER))
-        action = jnp.zeros((agents, *spec.action.action_shape), float if isinstance(spec.action, Box) else int)
-        step = Transition(seen, flag, trees.zeros(self.carry), action, {}, seen)
-        block = trees.take(_blocks(trees.repeat(trees.repeat(step, 1), self.period)), 0)
+        frames, step = self._example(self.carry, fewest_frames=2 * self.fewest_steps)
+        row = trees.take(_rows(trees.zeros(step, (self.period, 1))), 0)
         additions = self.capacity // (self.num_envs * self.period)
-        return SequenceReplay.empty(block, additions, self.num_envs)._replace(frames=images)
+        return Replay.empty(row, additions * self.num_envs, frames, prioritised=True)
 
-    def add(self, replay: SequenceReplay, steps: Transition) -> SequenceReplay:
+    def add(self, replay: Replay, steps: Transition) -> Replay:
         """The state with the collected `steps` in it."""
-        steps = steps if self.global_state else steps.without_global_state()
-        steps = steps if self.spec.turns else without_turns(steps)
-        if replay.frames is None:
-            return replay.add(_blocks(steps), self._span)
-        images, steps = replay.frames.add(steps)
-        replay = replay._replace(frames=images).add(_blocks(steps), self._span)
-        blocks, priority = replay.ring.rows
-        return self.with_priorities(replay, priority * images.holds(blocks.before.observation[:, 0]))
+        # A row's priority is that of the sequence that starts there, and zero until that sequence is complete. Since
+        # the oldest rows are overwritten first, no sequence with a priority crosses the write head.
+        highest = replay.priorities.max()
+        replay, steps = self._prepare(replay, steps)
+        replay = replay.add(_rows(steps))
+        back = self._span * self.num_envs
+        completed = (replay.ring.head - back + jnp.arange(self.num_envs)) % replay.ring.capacity
+        priority = replay.priorities.at[completed].set(jnp.where(highest > 0, highest, 1.0) * (replay.size >= back))
+        if replay.frames is not None:
+            priority *= replay.frames.holds(replay.rows.before.observation[:, 0])
+        return self.with_priorities(replay, priority)
 
-    def steps_in(self, replay: SequenceReplay) -> Int[Array, ""]:
-        """How many steps it holds."""
-        return replay.ring.size * self.period
+    def steps_in(self, replay: Replay) -> Int[Array, ""]:
+        """How many steps the state holds."""
+        return replay.size * self.period
 
     def sample(
-        self, priority: Float[Array, " place"], key: Array, count: int, exponent: float, importance_exponent: float
+        self, priority: Float[Array, " row"], key: Array, count: int, exponent: float, importance_exponent: float
     ) -> tuple[Int[Array, " sequence"], Float[Array, " sequence"]]:
-        """Places in proportion to `priority ** exponent`, and their importance weights (Schaul et al. 2016)."""
-        return priorities.sample(priority, key, count, exponent, importance_exponent)
+        """Indices in proportion to `priority ** exponent`, and their importance weights (Schaul et al. 2016).
 
-    def sample_uniformly(self, replay: SequenceReplay, key: Array, count: int) -> Int[Array, " sequence"]:
-        """Places of whole sequences, whatever their priorities. Unless it holds images, the cost is not its size."""
+        A weight is P(i)^-importance_exponent over the largest. The total is summed at each call, so it cannot drift.
+        """
+        mass = jnp.where(priority > 0, priority**exponent, 0)
+        indices = jax.random.choice(key, len(mass), (count,), p=mass)
+        indices = jnp.where(mass[indices] > 0, indices, mass.argmax())  # Rounding in a parallel sum can leave a sliver.
+        return indices, (mass[indices].min() / mass[indices]) ** importance_exponent
+
+    def sample_uniformly(self, replay: Replay, key: Array, count: int) -> Int[Array, " sequence"]:
+        """Indices of whole sequences, drawn uniformly. Without images, the cost does not grow with the capacity."""
         ring, unfinished = replay.ring, (self._span - 1) * self.num_envs
         newest, usable = ring.head - unfinished - 1, ring.size - unfinished
-        if replay.frames:  # Those of the oldest sequences may have been overwritten.
+        if replay.frames is not None:  # Those of the oldest sequences may have been overwritten.
             age = (newest - jnp.arange(ring.capacity)) % ring.capacity
             usable = jnp.min(age, where=replay.priorities == 0, initial=ring.capacity)
         return (newest - jax.random.randint(key, (count,), 0, jnp.maximum(usable, 1))) % ring.capacity
 
-    def take(self, replay: SequenceReplay, places: Int[Array, " sequence"]) -> Sequences:
-        """The sequences that start at those places."""
-        blocks = replay.take(places, self._span, self.num_envs)
+    def take(self, replay: Replay, indices: Int[Array, " sequence"]) -> Sequences:
+        """The sequences that start at `indices`."""
+        rows, _ = replay.ring.take((indices[:, None] + self.num_envs * jnp.arange(self._span)) % replay.ring.capacity)
 
         def joined(leaf: Array) -> Array:
             return leaf.reshape(len(leaf), -1, *leaf.shape[3:]).swapaxes(0, 1)[: self.length]
 
-        batch = jax.tree.map(joined, blocks._replace(carry={}))
-        if replay.frames:
-            batch = batch._replace(before=replay.frames.fetch(batch.before), after=replay.frames.fetch(batch.after))
-        return batch._replace(carry=trees.take(blocks.carry, (slice(None), 0)))
+        batch = replay.with_images(jax.tree.map(joined, rows._replace(carry={})))
+        return batch._replace(carry=trees.take(rows.carry, (slice(None), 0)))
 
-    def with_priorities(self, replay: SequenceReplay, priority: Float[Array, " place"]) -> SequenceReplay:
-        """The state with these priorities for all of its places."""
-        return replay.reprioritised(slice(None), priority)
+    def with_priorities(self, replay: Replay, priority: Float[Array, " row"]) -> Replay:
+        """The state with `priority` as its `priorities`."""
+        return replay._replace(ring=replay.ring._replace(rows=(replay.rows, replay.priorities.at[:].set(priority))))
 
 
-def _blocks(steps: Transition) -> Sequences:
+def _rows(steps: Transition) -> Sequences:
     """One addition as a row for each environment, with the carry from before its first step."""
-    before = steps.before._replace(terminated=None, truncated=None, info=None)
-    timed: Tree = Sequences({}, steps.first, before, steps.action, steps.after._replace(info=None))
+    before = steps.before._replace(terminated=None, truncated=None)
+    timed: Tree = Sequences({}, steps.first, before, steps.action, steps.after)
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), timed)._replace(carry=trees.take(steps.carry, 0))

@@ -138,7 +138,30 @@ def state(version: int, arrays: dict[str, Any]) -> dict[str, Any]:
                 renamed[f"{found[1]}.optimiser.0.{found[2]}"] = array
                 renamed |= {f"{found[1]}.steps": array} if found[2] == "count" else {}
     arrays = renamed | arrays
-    return _of_r2d2(arrays) | (_of_pool(arrays) if version < 3 else {}) | arrays
+    if version < 3:
+        arrays = _of_pool(arrays) | _of_replay(arrays) | arrays
+    return _of_r2d2(arrays) | arrays
+
+
+def _of_replay(arrays: dict[str, Any]) -> dict[str, Any]:
+    """The arrays of each `ReplayBuffer`, under the names of a `Replay`. A `SequenceBuffer`'s have those already.
+
+    Before format 3 its state was a bare ring. With images that was the `steps` beside the `frames`, and with an
+    `n_step` all of that was the `rows` beside the `recent` steps. It may lie anywhere in a user's own state.
+    """
+
+    def under(old: str, new: str) -> dict[str, Any]:
+        return {new + name.removeprefix(old): array for name, array in arrays.items() if name.startswith(old)}
+
+    renamed: dict[str, Any] = {}
+    for ring in (name.removesuffix(".additions") for name in arrays if name.endswith(".additions")):
+        with_frames = ring.removesuffix(".steps")
+        with_frames = with_frames if f"{with_frames}.frames.written" in arrays else ring
+        buffer = with_frames.removesuffix(".rows")
+        buffer = buffer if f"{buffer}.recent.real" in arrays else with_frames
+        renamed |= under(f"{ring}.", f"{buffer}.ring.") | under(f"{ring}.rows.", f"{buffer}.ring.rows.0.")
+        renamed |= under(f"{with_frames}.frames.", f"{buffer}.frames.")
+    return renamed
 
 
 def _of_pool(arrays: dict[str, Any]) -> dict[str, Any]:

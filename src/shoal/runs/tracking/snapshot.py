@@ -11,7 +11,7 @@ import numpy as np
 
 from shoal.contracts.types import Tree
 from shoal.ops import trees
-from shoal.ops.replay import Ring
+from shoal.ops.ring import Ring
 from shoal.storage import checkpoints
 from shoal.support.console import say
 from shoal.support.errors import UsageError
