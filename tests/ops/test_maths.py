@@ -71,11 +71,13 @@ def test_a_saturated_action_has_a_finite_log_probability_and_gradient():
 
 def test_running_moments_equal_those_of_all_real_entries():
     rng = np.random.default_rng(1)
-    values, real = rng.normal(100, 3, (4, 11, 2)), rng.random((4, 11)) < 0.7
+    values, valid = rng.normal(100, 3, (4, 11, 2)), rng.random((4, 11)) < 0.7
     moments = normalisation.empty_moments(ArraySpec((2,)))
-    for batch, counted in zip(np.where(real[..., None], values, np.nan), real, strict=True):
+    for batch, counted in zip(np.where(valid[..., None], values, np.nan), valid, strict=True):
         moments = normalisation.update_moments(moments, batch, counted)
-    np.testing.assert_allclose([moments.mean, moments.variance], [values[real].mean(0), values[real].var(0)], rtol=1e-4)
+    np.testing.assert_allclose(
+        [moments.mean, moments.variance], [values[valid].mean(0), values[valid].var(0)], rtol=1e-4
+    )
 
 
 def test_shapes_that_would_broadcast_to_a_wrong_result_are_refused():

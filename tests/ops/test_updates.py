@@ -100,8 +100,8 @@ def two_devices(update_actor, side_by_side, ready=True):
         def sample(self, key, shape):
             return jnp.zeros(shape)
 
-        def take(self, places):
-            return shoal.Transition(*[places] * 6)
+        def take(self, indices):
+            return shoal.Transition(*[indices] * 6)
 
     def learn(agent):
         with parallel.replicated():

@@ -21,16 +21,18 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Archive:
-    """Keep one anywhere in an algorithm's state, and the run draws it and offers its cells as `--policy cell:I,J`.
+    """The fittest policy found so far in each cell of a grid of behaviours.
+
+    Keep one anywhere in an algorithm's state, and the run draws it and offers its cells as `--policy cell:I,J`.
 
     Args:
         weights: Each cell's elite, shaped like `init_weights` behind a leading axis of cells.
         fitness: What each earned when it entered, and a rival must beat. It is minus infinity for an empty cell. The
             run's table and picture show what each earns in fresh episodes.
-        descriptors: What each did.
-        names: Of the descriptors.
-        ranges: The lowest and highest value of each. Values beyond them count in the outermost cells.
-        cells: Into how many each range is divided.
+        descriptors: The numbers that describe each elite's behaviour.
+        names: The descriptors' names.
+        ranges: The lowest and highest value of each descriptor. Values beyond them count in the outermost cells.
+        cells: Into how many cells each range is divided.
 
     Example:
         >>> archive = ops.Archive.empty({"w": jnp.zeros(())}, names=("x",), ranges=((0.0, 1.0),), cells=2)
@@ -50,14 +52,14 @@ class Archive:
     def empty(
         cls, weights: Weights, names: tuple[str, ...], ranges: tuple[tuple[float, float], ...], cells: int
     ) -> Self:
-        """Until a cell is filled, it holds `weights`."""
+        """An archive with no elites. Until a cell is filled, it holds `weights`."""
         count = cells ** len(names)
         fitness, descriptors = jnp.full(count, -math.inf, jnp.float32), jnp.zeros((count, len(names)))
         return cls(trees.repeat(weights, count), fitness, descriptors, names, ranges, cells)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the grid, whose cells are numbered row by row."""
+        """The shape of the grid, whose cells are numbered row by row."""
         return (self.cells,) * len(self.names)
 
     @property
@@ -66,13 +68,13 @@ class Archive:
         return self.fitness > -math.inf
 
     def cell_of(self, descriptors: Float[Array, "member descriptor"]) -> Int[Array, " member"]:
-        """The number of each one's cell."""
+        """The number of each member's cell."""
         low, high = np.array(self.ranges, np.float32).T
-        place = jnp.clip(jnp.floor((descriptors - low) / (high - low) * self.cells), 0, self.cells - 1)
-        return jnp.ravel_multi_index(tuple(jnp.int32(place).T), self.shape, mode="clip")
+        index = jnp.clip(jnp.floor((descriptors - low) / (high - low) * self.cells), 0, self.cells - 1)
+        return jnp.ravel_multi_index(tuple(jnp.int32(index).T), self.shape, mode="clip")
 
     def add(self, weights: Weights, fitness: Array, descriptors: Array) -> tuple[Self, Bool[Array, " member"]]:
-        """The archive, and which members have entered it. A member must beat its cell's elite, and be finite."""
+        """The new archive, and which members entered it. A member must beat its cell's elite, and be finite."""
         finite = jnp.isfinite(fitness) & jnp.isfinite(descriptors).all(-1)
         cell, fitness = self.cell_of(descriptors), jnp.where(finite, fitness, -math.inf)
         member = jnp.arange(len(fitness))

@@ -1,4 +1,4 @@
-"""A user's function on each batch that a learner draws."""
+"""Applies a user's function to each batch that a learner draws."""
 
 from collections.abc import Callable
 
@@ -16,10 +16,10 @@ def augmented(batch: Tree, transform: Callable[[Tree, Array], Tree], key: Array)
     Args:
         batch: Any pytree of arrays.
         transform: A JAX function `(batch, key) -> batch`.
-        key: For it. If the batch is split over devices, each gets its own.
+        key: The function's random key. If the batch is split over devices, each gets its own.
 
     Returns:
-        What it gave, in the batch's own types.
+        The transformed batch, in the batch's own types.
 
     Example:
         >>> ops.augmented(jnp.arange(3), lambda batch, key: batch[::-1], key).tolist()

@@ -11,7 +11,7 @@ from shoal.contracts.types import Mean, Metrics, Tree
 from shoal.ops import kernels, parallel
 from shoal.ops.replay import Replay
 from shoal.ops.transitions import Batch
-from shoal.ops.turns import Part, apart, in_order
+from shoal.ops.turns import Part, run_in_order, run_in_parallel
 from shoal.ops.updates import repeat_updates
 
 Update = Callable[[Any, Batch, Array], tuple[Any, Metrics]]
@@ -36,13 +36,13 @@ def delayed_updates(
     Args:
         update_critics: From the agent, a batch, and standard Normal noise shaped like its actions, to the next agent
             and its metrics.
-        update_actor: Likewise.
+        update_actor: A function of the same form, which updates the actor.
         agent: A pytree whose `critics` are a `TrainState`.
-        replay: What to sample from.
-        key: For the batches and the noise.
+        replay: The state of a `ReplayBuffer`, to sample from.
+        key: The random key for the batches and the noise.
         ready: Unless it is true, nothing is updated.
         updates: How many critic updates.
-        batch_size: Transitions in each.
+        batch_size: Transitions in each batch.
         actor_delay: The actor has its turn whenever the critics' steps, over the whole run, are a multiple of this.
         actor_steps: Updates in each of its turns.
         side_by_side: Where two devices would repeat this work, one takes the actor's turn while the other updates the
@@ -86,10 +86,10 @@ def delayed_updates(
     if side_by_side and not left_over and parallel.repeating_devices() > 1:
         own_key = jax.random.fold_in(noise_key, jax.lax.axis_index(parallel.AXIS))
         own = jax.random.normal(own_key, (max(updates, most_actor_steps), *action.shape))
-        if shared := apart(parts(own, own), jnp.where(ready, turns, 0), agent):
+        if shared := run_in_parallel(parts(own, own), jnp.where(ready, turns, 0), agent):
             return shared
     if not left_over and not kernels.on_cpu():  # Loops of fixed length spare an accelerator the wait for its host.
-        return repeat_updates(lambda _, agent: in_order(parts(noise, noise[updates:]), turns, agent), ready, agent)
+        return repeat_updates(lambda _, agent: run_in_order(parts(noise, noise[updates:]), turns, agent), ready, agent)
 
     def update(index: Array, agent: Tree) -> tuple[Tree, Metrics]:
         batch = replay.take(indices[index])

@@ -44,12 +44,12 @@ class Categorical:
         return masked(self.logits, self.mask).argmax(-1)
 
     def log_prob(self, sample: Int[Array, "..."]) -> Float[Array, "..."]:
-        """Of the whole action."""
+        """The log-probability of the whole action."""
         chosen = sample[..., None] == jnp.arange(self.logits.shape[-1])
         return self._joint(jnp.where(chosen, self._log_probs(), 0).sum(-1))
 
     def entropy(self) -> Float[Array, "..."]:
-        """Of the whole action, in nats."""
+        """The entropy of the whole action, in nats."""
         log_probs = self._log_probs()
         return self._joint(-jnp.where(self.mask, jnp.exp(log_probs) * log_probs, 0).sum(-1))
 
@@ -67,9 +67,9 @@ class TanhNormal:
     Samples are the u, since a saturated tanh cannot be inverted.
 
     Args:
-        mean: Of u.
+        mean: The mean of u.
         log_std: The logarithm of its deviation.
-        mask: Which entries are real, and not padding.
+        mask: Which entries are part of the action, and not padding.
 
     Example:
         >>> action = ops.TanhNormal(jnp.zeros(1), jnp.zeros(1), jnp.ones(1, bool))
@@ -82,7 +82,7 @@ class TanhNormal:
     mask: Bool[Array, "... size"]
 
     def sample(self, key: Array) -> Float[Array, "... size"]:
-        """A random u."""
+        """A random u, which is the action before its tanh."""
         return self.from_noise(jax.random.normal(key, self.mean.shape))
 
     def from_noise(self, noise: Float[Array, "... size"]) -> Float[Array, "... size"]:
@@ -90,11 +90,11 @@ class TanhNormal:
         return self.mean + jnp.exp(self.log_std) * noise
 
     def mode(self) -> Float[Array, "... size"]:
-        """The likeliest u."""
+        """The likeliest u, which is the action before its tanh."""
         return self.mean
 
     def log_prob(self, sample: Float[Array, "... size"]) -> Float[Array, "..."]:
-        """log N(u) - log(1 - tanh(u)^2), summed over real entries (Haarnoja et al. 2018, appendix C)."""
+        """The log-density log N(u) - log(1 - tanh(u)^2), summed over the `mask` (Haarnoja et al. 2018, appendix C)."""
         noise = (sample - self.mean) * jnp.exp(-self.log_std)
         normal = -0.5 * noise**2 - self.log_std - 0.5 * math.log(2 * math.pi)
         return jnp.where(self.mask, normal - _log_tanh_slope(sample), 0).sum(-1)

@@ -15,7 +15,7 @@ _MOST_CMA_PARAMETERS = 4096
 
 
 class _Evosax(Strategy):
-    """Fitness is shaped here, where ties and failures are handled, and evosax takes the result as it is."""
+    """A strategy of evosax. Fitness is shaped here, where ties and failures are handled, and evosax takes it as is."""
 
     _adapts_sigma = False
 
@@ -128,7 +128,7 @@ class CMAES(_Evosax):
         self._size, self._diagonal = size, diagonal
 
     def _shape(self, fitness: Fitness) -> tuple[Fitness, Any]:
-        """Ties spread the weights, so the effective number of parents follows them. Otherwise sigma would collapse."""
+        """The members' weights, and parameters whose `mu_eff` follows them, so that ties do not collapse sigma."""
         params = self._params
         positive = ranking.selection_weights(fitness, jnp.maximum(params.weights, 0))
         weights = jnp.where(positive > 0, positive, ranking.by_rank(fitness, jnp.minimum(params.weights, 0)))

@@ -14,21 +14,21 @@ from shoal.ops.strategies import Population, Sigma, Strategy, Vector, sigma_at
 
 _LARGE_CHANCE, _REDRAW_CHANCE, _LARGE_FACTOR = 0.05, 0.05, 100
 _LARGEST_WEIGHT = 1e6
-"""Large mutations that nothing selects against would otherwise overflow."""
+"""The bound on a weight. Large mutations that nothing selects against would otherwise overflow."""
 
 
 @stored_as("members", "mean", "std", "generation_counter")
 class GeneticState(NamedTuple):
     members: Population
     mean: Vector
-    """The champion: the fittest of the last generation."""
+    """The fittest member of the last generation."""
     std: Array
     generation_counter: Array
 
 
 @dataclass(frozen=True)
 class GeneticAlgorithm(Strategy):
-    """The elites survive, and the rest are mutated winners of tournaments (Khadka and Tumer 2018).
+    """A genetic algorithm whose elites survive, beside mutated winners of tournaments (Khadka and Tumer 2018).
 
     Of the weights that a mutation touches, 90% gain noise of deviation sigma |w|, 5% of 100 sigma |w|, and 5% are drawn
     anew from a standard Normal. The `mean` of its state is the fittest member of the last generation.
@@ -55,7 +55,7 @@ class GeneticAlgorithm(Strategy):
     tournament: int = 3
 
     def init(self, key: Array, mean: Vector) -> GeneticState:
-        """The first member is `mean`, and the others are mutants of it."""
+        """A first generation of `mean` itself and mutants of it."""
         sigma = sigma_at(self.sigma, jnp.int32(0))
         members = self.mutated(key, jnp.tile(mean, (self.population, 1)), sigma).at[0].set(mean)
         return GeneticState(members, mean, sigma, jnp.int32(0))
@@ -64,7 +64,7 @@ class GeneticAlgorithm(Strategy):
         return state.members, state
 
     def tell(self, key: Array, state: GeneticState, population: Population, fitness: Fitness) -> GeneticState:
-        """The next members are the elites, best first, and then the mutants."""
+        """The next generation: the elites, best first, and then the mutants."""
         tournament_key, mutation_key, tie_key = jax.random.split(key, 3)
         order = jnp.lexsort((jax.random.uniform(tie_key, fitness.shape), ranking.cost(fitness)))
         ranked, finite = population[order], jnp.isfinite(fitness).sum()
@@ -79,7 +79,7 @@ class GeneticAlgorithm(Strategy):
         return jax.tree.map(lambda new, old: jnp.where(finite > 0, new, old), following, failed)
 
     def mutated(self, key: Array, members: Population, sigma: Array) -> Population:
-        """Each of them, mutated once."""
+        """The members, each mutated once."""
         chance_key, noise_key = jax.random.split(key)
         draw, noise = jax.random.uniform(chance_key, members.shape), jax.random.normal(noise_key, members.shape)
         touched, redrawn, large = (

@@ -24,7 +24,7 @@ _IN_GRAD = ContextVar("in_grad", default=False)
 
 
 def on_cpu() -> bool:
-    """An accelerator wants other things: large operations, and no branch or loop that the host must decide."""
+    """Whether the backend is a CPU. An accelerator wants large operations, and no branch that the host decides."""
     return jax.default_backend() == "cpu"
 
 
@@ -81,12 +81,15 @@ def product(inputs: Float[Array, "row feature"], kernel: Float[Array, "feature w
 
 @jax.custom_jvp
 def _cpu_product(inputs: Array, kernel: Array) -> Array:
-    """Its gradient avoids two slow shapes: a transposed right operand, and a result with only a few columns."""
+    """A product whose gradient avoids two slow shapes: a transposed right operand, and a result with few columns."""
     return inputs @ kernel
 
 
 def _stored_transposed(matrix: Array) -> Array:
-    """The barrier keeps the two transposes from cancelling. Unless it is flat, XLA can abort under `vmap`."""
+    """The same matrix, laid out in memory as its transpose.
+
+    The barrier keeps the two transposes from cancelling. Unless it is flat, XLA can abort under `vmap`.
+    """
     return jax.lax.optimization_barrier(matrix.T.ravel()).reshape(matrix.shape[::-1]).T
 
 
@@ -101,7 +104,7 @@ _cpu_product.defjvps(
 def convolve(
     images: Float[Array, "row height width channel"], kernel: Array, strides: tuple[int, ...]
 ) -> Float[Array, "row height width feature"]:
-    """Padded with zeros, so that only the strides shrink the image."""
+    """A convolution, padded with zeros so that only the strides shrink the image."""
     return (_cpu_convolve if on_cpu() and _IN_GRAD.get() else plain_convolve)(images, kernel, strides)
 
 
@@ -110,7 +113,7 @@ def plain_convolve(images: Array, kernel: Array, strides: tuple[int, ...]) -> Ar
 
 
 def _cpu_convolve(images: Array, kernel: Array, strides: tuple[int, ...]) -> Array:
-    """One product with every patch. Inside a loop, XLA's gradient of a convolution is about twenty times as slow."""
+    """A convolution as one product with every patch. In a loop, XLA's own gradient is about twenty times as slow."""
     (rows, height, width, channels), (down, across) = images.shape, strides
     padding = jax.lax.padtype_to_pads((height, width), kernel.shape[:2], strides, "SAME")
     padded, height, width = jnp.pad(images, [(0, 0), *padding, (0, 0)]), -(-height // down), -(-width // across)
@@ -124,7 +127,7 @@ def _cpu_convolve(images: Array, kernel: Array, strides: tuple[int, ...]) -> Arr
 
 
 def norm(tree: Tree) -> Float[Array, ""]:
-    """The Euclidean norm of all its numbers together."""
+    """The Euclidean norm of all a tree's numbers together."""
     return jnp.sqrt(sum((_cpu_squared_norm if on_cpu() else plain_squared_norm)(x) for x in jax.tree.leaves(tree)))
 
 
@@ -133,7 +136,7 @@ def plain_squared_norm(array: Array) -> Array:
 
 
 def _cpu_squared_norm(array: Array) -> Array:
-    """XLA adds up a whole matrix one number at a time. A product with ones takes a fifth as long."""
+    """The sum of squares as a product with ones, which takes a fifth as long as XLA's sum of a whole matrix."""
     if array.ndim < 2 or not array.size:
         return plain_squared_norm(array)
     rows = jnp.square(array).reshape(-1, array.shape[-1])
@@ -154,7 +157,7 @@ def plain_sorting_order(noise: Array) -> Array:
 
 
 def _cpu_sorting_order(noise: Array) -> Array:
-    """Each index rides in the low bits of its random number, which sorts five times as fast as `argsort`."""
+    """Sorts with each index in the low bits of its random number, which is five times as fast as `argsort`."""
     low = _index_bits(noise)
     return jnp.sort(noise & ~low | jnp.arange(noise.shape[-1], dtype=jnp.uint32), stable=False) & low
 
@@ -200,7 +203,7 @@ def _cleared(carry: Carry, where: Array) -> Carry:
 
 
 def _times(rows: Array) -> Array:
-    """Unsigned, so that looking one up needs no test for a negative index."""
+    """The rows' indices, unsigned so that looking one up needs no test for a negative index."""
     return jnp.arange(len(rows), dtype=jnp.uint32)
 
 
@@ -215,7 +218,7 @@ class _Unrolled(NamedTuple):
 
 
 def _cpu_unroll(gates: Gates, kernel: Array, bias: Array, carry: Carry, driven: Array, first: Array) -> _Unrolled:
-    """Each step fetches the next one's input. XLA does not vectorise gates that it has fused with that look-up."""
+    """A scan whose steps fetch the next one's input, as XLA does not vectorise gates fused with that look-up."""
 
     def step(loop: tuple[Carry, Array], following: Array) -> tuple[tuple[Carry, Array], _Unrolled]:
         before, inputs = loop
@@ -230,9 +233,9 @@ def _cpu_unroll(gates: Gates, kernel: Array, bias: Array, carry: Carry, driven: 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _cpu_unroll_for_grad(gates: Gates, kernel: Array, bias: Array, carry: Carry, driven: Array, first: Array) -> Carry:
-    """JAX's own gradient transposes the kernel and adds to its gradient at every step.
+    """An unroll whose gradient transposes the kernel, and sums the kernel's gradient, once for the whole sequence.
 
-    This does each once for the sequence, and writes each step's gradients over the values that they belong to.
+    JAX's own does both at every step. This also writes each step's gradients over the values that they belong to.
     """
     return _cpu_unroll(gates, kernel, bias, carry, driven, first).after
 

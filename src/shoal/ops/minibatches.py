@@ -32,7 +32,7 @@ def shuffled_minibatches(key: Array, count: int, epochs: int, minibatches: int) 
     """Indices for several passes over some data, in a new order for each pass and each device.
 
     Args:
-        key: For the order.
+        key: The random key for the order.
         count: How many items there are on this device. `minibatches` must divide it.
         epochs: How many passes.
         minibatches: Gradient steps in each pass.

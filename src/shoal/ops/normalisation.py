@@ -36,13 +36,13 @@ def empty_moments(like: Tree) -> Moments:
     return Moments(jnp.zeros(()), zeros(), zeros())
 
 
-def update_moments(moments: Moments, values: Tree, real: Bool[Array, "*batch"]) -> Moments:
+def update_moments(moments: Moments, values: Tree, valid: Bool[Array, "*batch"]) -> Moments:
     """Adds a batch to running moments (Chan et al. 1979). If it is split over devices, each adds all of it.
 
     Args:
-        moments: So far.
-        values: A pytree of arrays with the leading axes of `real`.
-        real: Which entries count. The others may hold anything.
+        moments: The moments of the values so far.
+        values: A pytree of arrays with the leading axes of `valid`.
+        valid: Which entries count. The others may hold anything.
 
     Returns:
         The moments of all the values so far.
@@ -54,15 +54,15 @@ def update_moments(moments: Moments, values: Tree, real: Bool[Array, "*batch"]) 
         (3.0, 4.0)
     """
     for leaf, mean in zip(jax.tree.leaves(values), jax.tree.leaves(moments.mean), strict=True):
-        trees.require_alike(values=leaf.shape, real_and_one_value=real.shape + mean.shape)
-    batch = measure(values, real)
+        trees.require_alike(values=leaf.shape, valid_and_one_value=valid.shape + mean.shape)
+    batch = measure(values, valid)
     return merge(moments, pool(parallel.gathered(trees.take(batch, None))) if parallel.device_count() > 1 else batch)
 
 
-def measure(values: Tree, real: Array) -> Moments:
-    """Moments over the leading axes that `real` has, of the entries where it is true."""
+def measure(values: Tree, valid: Array) -> Moments:
+    """Moments over the leading axes that `valid` has, of the entries where it is true."""
     values = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), values)
-    return pool(Moments(real.astype(jnp.float32), values, jax.tree.map(jnp.zeros_like, values)))
+    return pool(Moments(valid.astype(jnp.float32), values, jax.tree.map(jnp.zeros_like, values)))
 
 
 def pool(groups: Moments) -> Moments:
@@ -93,7 +93,7 @@ def negligible(mean: Array, variance: Array, any_unit: bool = True) -> Array | f
 
 
 def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bool = True) -> Tree:
-    """Observations as networks take them.
+    """Scales observations to the form that networks take.
 
     Args:
         values: Observations, with any leading axes.
@@ -173,7 +173,7 @@ def scale_rewards(
 
     Args:
         discounted: Each environment's discounted return so far, at first zero.
-        moments: Of those returns, at first `empty_moments` of a scalar.
+        moments: The moments of those returns, at first `empty_moments` of a scalar.
         after: Time steps with axes `time env`, for their `reward` and `done`.
         gamma: The discount factor.
         any_unit: As for `standardise`.
@@ -227,7 +227,7 @@ class RecentReturns(NamedTuple):
     Args:
         squares: The sum of e, which is the sum of one environment's squared rewards in one rollout.
         squares_squared: The sum of e^2.
-        rollouts: How many there have been.
+        rollouts: How many rollouts there have been.
         quiet_rollouts: How many of the last have had only returns that are smaller than the deviation.
         quiet_episodes: How many episodes ended in those.
 
@@ -254,10 +254,10 @@ def forget_stale_returns(
 
     Args:
         recent: What the last call gave.
-        discounted: As for `scale_rewards`.
-        moments: Likewise.
-        after: Likewise.
-        gamma: Likewise.
+        discounted: Each environment's discounted return so far, as `scale_rewards` last gave it.
+        moments: The moments of those returns, as `scale_rewards` last gave them.
+        after: Time steps with axes `time env`, for their `reward` and `done`.
+        gamma: The discount factor.
 
     Returns:
         The next `recent`, and the moments to give to `scale_rewards`.
@@ -283,12 +283,12 @@ def forget_stale_returns(
     return trees.select(stale, afresh, recent), moments._replace(count=jnp.where(stale, 0, moments.count))
 
 
-def masked_mean(values: Array, real: Bool[Array, "..."]) -> Float[Array, ""]:
+def masked_mean(values: Array, valid: Bool[Array, "..."]) -> Float[Array, ""]:
     """The mean of some entries, such as those of living agents.
 
     Args:
         values: Any array.
-        real: Of the same shape, true for the entries that count.
+        valid: An array of the same shape, true for the entries that count.
 
     Returns:
         Their mean, or 0 if there are none.
@@ -297,5 +297,5 @@ def masked_mean(values: Array, real: Bool[Array, "..."]) -> Float[Array, ""]:
         >>> float(ops.masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
         2.0
     """
-    trees.require_alike(values=values.shape, real=real.shape)
-    return jnp.where(real, values, 0).sum() / jnp.maximum(real.sum(), 1)
+    trees.require_alike(values=values.shape, valid=valid.shape)
+    return jnp.where(valid, values, 0).sum() / jnp.maximum(valid.sum(), 1)

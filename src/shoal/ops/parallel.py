@@ -24,7 +24,7 @@ def _split() -> bool:
 
 @contextlib.contextmanager
 def replicated() -> Iterator[None]:
-    """In here every device does the whole of the same work, as if it were alone."""
+    """A context in which every device does the whole of the same work, as if it were alone."""
     outside = _REPLICATED.set(True)
     try:
         yield
@@ -55,10 +55,10 @@ def from_owners(arrays: list[Array], owners: list[int]) -> list[Array]:
     """Each array as the device of that number has it, on every device. It takes one exchange for each type."""
     here, results = jax.lax.axis_index(AXIS), list(arrays)
     for dtype in dict.fromkeys(each.dtype for each in arrays):
-        places = [place for place, each in enumerate(arrays) if each.dtype == dtype]
-        flat, unravel = ravel_pytree([jnp.where(here == owners[place], arrays[place], 0) for place in places])
-        for place, array in zip(places, unravel(jax.lax.psum(flat, AXIS)), strict=True):
-            results[place] = array.astype(dtype)
+        indices = [index for index, each in enumerate(arrays) if each.dtype == dtype]
+        flat, unravel = ravel_pytree([jnp.where(here == owners[index], arrays[index], 0) for index in indices])
+        for index, array in zip(indices, unravel(jax.lax.psum(flat, AXIS)), strict=True):
+            results[index] = array.astype(dtype)
     return results
 
 
@@ -125,7 +125,7 @@ def _across_seeds_rule(size: int, batched: list[bool], value: Array) -> tuple[Ar
 
 @custom_vmap
 def where_due(due: Array, new: Tree, old: Tree) -> Tree:
-    """In a loop whose length went through `across_seeds`: `old`, for seeds that needed fewer turns. Else it is free."""
+    """Returns `new`, or `old` for vectorised seeds that are not `due` in a loop that `across_seeds` lengthened."""
     return new
 
 

@@ -14,7 +14,7 @@ def _is_shared(node: Any) -> bool:
 
 
 def map_own(function: Callable[[Any], Any], weights: Tree) -> Tree:
-    """Applies `function` to each array that has the axis."""
+    """Applies `function` to each array that has a member axis."""
     return jax.tree.map(lambda node: node if _is_shared(node) else function(node), weights, is_leaf=_is_shared)
 
 
@@ -27,7 +27,7 @@ def own(weights: Tree) -> list[Any]:
 
 
 def axes(weights: Tree) -> Tree:
-    """For `jax.vmap` over the members of `unmarked` weights."""
+    """The `in_axes` for `jax.vmap` over the members of `unmarked` weights."""
     return jax.tree.map(lambda node: None if _is_shared(node) else 0, weights, is_leaf=_is_shared)
 
 

@@ -13,7 +13,7 @@ _LOWERED = ContextVar("lowered", default=False)
 
 @contextlib.contextmanager
 def of_products(name: str) -> Iterator[None]:
-    """Whatever is traced in here follows that value of the setting `matmul_precision`."""
+    """A context in which whatever is traced has `name` as its setting `matmul_precision`."""
     with contextlib.ExitStack() as stack:
         stack.callback(_LOWERED.reset, _LOWERED.set(name == "bfloat16"))
         if name not in ("default", "bfloat16"):
@@ -23,7 +23,7 @@ def of_products(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_network() -> Iterator[None]:
-    """Around a network's layers. Only a product's operands are rounded. Sums and weights stay float32."""
+    """A context for a network's layers, which may round a product's operands. Sums and weights stay float32."""
     lowered = _LOWERED.get() and not kernels.on_cpu()
     with jax.default_matmul_precision("BF16_BF16_F32") if lowered else contextlib.nullcontext():
         yield

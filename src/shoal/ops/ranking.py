@@ -1,4 +1,4 @@
-"""From fitness to weights. Higher fitness is better, and one that is not finite ranks last."""
+"""Turns fitness into weights. Higher fitness is better, and one that is not finite ranks last."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -9,7 +9,7 @@ Fitness = Float[Array, " member"]
 
 
 def cost(fitness: Fitness) -> Fitness:
-    """What to sort by, best first."""
+    """A key that sorts the best member first."""
     return jnp.where(jnp.isfinite(fitness), -fitness, jnp.inf)
 
 
@@ -23,10 +23,10 @@ def by_rank(fitness: Fitness, weights: Float[Array, " rank"]) -> Fitness:
 
 
 def centred_ranks(fitness: Fitness) -> Fitness:
-    """From 0.5 for the fittest member down to -0.5 (Salimans et al. 2017).
+    """Ranks from 0.5 for the fittest member down to -0.5 (Salimans et al. 2017).
 
     Args:
-        fitness: Of each member. One that is not finite ranks last, and ties share their ranks.
+        fitness: Each member's fitness. One that is not finite ranks last, and ties share their ranks.
 
     Returns:
         Each member's rank. If all tie, each is exactly zero, since Adam would blow up any residue.
@@ -46,11 +46,11 @@ def selection_weights(fitness: Fitness, ladder: Float[Array, " rank"]) -> Fitnes
 
 
 def elite_weights(fitness: Fitness, elites: int) -> Fitness:
-    """w_k proportional to ln(mu + 0.5) - ln k for the best mu (Chrabaszcz et al. 2018).
+    """Weights w_k proportional to ln(mu + 0.5) - ln k for the best mu (Chrabaszcz et al. 2018).
 
     Args:
-        fitness: Of each member. One that is not finite gets no weight, and ties share theirs.
-        elites: mu.
+        fitness: Each member's fitness. One that is not finite gets no weight, and ties share theirs.
+        elites: How many members get a weight, which is mu.
 
     Returns:
         Each member's weight. They sum to one, unless no fitness is finite.
@@ -66,8 +66,8 @@ def elite_weights_with(members: Fitness, guests: Fitness, elites: int) -> Fitnes
     """`elite_weights`, when some guests are elites whatever their fitness (Zheng et al. 2025).
 
     Args:
-        members: Their fitness. The best fill the places that the guests leave.
-        guests: Theirs. One that is not finite takes no place.
+        members: The members' fitness. The best fill the places that the guests leave.
+        guests: The guests' fitness. One that is not finite takes no place.
         elites: How many places there are.
 
     Returns:
@@ -88,7 +88,7 @@ def fitness_metrics(fitness: Fitness) -> Metrics:
     """What to log of a generation's raw returns, leaving out those that are not finite.
 
     Args:
-        fitness: Of each member.
+        fitness: Each member's fitness.
 
     Returns:
         `fitness_min`, `fitness_mean`, `fitness_max` and `fitness_std`, and `fitness` for a histogram.

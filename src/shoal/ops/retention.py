@@ -35,7 +35,7 @@ def retain(
     causal: bool,
     decays: Array | bool = True,
 ) -> tuple[Tokens, Memory]:
-    """What each token reads, and H after the last.
+    """What each token reads from the memory H, and H after the last.
 
     A token reads once its whole team has written, or if `causal`, as soon as it has itself. Unless it `decays`, a
     step only continues the one before with more agents.
@@ -52,7 +52,7 @@ def retain(
 
 
 def _in_groups(steps: _Steps) -> _Steps:
-    """Each step as several with fewer agents, of which only the first decays. Padding writes zeros."""
+    """Splits each step into several with fewer agents, of which only the first decays. Padding writes zeros."""
     batch, time, agents = steps.key.shape[:3]
     groups = -(-agents // _CHUNK)
 
@@ -67,7 +67,7 @@ def _in_groups(steps: _Steps) -> _Steps:
 
 
 def _chunk(kappa: float, causal: bool, memory: Memory, steps: _Steps) -> tuple[Memory, Tokens]:
-    """In the sums, t and u are steps, n and m agents, and i and j the entries of a head."""
+    """H after one chunk, and what its tokens read. t and u are steps, n and m agents, i and j a head's entries."""
     query, key, value, first, decays = steps
     time, agents = key.shape[1:3]
     age, episode = jnp.cumsum(decays, 1, jnp.float32), jnp.cumsum(first, 1)

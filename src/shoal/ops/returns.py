@@ -16,7 +16,7 @@ _SLOPE = 1e-3
 
 
 def td_target(after: TimeStep, next_value: Float[Array, "*batch agent"], gamma: float) -> Float[Array, "*batch agent"]:
-    """r + gamma (1 - terminated) V(s'). A truncation keeps its future (Pardo et al. 2018).
+    """The one-step target r + gamma (1 - terminated) V(s'). A truncation keeps its future (Pardo et al. 2018).
 
     Args:
         after: The time steps that followed, for their `reward` and `terminated`.
@@ -73,9 +73,9 @@ def gae(
     delta_t = r_t + gamma (1 - terminated_t) V'_t - V_t, and A_t = delta_t + gamma lambda (1 - done_t) A_{t+1}.
 
     Args:
-        reward: Of each step.
-        value: Of the observation before each step.
-        next_value: Of the observation after it, as `next_values` gives.
+        reward: The reward of each step.
+        value: The value of the observation before each step.
+        next_value: The value of the observation after it, as `next_values` gives.
         terminated: Where nothing more could have been earned.
         done: Where an episode ended in either way.
         gamma: The discount factor.
@@ -116,13 +116,13 @@ def lambda_returns(
     gamma: float,
     lambda_: float | Float[Array, "time env agent"],
 ) -> Float[Array, "time env agent"]:
-    """G_t = r_t + gamma ((1 - lambda) V'_t + lambda G_{t+1}) (Peng and Williams 1996).
+    """The lambda-return G_t = r_t + gamma ((1 - lambda) V'_t + lambda G_{t+1}) (Peng and Williams 1996).
 
     After a truncation and after the last row, V'_t stands for G_{t+1}.
 
     Args:
-        reward: Of each step.
-        next_value: Of the observation after it, as `next_values` gives.
+        reward: The reward of each step.
+        next_value: The value of the observation after it, as `next_values` gives.
         terminated: Where nothing more could have been earned.
         done: Where an episode ended in either way.
         gamma: The discount factor.
@@ -155,7 +155,7 @@ def next_values(
     the cost grows with the truncations and not with the steps.
 
     Args:
-        values: Of the observation before each step, with axes `time env`.
+        values: The values of the observation before each step, with axes `time env`.
         truncated: Where an episode was cut short.
         evaluate: From indices `(time, env)`, one for each environment, to the values of those steps' `after`.
 
@@ -190,11 +190,11 @@ def n_step_returns(
     n: int,
     cuts: Bool[Array, "time env agent"] | bool = False,
 ) -> Float[Array, "time env agent"]:
-    """r_t + ... + gamma^(n-1) r_{t+n-1} + gamma^n V'_{t+n-1}, or fewer steps where the episode or the rows end.
+    """The n-step return r_t + ... + gamma^(n-1) r_{t+n-1} + gamma^n V'_{t+n-1}, shorter where episodes or rows end.
 
     Args:
-        reward: Of each step.
-        next_value: Of the observation after each step.
+        reward: The reward of each step.
+        next_value: The value of the observation after each step.
         terminated: Where nothing more could have been earned.
         truncated: Where an episode was cut short.
         gamma: The discount factor.
@@ -234,7 +234,7 @@ def trace_cuts(
     which also cuts wherever noise has reordered two nearly equal actions, and so learns more slowly.
 
     Args:
-        reward: Of each step.
+        reward: The reward of each step.
         value: Q of the action that was taken at each step.
         next_value: V' of the best action after it, as `next_values` gives.
         terminated: Where nothing more could have been earned.
@@ -260,10 +260,10 @@ def trace_cuts(
 
 
 def chosen_values(q_values: Float[Array, "... choice"], action: Int[Array, "..."]) -> Float[Array, "..."]:
-    """Q(s, a) from Q(s, .).
+    """Picks the value Q(s, a) of each action from the values Q(s, .) of all choices.
 
     Args:
-        q_values: With the choices last.
+        q_values: Q-values, with the choices on the last axis.
         action: An index into them.
 
     Returns:
@@ -282,7 +282,7 @@ def double_q(online: Float[Array, "... choice"], target: Array, mask: Bool[Array
 
     Args:
         online: The online network's Q-values.
-        target: The target network's.
+        target: The target network's Q-values.
         mask: Which actions are legal.
 
     Returns:

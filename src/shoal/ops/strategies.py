@@ -1,4 +1,4 @@
-"""Search distributions over a flat vector of parameters. Their contract, canonical ES and CEM."""
+"""Search distributions over a flat vector of parameters. Their protocol, canonical ES and CEM."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,11 +57,11 @@ class CanonicalState(NamedTuple):
 
 @dataclass(frozen=True)
 class CanonicalES(Strategy):
-    """x_i = m + sigma e_i, then m += sum_k w_k (x_(k) - m) over the best mu (Chrabaszcz et al. 2018).
+    """Canonical ES: x_i = m + sigma e_i, then m += sum_k w_k (x_(k) - m) over the best mu (Chrabaszcz et al. 2018).
 
     Args:
         population: Members in each generation.
-        elites: mu.
+        elites: How many members the update uses, which is mu.
         sigma: The members' deviation, or a function from the generation to it.
         mirrored: Sample in pairs, m + e and m - e.
 
@@ -103,7 +103,7 @@ class CEM(CanonicalES):
 
     Args:
         population: Members in each generation.
-        elites: mu.
+        elites: How many members the update uses, which is mu.
         sigma: The deviation at the start and its floor afterwards, or a function from the generation to it.
         mirrored: Sample in pairs, m + e and m - e.
 

@@ -15,7 +15,7 @@ from shoal.ops import parallel
 _MOSTLY_A_GUESS = 0.4
 """The least gamma^length of an episode that is cut early. That length is a little under 1 / (1 - gamma)."""
 _ROOM = 1.0
-"""For the noise of a critic and of a rollout's mean reward. With scaled rewards it is one deviation of the return."""
+"""The margin for noise in a critic and in a rollout's mean reward. With scaled rewards it is one deviation."""
 
 
 def early_timeouts(
@@ -57,8 +57,8 @@ def limit_bootstrap(
     1 + r / (1 - gamma), where r is the mean of max(reward, 0) over all steps or over the last ones, whichever is more.
 
     Args:
-        next_value: Of the observation after each step, as `next_values` gives.
-        reward: Of each step, in the values' units.
+        next_value: The value of the observation after each step, as `next_values` gives.
+        reward: The reward of each step, in the values' units.
         cut: The steps that lead to those final states, as `early_timeouts` gives.
         gamma: The discount factor.
 

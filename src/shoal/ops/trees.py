@@ -41,8 +41,8 @@ def select(flags: Array, chosen: Tree, otherwise: Tree) -> Tree:
 
     Args:
         flags: Booleans, with the leading axes of every leaf or with none.
-        chosen: Where they are true.
-        otherwise: Where they are false.
+        chosen: The tree to take from where the flags are true.
+        otherwise: The tree to take from where they are false.
 
     Returns:
         A tree like both.
@@ -92,7 +92,7 @@ def stack(trees: list[Tree]) -> Tree:
     """Joins trees along a new leading axis.
 
     Args:
-        trees: Of one structure and shape.
+        trees: Pytrees of one structure and shape.
 
     Returns:
         One tree.
@@ -160,7 +160,7 @@ def align(flags: Array, like: Array) -> Array:
 
 
 def require_alike(**shapes: tuple[int, ...]) -> None:
-    """Where shapes that should be equal are not, broadcasting would give a wrong result without an error."""
+    """Raises an error unless the shapes are equal, since broadcasting would silently give a wrong result."""
     if len(set(shapes.values())) > 1:
         raise ValueError(
             f"these shapes should be equal: {', '.join(f'{name} {shape}' for name, shape in shapes.items())}"

@@ -18,9 +18,9 @@ from shoal.ops.updates import repeat_updates
 
 class Part(NamedTuple):
     update: Callable[[Array, Array, Tree], tuple[Tree, Metrics]]
-    """From the turn, the step within it and a state, to the next state and its metrics."""
+    """A function from the turn, the step within it and a state, to the next state and its metrics."""
     steps: Any
-    """In each turn."""
+    """How many updates it makes in each turn."""
 
 
 def _one_turn(parts: Sequence[Part], turn: Array, state: Tree) -> tuple[Tree, Metrics]:
@@ -31,12 +31,12 @@ def _one_turn(parts: Sequence[Part], turn: Array, state: Tree) -> tuple[Tree, Me
     return state, metrics
 
 
-def in_order(parts: Sequence[Part], turns: Array | int, state: Tree) -> tuple[Tree, dict[str, Mean]]:
+def run_in_order(parts: Sequence[Part], turns: Array | int, state: Tree) -> tuple[Tree, dict[str, Mean]]:
     return repeat_updates(partial(_one_turn, parts), turns, state)
 
 
 class _Access(NamedTuple):
-    """For each array of a state."""
+    """Whether an update reads, and whether it writes, each array of a state."""
 
     reads: list[bool]
     writes: list[bool]
@@ -49,8 +49,8 @@ def _access(update: Any, state: Tree) -> _Access:
     return _Access(used[-count:], writes)
 
 
-def apart(parts: Sequence[Part], turns: Array, state: Tree) -> tuple[Tree, dict[str, Mean]] | None:
-    """Device i applies part i, so within a turn neither part sees what the other does.
+def run_in_parallel(parts: Sequence[Part], turns: Array, state: Tree) -> tuple[Tree, dict[str, Mean]] | None:
+    """Runs two parts on a device each, so that within a turn neither sees what the other does.
 
     After each turn they swap what the other reads, such as weights, and only at the end the rest, such as an
     optimiser's moments. This gives `None` if both parts change the same array.
@@ -60,13 +60,14 @@ def apart(parts: Sequence[Part], turns: Array, state: Tree) -> tuple[Tree, dict[
     if any(map(operator.and_, first.writes, second.writes)):
         return None
     changed = np.flatnonzero(np.logical_or(first.writes, second.writes)).tolist()
-    awaited = [place for place in changed if (second if first.writes[place] else first).reads[place]]
+    awaited = [index for index in changed if (second if first.writes[index] else first).reads[index]]
 
-    def swapped(state: Tree, places: list[int]) -> Tree:
+    def swapped(state: Tree, indices: list[int]) -> Tree:
         leaves, structure = jax.tree.flatten(state)
-        fresh = parallel.from_owners([leaves[place] for place in places], [int(second.writes[at]) for at in places])
-        replaced = dict(zip(places, fresh, strict=True))
-        return jax.tree.unflatten(structure, [replaced.get(place, leaf) for place, leaf in enumerate(leaves)])
+        owners = [int(second.writes[index]) for index in indices]
+        fresh = parallel.from_owners([leaves[index] for index in indices], owners)
+        replaced = dict(zip(indices, fresh, strict=True))
+        return jax.tree.unflatten(structure, [replaced.get(index, leaf) for index, leaf in enumerate(leaves)])
 
     def one_turn(turn: Array, state: Tree) -> tuple[Tree, Metrics]:
         here = jax.lax.axis_index(parallel.AXIS)
@@ -75,4 +76,4 @@ def apart(parts: Sequence[Part], turns: Array, state: Tree) -> tuple[Tree, dict[
         return swapped(state, awaited), metrics
 
     state, metrics = repeat_updates(one_turn, turns, state)
-    return swapped(state, [place for place in changed if place not in awaited]), jax.lax.psum(metrics, parallel.AXIS)
+    return swapped(state, [index for index in changed if index not in awaited]), jax.lax.psum(metrics, parallel.AXIS)

@@ -34,7 +34,7 @@ def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_format_3(stored: dict[str, Any]) -> dict[str, Any]:
-    """A key that only one family's settings have shows that a run is of it, even with a user's own subclass."""
+    """The settings that came with format 3. A family is known by keys of its own, even in a user's subclass."""
     implied: dict[str, Any] = {"eval.true_scores": False}
     implied |= {"eval.every_episodes": None} if "episodes" in stored else {}
     implied |= {"init.checksum": None} if stored.get("init.run") else {}
@@ -76,7 +76,10 @@ def without_inapplicable(settings: dict[str, Any], fields: Collection[str]) -> d
 
 
 def _is_users(stored: dict[str, Any]) -> bool:
-    """Such an algorithm may lack any setting. No preset reaches it, and the fields' own defaults change nothing."""
+    """Whether the run's algorithm is a user's own, which may lack any setting.
+
+    No preset reaches it, and the fields' own defaults change nothing.
+    """
     return imports.is_reference(str(stored.get("algorithm")))
 
 
@@ -96,7 +99,7 @@ def _learner(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def checkpoint_notes(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 noted the log's length in bytes, which an editor can change. Its last step says the same."""
+    """A checkpoint's notes, without format 1's length of the log in bytes, which an editor can change."""
     return {name: value for name, value in stored.items() if name != "log_bytes"}
 
 
@@ -165,7 +168,7 @@ def _of_replay(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_pool(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Past versions of PPO had no units for their critics. Nothing reads those, since only their actors play."""
+    """Empty `return_moments` for the critics in a pool of past PPO policies, of which only the actors play."""
     units: dict[str, Any] = {}
     for name, array in arrays.items():
         if found := re.fullmatch(r"(.+\.pool\.versions\..+?)\.critic\..+", name):
@@ -175,7 +178,7 @@ def _of_pool(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def _of_r2d2(arrays: dict[str, Any]) -> dict[str, Any]:
-    """It once had one network, which it did not name. Nor did it keep, or read, who was alive after a step."""
+    """The arrays that an old R2D2 state lacks: its one network under the name `actor`, and an unread `after.alive`."""
     renamed = {}
     for owner in (name.removesuffix(".online.steps") for name in arrays if name.endswith(".online.steps")):
         for name, array in arrays.items():
