@@ -79,8 +79,8 @@ def test_a_limit_inside_a_pettingzoo_game_is_found_and_replaced():
 
 
 def test_a_run_of_the_first_release_keeps_its_limit():
-    assert registry.make(LIMITED["nested limits"][0], {}, 1).spec.time_limit == 20
-    assert registry.make(LIMITED["dm_control"][0], {}, 1).spec.time_limit == 1000
+    assert registry.make(LIMITED["nested limits"][0], {}, format_1=True).spec.time_limit == 20
+    assert registry.make(LIMITED["dm_control"][0], {}, format_1=True).spec.time_limit == 1000
 
 
 class Restarts(gymnasium.Wrapper):

@@ -26,7 +26,7 @@ def made(native):
 
 
 def first_release(native):
-    return registry.make(lambda: native, {}, 1)
+    return registry.make(lambda: native, {}, format_1=True)
 
 
 def scaled(env):

@@ -42,7 +42,8 @@ def encoded_spec(space: ArraySpec | Codes) -> ArraySpec:
     return space if isinstance(space, ArraySpec) else ArraySpec(OneHot.of(space).shape)
 
 
-def _unscaled(tree: Any) -> Any:
+def with_image_scale(tree: Any) -> Any:
+    """The spaces in `tree`, with 255 as the scale of every byte."""
     return map_leaves(lambda leaf: replace(leaf, byte_scale=255) if isinstance(leaf, ArraySpec) else leaf, tree)
 
 
@@ -193,13 +194,12 @@ class Layout:
     """For each agent, a space or nested dictionaries and tuples of them, whose parts shoal joins into one."""
     inside: str | None = None
     """The field that holds the observation proper, where an action mask travels beside it."""
-    conventions: int = 1
-    """The run's setting. With 1, values are not checked against their spaces, nor unequal agents' bytes scaled."""
+    uses_bounds: bool = True
+    """Whether the spaces' bounds apply: values are checked, flattened bytes scaled, and stacked actions offset."""
 
-    def under(self, conventions: int) -> "Layout":
-        """This layout for a run with that setting. With 1, every byte has the scale of an image."""
-        observations = _unscaled(self.observations) if conventions == 1 else self.observations
-        return replace(self, observations=observations, conventions=conventions)
+    def without_bounds(self) -> "Layout":
+        """This layout with the spaces' bounds ignored, so that every byte has the scale of an image."""
+        return replace(self, observations=with_image_scale(self.observations), uses_bounds=False)
 
     def of(self, agents: Sequence[int]) -> "Layout":
         """Of those agents alone."""
@@ -212,7 +212,7 @@ class Layout:
     @cached_property
     def alike(self) -> bool:
         """Whether all agents' observations have one form."""
-        return all(_unscaled(space) == _unscaled(self.observations[0]) for space in self.observations)
+        return all(with_image_scale(space) == with_image_scale(self.observations[0]) for space in self.observations)
 
     @cached_property
     def _flat_actions(self) -> list[Any]:
@@ -230,7 +230,7 @@ class Layout:
     def byte_scales(self) -> np.ndarray:
         """For unequal agents: what each number of each one's flat observation has been divided by."""
         scales = np.ones((len(self.agents), *self.observation.shape), np.float32)
-        for row, space in zip(scales, self.observations if self.conventions > 1 else (), strict=False):
+        for row, space in zip(scales, self.observations if self.uses_bounds else (), strict=False):
             parts = [part for _, part in leaves(map_leaves(encoded_spec, space))]
             own = [np.full(math.prod(part.shape), part.byte_scale if part.dtype == "uint8" else 1) for part in parts]
             row[: sum(map(len, own))] = np.concatenate(own)
@@ -281,7 +281,7 @@ class Layout:
         """The team's observation. An agent that is absent sees zeros. Nothing learns from a `terminal` one's values."""
         if xp is np and type(raw) is np.ndarray and raw.shape == self._plain_shape and raw.dtype.kind == "f":
             return raw[None].astype(np.float32)  # The commonest case, which a quick environment would notice.
-        checked = self.conventions > 1 and not terminal
+        checked = self.uses_bounds and not terminal
 
         def proper(value: Any) -> Any:
             return field(value, self.inside, value) if self.inside else value
@@ -299,7 +299,7 @@ class Layout:
                 raise OutsideSpace(f"an observation does not fit its space, {space} ({error})") from error
             if self.alike:
                 return encoded
-            if self.conventions > 1:  # Flattening makes them floats, which networks do not scale.
+            if self.uses_bounds:  # Flattening makes them floats, which networks do not scale.
                 encoded = map_leaves(
                     lambda leaf, part: part / leaf.byte_scale if part.dtype == "uint8" else part, space, encoded
                 )
@@ -330,7 +330,7 @@ class Layout:
         return field(raw, "action_mask", None)
 
     def pack_mask(self, raw: Any, xp: Any = np) -> Any:
-        checked = self.conventions > 1
+        checked = self.uses_bounds
 
         def pack(action: Any, space: ActionSpace, own: np.ndarray, mask: Any) -> Any:
             if mask is None or isinstance(space, Box):
@@ -354,7 +354,7 @@ class Layout:
         """The team's action as the environment takes it."""
         if self.kind == "stacked":
             starts = np.array([getattr(space, "start", 0) for space in self.actions], np.int32)
-            shifted = self.conventions > 1 and starts.any()
+            shifted = self.uses_bounds and starts.any()
             return action + starts.reshape(len(starts), *[-1] * (action.ndim - 1)) if shifted else action
         if self.kind == "single":
             return _unjoined(self.actions[0], action[0])

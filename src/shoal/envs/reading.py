@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shoal.contracts.layout import notice
 from shoal.settings import syntax
-from shoal.settings.sections import CONVENTIONS, Refusal
+from shoal.settings.sections import Refusal
 from shoal.support.errors import UsageError
 
 
@@ -26,16 +26,11 @@ class Views(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """The setting `conventions`, and the `env.*` settings of the other fields' names."""
+    """The `env.*` settings that say how shoal reads an environment. Each field is the setting of its name."""
 
-    conventions: int = CONVENTIONS
     one_hot_codes: bool = True
     hide_privileged: bool = True
     waive: Sequence[Refusal] = ()
-
-    @property
-    def first_release(self) -> bool:
-        return self.conventions == 1
 
     def refuse(self, reason: Refusal, cause: str, remedy: str) -> None:
         """Raises `UsageError`, or if `env.waive` names the reason, warns once."""

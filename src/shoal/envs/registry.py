@@ -11,16 +11,19 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
-from shoal.contracts import spaces
 from shoal.contracts.types import EnvSpec
 from shoal.envs import mujoco_log
+from shoal.envs.format_1 import FORMAT_1_ADAPTERS
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.envs.reading import Reading
-from shoal.settings.sections import CONVENTIONS, READING
+from shoal.settings.sections import READING
 from shoal.support import imports, libraries
 from shoal.support.errors import UsageError, describe, located, unknown
+
+if TYPE_CHECKING:
+    from shoal.envs.in_jax.jax_env import JaxEnv
 
 
 class Suite(NamedTuple):
@@ -70,6 +73,11 @@ _SLOW_IMPORTS = ("seaborn", "jumanji.environments")
 _PETTINGZOO_OWN = re.compile(r"(mpe2|pettingzoo\.[a-z]+)\.[a-z_]+_v\d+")
 
 Source = str | Callable[..., Any]
+"""An environment's id, a reference such as `file.py:name`, or a factory."""
+Environment = Union["JaxEnv", PythonEnv]
+"""What `make` returns. `JaxEnv` is only named here, since a worker process must not import JAX."""
+_AdapterOf = Callable[[str], Callable[..., Any]]
+"""Gives the `adapt` function for a kind of environment."""
 
 
 class Rebuild(NamedTuple):
@@ -124,40 +132,39 @@ def accepts(environment: Source, option: str) -> bool:
     return option in inspect.signature(_factory(environment)).parameters
 
 
-def make(environment: Source, settings: dict[str, Any], conventions: int = CONVENTIONS) -> Any:
-    """A `JaxEnv` or a `PythonEnv`. `settings` are the `env.*` settings, and `conventions` is the setting."""
+def make(source: Source, settings: dict[str, Any], format_1: bool = False) -> Environment:
+    """Makes an environment with these `env.*` settings. With `format_1`, it is read as runs of that format read it."""
     mujoco_log.redirect()
     options = dict(settings)
-    own = {name: options.pop(name) for name in settings if f"env.{name}" in READING}
-    env = _adapted(environment, options, Reading(conventions, **own))
-    if conventions == 1 or env.team_reward:  # All agents are then one team.
-        env.spec = dataclasses.replace(env.spec, teams=None)
-    if conventions == 1:  # Every byte was divided by 255, whatever its bound.
-        parts = {name: getattr(env.spec, name) for name in ("observation", "global_state")}
-        as_images = spaces.map_leaves(lambda leaf: leaf and dataclasses.replace(leaf, byte_scale=255), parts)
-        env.spec = dataclasses.replace(env.spec, **as_images)
-    return env
-
-
-def _adapted(environment: Source, options: dict[str, Any], reading: Reading) -> Any:
+    reading = Reading(**{name: options.pop(name) for name in settings if f"env.{name}" in READING})
     time_limit, team_reward = options.pop("time_limit", None), options.pop("team_reward", None)
-    with _blamed(environment if isinstance(environment, str) else imports.reference_to(environment)):
-        if isinstance(environment, str) and is_suite_id(environment):
-            suite, _, task = environment.partition("/")
+
+    def adapter(kind: str) -> Callable[..., Any]:
+        adapt = adapter_module(kind).adapt
+        return FORMAT_1_ADAPTERS.get(kind, adapt) if format_1 else adapt
+
+    with _blamed(source if isinstance(source, str) else imports.reference_to(source)):
+        if isinstance(source, str) and is_suite_id(source):
+            suite, _, task = source.partition("/")
             native, rebuild = _from_suite(suite, task, options, time_limit, reading)
             team_reward = suite == "lbf" if team_reward is None else team_reward
         else:
-            native, rebuild = _call(_factory(environment), options)
+            native, rebuild = _call(_factory(source), options)
         kind = _kind_of(native)
+        env: Environment
         if kind in _PYTHON:
-            return _python_env(kind, native, rebuild, time_limit, bool(team_reward), reading)
-        return _jax_env(kind, native, time_limit, bool(team_reward), reading)
+            env = _python_env(adapter, kind, native, rebuild, time_limit, bool(team_reward), reading)
+        else:
+            env = _jax_env(adapter, kind, native, time_limit, bool(team_reward), reading)
+    if env.team_reward:  # All agents are then one team.
+        env.spec = dataclasses.replace(env.spec, teams=None)
+    return env
 
 
 def _from_suite(
     suite: str, task: str, options: dict[str, Any], time_limit: int | None, reading: Reading
 ) -> tuple[Any, Rebuild | None]:
-    adapter = _adapter(SUITES[suite].adapter)
+    adapter = adapter_module(SUITES[suite].adapter)
     if suite == "envpool":  # A vector environment is made again for each number of rows.
         return _call(adapter.factory(task, options, time_limit), {})
     if suite == "zebrafish" and time_limit:  # Its predator and its stimuli must fit in the episode.
@@ -168,30 +175,36 @@ def _from_suite(
 
 
 def _python_env(
-    kind: str, native: Any, rebuild: Rebuild | None, time_limit: int | None, team_reward: bool, reading: Reading
+    adapter: _AdapterOf,
+    kind: str,
+    native: Any,
+    rebuild: Rebuild | None,
+    time_limit: int | None,
+    team_reward: bool,
+    reading: Reading,
 ) -> PythonEnv:
-    if not reading.first_release and kind == "gymnasium" and type(native.unwrapped).__module__ == "gymnax.wrappers.gym":
-        native = _adapter("gymnax").single_episode(native, reading)  # It would show the reset's observation.
     try:
         if kind == "dm_env":
             seeded = rebuild if rebuild and rebuild.seeded else None
-            adapted = _adapter(kind).DmEnv(native, seeded, reading, time_limit)
+            adapted = adapter(kind)(native, seeded, reading, time_limit)
         elif kind == "vector":
-            adapted = _adapter(kind).adapt(native, rebuild, reading)
+            adapted = adapter(kind)(native, rebuild, reading)
         else:
-            adapted = _adapter(kind).adapt(native, time_limit, reading)
-        return PythonEnv(adapted, time_limit, team_reward, reading)
+            adapted = adapter(kind)(native, time_limit, reading)
+        return adapter("python_env")(adapted, time_limit, team_reward, reading)
     except BaseException:
         native.close()
         raise
 
 
-def _jax_env(kind: str | None, native: Any, time_limit: int | None, team_reward: bool, reading: Reading) -> Any:
-    complete = _adapter("jax_env").JaxEnv
+def _jax_env(
+    adapter: _AdapterOf, kind: str | None, native: Any, time_limit: int | None, team_reward: bool, reading: Reading
+) -> "JaxEnv":
+    complete = adapter("jax_env")
     if kind is None:
         return complete(native, time_limit, team_reward, reading)
-    with _adapter("wrappers").blamed(_head(native)):
-        return complete(_adapter(kind).adapt(native, time_limit, reading), time_limit, team_reward, reading)
+    with adapter_module("wrappers").blamed(_head(native)):
+        return complete(adapter(kind)(native, time_limit, reading), time_limit, team_reward, reading)
 
 
 def _factory(environment: Source) -> Callable[..., Any]:
@@ -233,7 +246,7 @@ def _kind_of(native: Any) -> str | None:
     kind = _suite_of(_head(native))
     if kind in _PYTHON or (kind is None and isinstance(getattr(native, "spec", None), EnvSpec)):
         return kind
-    wrappers = _adapter("wrappers")
+    wrappers = adapter_module("wrappers")
     layers = wrappers.layers(_head(native))
     for layer in layers:
         if type(layer).__module__ in _BRIDGES:
@@ -259,8 +272,9 @@ def _suite_of(env: Any) -> str | None:
     return None
 
 
-def _adapter(name: Any) -> Any:
-    folder = "in_python" if name in (*_PYTHON, "envpool") else "in_jax"
+def adapter_module(name: str) -> Any:
+    """Imports a module of `in_jax` or `in_python`, or says which extra installs the package that it needs."""
+    folder = "in_python" if name in (*_PYTHON, "envpool", "python_env") else "in_jax"
     try:
         with libraries.deferred(*_SLOW_IMPORTS):
             return importlib.import_module(f"shoal.envs.{folder}.{name}")

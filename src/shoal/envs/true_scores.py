@@ -4,14 +4,15 @@ import inspect
 from typing import Any
 
 from shoal.envs import registry
-from shoal.envs.registry import Source
+from shoal.envs.in_python.python_env import PythonEnv
+from shoal.envs.registry import Environment, Source
 from shoal.settings.sections import Config
 from shoal.support import imports
 from shoal.support.errors import UsageError
 from shoal.support.libraries import is_instance
 
 
-def settings_for(env: Any, source: Source, config: Config) -> dict[str, bool]:
+def settings_for(env: Environment, source: Source, config: Config) -> dict[str, bool]:
     """The `env.*` values that give a whole game's own score, apart from any that `eval.env.*` sets already."""
     aids = [name for name in _aids_in(env, config.env.model_dump()) if name not in config.eval.env]
     for name in aids:
@@ -23,8 +24,8 @@ def settings_for(env: Any, source: Source, config: Config) -> dict[str, bool]:
     return {f"env.{name}": False for name in aids}
 
 
-def _aids_in(env: Any, options: dict[str, Any]) -> list[str]:
-    if not getattr(env, "is_vector", False):
+def _aids_in(env: Environment, options: dict[str, Any]) -> list[str]:
+    if not (isinstance(env, PythonEnv) and env.is_vector):
         return []
     native = env.inner.env.vector.native.unwrapped
     if is_instance(native, "EnvPoolMixin", "envpool"):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from brax import envs
-from brax.envs.wrappers.training import AutoResetWrapper, EpisodeWrapper, VmapWrapper
+from brax.envs.wrappers.training import EpisodeWrapper
 from jaxtyping import Array
 
 from shoal.contracts import spaces
@@ -73,15 +73,21 @@ class Physics(Adapter):
         self.env = env
         self._reset = jax.jit(env.reset)
         start = jax.eval_shape(self._reset, any_key())
-        if not self.first_release and {"first_obs", "AutoResetWrapper_first_obs"} & start.info.keys():
-            raise wrappers.refusal(
-                env,
-                "an automatic reset beneath it is out of shoal's reach, and would lose the final observation",
-                "Keep what it wraps in `self.env`, or build that with auto_reset=False.",
-            )
+        self.refuse_hidden_reset(start)
         self._views = views = reading.views(self.observation_spec(start.obs))
         action = Box(-np.ones(env.action_size), np.ones(env.action_size))
         self.describe(Layout("single", ("agent",), (views.policy,), (action,), views.inside), time_limit)
+
+    def refuse_hidden_reset(self, start: Any) -> None:
+        if {"first_obs", "AutoResetWrapper_first_obs"} & start.info.keys():
+            raise wrappers.refusal(
+                self.env,
+                "an automatic reset beneath it is out of shoal's reach, and would lose the final observation",
+                "Keep what it wraps in `self.env`, or build that with auto_reset=False.",
+            )
+
+    def terminated(self, state: Any, done: Array) -> Array:
+        return done & ~timed_out(state)
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         return self._convert(self._reset(key))
@@ -94,7 +100,7 @@ class Physics(Adapter):
         return state, TimeStep(
             self.layout.pack_observation(state.obs, jnp),
             state.reward,
-            terminated=done if self.first_release else done & ~timed_out(state),
+            terminated=self.terminated(state, done),
             truncated=done,
             global_state=self._views.of_critic(spaces.plain(state.obs)),
             info=state.metrics,
@@ -109,12 +115,6 @@ class Brax(Physics):
 
 
 def adapt(native: Any, time_limit: int | None, reading: Reading) -> Brax:
-    if reading.first_release:  # Only the outermost wrappers were removed.
-        own_limit = None
-        while isinstance(native, AutoResetWrapper | VmapWrapper | EpisodeWrapper):
-            own_limit = native.episode_length if isinstance(native, EpisodeWrapper) else own_limit
-            native = native.env
-        return Brax(native, time_limit or own_limit, reading)
     env, limit = single_episode(native, time_limit)
     stock = wrappers.is_stock(type(wrappers.layers(env)[-1]))
     return Brax(env, limit or (_USUAL_LIMIT if stock else None), reading)

@@ -43,7 +43,7 @@ def make_gymnax(task: str, options: dict[str, Any]) -> tuple[Any, Any]:
     return env, params.replace(**{key: jnp.array(v) if isinstance(v, list) else v for key, v in changes.items()})
 
 
-class _WithoutReset(Environment):
+class WithoutReset(Environment):
     def reset(self, key: Array, params: Any = None) -> Any:
         return self.reset_env(key, self.default_params if params is None else params)
 
@@ -56,14 +56,14 @@ class _WithoutReset(Environment):
 
 
 def single_episode(env: Any, reading: Reading) -> Any:
-    return wrappers.rebuilt(env, lambda layer: wrappers.without_reset(layer, _WithoutReset, reading))
+    return wrappers.rebuilt(env, lambda layer: wrappers.without_reset(layer, WithoutReset, reading))
 
 
 class Gymnax(Adapter):
     def __init__(self, native: Any, time_limit: int | None, reading: Reading) -> None:
         super().__init__(reading)
         env, params = native if isinstance(native, tuple) else (native, native.default_params)
-        self.env = single_episode(env, reading)
+        self.env = self.single_episode(env)
         self.params = params.replace(max_steps_in_episode=time_limit) if time_limit else params
         seen = jax.eval_shape(lambda key: self.env.reset(key, self.params)[0], any_key())
         observation = self.observation_spec(seen, self._declared)
@@ -73,6 +73,9 @@ class Gymnax(Adapter):
         action = gym_spaces.action(self.env.action_space(self.params))
         layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside)
         self.describe(layout, int(self.params.max_steps_in_episode))
+
+    def single_episode(self, env: Any) -> Any:
+        return single_episode(env, self.reading)
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         observation, state = self.env.reset(key, self.params)
@@ -104,7 +107,7 @@ class Gymnax(Adapter):
         mask = self.layout.mask_in(info) if mask is None else mask
         return TimeStep(
             self.layout.pack_observation(observation, jnp),
-            action_mask=None if self.first_release else self.packed_mask(mask),
+            action_mask=self.packed_mask(mask),
             global_state=self._views.of_critic(spaces.plain(observation)),
             info=info,
         )

@@ -32,11 +32,11 @@ class Adapter:
     """Whether it has made wide integers of the observation float32, which rounds large ones."""
 
     def __init__(self, reading: Reading) -> None:
-        self.reading, self.first_release = reading, reading.first_release
+        self.reading = reading
 
     def describe(self, layout: Layout, time_limit: int | None, teams: Teams = None) -> None:
         """Sets the spec. The `time_limit` is the user's or the suite's, if either gave one."""
-        self.layout = layout = layout.under(self.reading.conventions)
+        self.layout = layout
         self.limit_is_default = time_limit is None
         self.spec = EnvSpec(
             len(layout.agents),

@@ -26,6 +26,8 @@ class JaxEnv:
     `terminated` and `truncated` are never both true. `info` is flat, and has the same keys at a reset as later.
     """
 
+    is_vector = False
+
     def __init__(self, env: Env, time_limit: int | None, team_reward: bool, reading: Reading) -> None:
         self.inner, self.team_reward, self.reading = env, team_reward, reading
         self.shows_integers = isinstance(env, Adapter) and env.shows_integers
@@ -34,9 +36,12 @@ class JaxEnv:
         self.limit_is_default = isinstance(env, Adapter) and env.limit_is_default
         """Whether the time limit is shoal's own, because neither the user nor the suite gave one."""
         self._shared = team_reward and isinstance(env, Adapter) and env.shares_reward()
-        # Inside shoal, choices count from 0. An adapter's already do, and the first release ignored a `start`.
-        first_choice = np.int32(getattr(env.spec.action, "start", 0))
-        shifted = not reading.first_release and first_choice.any()
+        # These three are as `Adapter` describes them. An environment of shoal's own kind may have them too.
+        self.drawn_as: str = getattr(env, "drawn_as", Adapter.drawn_as)
+        self.waits_by_acting: bool = getattr(env, "waits_by_acting", Adapter.waits_by_acting)
+        self.self_play: bool = getattr(env, "self_play", Adapter.self_play)
+        first_choice = self.first_choice()
+        shifted = first_choice.any()
 
         gives_mask: dict[str, bool] = {}
 
@@ -73,11 +78,15 @@ class JaxEnv:
         """Of what `reset` and `step` return."""
         self.spec = _with_observations(self.spec, timestep)
         if shifted:
-            self.spec = _counting_from_zero(self.spec, reading.conventions)
+            self.spec = _counting_from_zero(self.spec)
         for metric in set(self.spec.metrics) - set(timestep.info):
             raise UsageError(
                 f"The environment's spec lists the metric '{metric}', but `step` puts no such key in info."
             )
+
+    def first_choice(self) -> Any:
+        """The `start` of the environment's choices. Inside shoal they count from 0, as an adapter's already do."""
+        return np.int32(getattr(self.inner.spec.action, "start", 0))
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         state, timestep = self._reset(_raw(key))
@@ -161,13 +170,13 @@ def _with_observations(spec: EnvSpec, timestep: TimeStep) -> EnvSpec:
     return dataclasses.replace(spec, observation=observation, global_state=global_state, turns=turns)
 
 
-def _counting_from_zero(spec: EnvSpec, conventions: int) -> EnvSpec:
+def _counting_from_zero(spec: EnvSpec) -> EnvSpec:
     """The environment's own numbering moves into a layout, as in the suites, where a loaded policy finds it."""
     own: Any = spec.action
     if isinstance(own, spaces.MultiDiscrete):
         own = spaces.MultiDiscrete(tuple(own.sizes), tuple(np.broadcast_to(own.start, len(own.sizes)).tolist()))
     agents = tuple(f"agent_{index}" for index in range(spec.num_agents))
-    layout = Layout("stacked", agents, (spec.observation,) * len(agents), (own,) * len(agents)).under(conventions)
+    layout = Layout("stacked", agents, (spec.observation,) * len(agents), (own,) * len(agents))
     return dataclasses.replace(spec, action=layout.action, layout=layout)
 
 
@@ -198,3 +207,6 @@ def _same_shapes(name: str, at_reset: Tree, at_step: Tree) -> None:
         raise UsageError(
             f"The environment's {name} must keep its shape, but `reset` gives {before} and `step` {after}."
         )
+
+
+adapt = JaxEnv

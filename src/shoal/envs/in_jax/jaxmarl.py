@@ -1,6 +1,7 @@
 """JaxMARL's tasks by name, and which adapter suits each."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jaxmarl
@@ -33,7 +34,6 @@ _FAMILIES: dict[str, type[adapters.JaxMarl]] = {
     "InTheGrid_2p": adapters.Storm,
     "InTheMatrix": adapters.Storm,
 }
-_FIRST_FAMILIES = ("EnemySMAX", "SimpleMPE", "MABraxEnv")
 
 
 def make_jaxmarl(task: str, options: dict[str, Any], reading: Reading) -> Any:
@@ -88,15 +88,16 @@ def _refuse_ignored(reading: Reading, names: list[str]) -> None:
         reading.refuse("unused_option", cause, "Remove it.")
 
 
+def adapter_for(layer: Any, families: Mapping[str, type[adapters.JaxMarl]]) -> type[adapters.JaxMarl] | None:
+    """The adapter of the first family that has this layer among its tasks, if any does."""
+    bases = {base.__name__ for base in type(layer).__mro__ if wrappers.is_stock(base)}
+    if "CTRolloutManager" in bases:
+        raise wrappers.refusal(layer, "it batches and pads, which shoal does itself")
+    return next((adapter for name, adapter in families.items() if name in bases), None)
+
+
 def adapt(native: Any, time_limit: int | None, reading: Reading) -> adapters.JaxMarl:
-    # The first release told only three families apart, and did not look inside a wrapper.
-    families, stack = (_FIRST_FAMILIES, [native]) if reading.first_release else (_FAMILIES, wrappers.layers(native))
-    for layer in stack:
-        bases = {base.__name__ for base in type(layer).__mro__ if wrappers.is_stock(base)}
-        if "CTRolloutManager" in bases:
-            raise wrappers.refusal(layer, "it batches and pads, which shoal does itself")
-        for name in families:
-            if name in bases:
-                return _FAMILIES[name](native, layer, time_limit, reading)
-    task = native if reading.first_release else wrappers.innermost(native, tasks.MultiAgentEnv)
-    return adapters.JaxMarl(native, task, time_limit, reading)
+    for layer in wrappers.layers(native):
+        if adapter := adapter_for(layer, _FAMILIES):
+            return adapter(native, layer, time_limit, reading)
+    return adapters.JaxMarl(native, wrappers.innermost(native, tasks.MultiAgentEnv), time_limit, reading)

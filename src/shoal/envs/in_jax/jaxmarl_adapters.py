@@ -13,14 +13,14 @@ from jaxtyping import Array
 
 from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
-from shoal.contracts.types import EnvSpec, TimeStep, Tree
+from shoal.contracts.types import TimeStep, Tree
 from shoal.envs import gym_spaces, rivals
 from shoal.envs.in_jax import wrappers
 from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, refuse_longer
 from shoal.envs.reading import Reading
 
 
-class _WithoutReset(MultiAgentEnv):
+class WithoutReset(MultiAgentEnv):
     def step(self, key: Array, state: Any, actions: Any, reset_state: Any = None) -> Any:  # type: ignore[override]
         return self.step_env(key, state, actions)
 
@@ -38,8 +38,8 @@ class JaxMarl(Adapter):
         self.task = task
         self._task_state = wrappers.state_finder(native, task, _start)
         self._patient: Any = None
-        self._timeout: float = math.inf
-        self.env = wrappers.rebuilt(native, lambda layer: wrappers.without_reset(layer, _WithoutReset, reading))
+        self.timeout: float = math.inf
+        self.env = self.single_episode(native)
         limit = self.apply_limit(time_limit)
 
         seen, state = jax.eval_shape(self.env.reset, any_key())
@@ -50,8 +50,11 @@ class JaxMarl(Adapter):
             for name, agent in players.items()
         ]
         actions = tuple(gym_spaces.action(self.env.action_space(agent)) for agent in players.values())
-        self._legal_moves = self.find_legal_moves(native, state)
+        self.legal_moves = self.find_legal_moves(native, state)
         self.describe(Layout("named", tuple(players), tuple(observations), actions), limit, self.teams())
+
+    def single_episode(self, native: Any) -> Any:
+        return wrappers.rebuilt(native, lambda layer: wrappers.without_reset(layer, WithoutReset, self.reading))
 
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         observation, state = self.env.reset(key)
@@ -85,8 +88,7 @@ class JaxMarl(Adapter):
                 rewards = self.task.step_env(key, state, self.own_actions(self.layout.unpack_action(action)))[2]
             shared.append(isinstance(rewards, dict) and len({id(rewards[a]) for a in self.players().values()}) == 1)
 
-        if not self.first_release:
-            jax.eval_shape(step, any_key(), jax.eval_shape(lambda: _start(self.task)))
+        jax.eval_shape(step, any_key(), jax.eval_shape(lambda: _start(self.task)))
         return any(shared)
 
     def own_limit(self) -> int | None:
@@ -95,33 +97,37 @@ class JaxMarl(Adapter):
     def apply_limit(self, time_limit: int | None) -> int | None:
         """Makes the task time out at the user's limit, and returns the limit that holds."""
         own = self.own_limit()
-        if self.first_release:  # The task kept its own limit, and any ending from then on was a time-out.
-            self._timeout = own or EnvSpec.time_limit
-        elif own and ("step_env" in vars(self.task) or isinstance(getattr(type(self.task), "max_steps", 0), property)):
+        if own and ("step_env" in vars(self.task) or isinstance(getattr(type(self.task), "max_steps", 0), property)):
             refuse_longer(time_limit, own, "Build it with a longer limit of its own.")
-            self._timeout = own
+            self.timeout = own
         elif own:
-            self._timeout = limit = time_limit or own
+            self.timeout = limit = time_limit or own
             if limit != own:
                 self.env = wrappers.with_attribute(self.env, "max_steps", limit - self.overrun)
             if not self.knows_endings:
                 self._patient = wrappers.with_attribute(self.env, "max_steps", limit - self.overrun + 1)
         return time_limit or own
 
+    def mask_methods(self, native: Any) -> list[tuple[Any, str]]:
+        """Each layer and method name that may give the legal moves, outermost first. Hanabi has its own name."""
+        return [(layer, name) for layer in wrappers.layers(native) for name in ("get_avail_actions", "get_legal_moves")]
+
     def find_legal_moves(self, native: Any, state: Tree) -> Callable[[Tree], Any] | None:
-        """The outermost layer's that has any. Hanabi has its own name for them."""
-        stack = [native] if self.first_release else wrappers.layers(native)
-        for layer in stack:
-            for name in ("get_avail_actions",) if self.first_release else ("get_avail_actions", "get_legal_moves"):
-                method = getattr(layer, name) if wrappers.defines(layer, name) else None
-                if method and getattr(method, "__func__", None) is not MultiAgentEnv.get_avail_actions:
-                    find = wrappers.state_finder(native, layer, _start)
-                    try:
-                        if jax.eval_shape(method, find(state)):
-                            return lambda state: method(find(state))
-                    except NotImplementedError:
-                        continue
+        """A function from the stack's state to the legal moves, by the first of `mask_methods` that gives any."""
+        for layer, name in self.mask_methods(native):
+            method = getattr(layer, name) if wrappers.defines(layer, name) else None
+            if method and getattr(method, "__func__", None) is not MultiAgentEnv.get_avail_actions:
+                find = wrappers.state_finder(native, layer, _start)
+                try:
+                    if jax.eval_shape(method, find(state)):
+                        return lambda state: method(find(state))
+                except NotImplementedError:
+                    continue
         return None
+
+    def mask_in(self, observation: Any) -> Any:
+        """The mask in the agents' observations, for a task that has no method for its legal moves."""
+        return self.layout.mask_in(observation)
 
     def players(self) -> dict[Any, Any]:
         """shoal's name for each agent that learns, and the task's."""
@@ -140,9 +146,9 @@ class JaxMarl(Adapter):
         return self.env.observation_space(agent)
 
     def terminated(self, state: Any, done: Array, time: Array) -> Array:
-        if not self.first_release:  # Under a wrapper that repeats actions, the task's clock runs ahead of shoal's.
-            time = jnp.maximum(time, jnp.max(jnp.asarray(getattr(state, "step", 0))))
-        return done & (time < self._timeout)
+        # Under a wrapper that repeats actions, the task's clock runs ahead of shoal's.
+        time = jnp.maximum(time, jnp.max(jnp.asarray(getattr(state, "step", 0))))
+        return done & (time < self.timeout)
 
     def conclude(self, timestep: TimeStep, state: Any) -> TimeStep:
         return timestep
@@ -153,9 +159,9 @@ class JaxMarl(Adapter):
 
     def _timestep(self, observation: Any, state: Tree, info: Any) -> TimeStep:
         observation = self.by_agent(observation)
-        mask = self._legal_moves(state) if self._legal_moves else None
-        if mask is None and not self.first_release:
-            mask = self.layout.mask_in(observation)
+        mask = self.legal_moves(state) if self.legal_moves else None
+        if mask is None:
+            mask = self.mask_in(observation)
         return TimeStep(
             self.layout.pack_observation(observation, jnp),
             action_mask=self.packed_mask(mask),
@@ -173,10 +179,7 @@ class Particles(JaxMarl):
         return rivals.of_particles(list(self.players()))
 
     def shares_reward(self) -> bool:
-        return (getattr(self.task, "local_ratio", None) == 0 and not self.first_release) or super().shares_reward()
-
-    def conclude(self, timestep: TimeStep, state: Any) -> TimeStep:
-        return timestep._replace(terminated=False, truncated=False) if self.first_release else timestep
+        return getattr(self.task, "local_ratio", None) == 0 or super().shares_reward()
 
     def animate(self, states: list[Tree], path: Path) -> None:
         from jaxmarl.environments.mpe.mpe_visualizer import MPEVisualizer
@@ -224,7 +227,6 @@ class Smax(Battle):
     def conclude(self, timestep: TimeStep, state: Any) -> TimeStep:
         allies, enemies = self.armies(state)
         return timestep._replace(
-            truncated=False if self.first_release else timestep.truncated,
             alive=allies,
             info=timestep.info | {"win_rate": jnp.float32(allies.any() & ~enemies.any())},
         )
@@ -306,7 +308,7 @@ class Rounds(JaxMarl):
     """A fixed number of rounds, each of a fixed length."""
 
     def apply_limit(self, time_limit: int | None) -> int:
-        self._timeout = own = self.task.num_inner_steps * self.task.num_outer_steps
+        self.timeout = own = self.task.num_inner_steps * self.task.num_outer_steps
         refuse_longer(time_limit, own, "Raise env.num_inner_steps or env.num_outer_steps.")
         return time_limit or own
 

@@ -87,10 +87,7 @@ def make_rware(task: str, options: dict[str, Any]) -> RobotWarehouse:
 
 def adapt(native: Any, time_limit: int | None, reading: Reading) -> adapters.Jumanji:
     stack = wrappers.layers(native)
-    if reading.first_release:  # Only these two were teams, and only with no wrapper.
-        is_team = isinstance(native, LevelBasedForaging | RobotWarehouse)
-    else:
-        agents = getattr(native, "num_agents", getattr(native, "_num_vehicles", None))
-        joined = any(isinstance(layer, MultiToSingleWrapper) for layer in stack)
-        is_team = getattr(native.action_spec, "shape", ())[:1] == (agents,) and not joined
+    agents = getattr(native, "num_agents", getattr(native, "_num_vehicles", None))
+    joined = any(isinstance(layer, MultiToSingleWrapper) for layer in stack)
+    is_team = getattr(native.action_spec, "shape", ())[:1] == (agents,) and not joined
     return (adapters.Team if is_team else adapters.Solo)(native, time_limit, reading)

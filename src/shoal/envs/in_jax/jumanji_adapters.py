@@ -15,7 +15,7 @@ from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
 from shoal.contracts.one_hot import OneHot
 from shoal.contracts.spaces import Discrete, MultiDiscrete
-from shoal.contracts.types import EnvSpec, TimeStep, Tree
+from shoal.contracts.types import TimeStep, Tree
 from shoal.envs import dm_specs
 from shoal.envs.in_jax import wrappers
 from shoal.envs.in_jax.jax_adapter import Adapter, any_key, merged, refuse_longer
@@ -29,12 +29,15 @@ class Jumanji(Adapter):
     def __init__(self, native: Any, time_limit: int | None, reading: Reading) -> None:
         super().__init__(reading)
         self.task = wrappers.innermost(native, Environment)
-        self.env = native if self.first_release else wrappers.rebuilt(native, _single_episode)
+        self.env = self.single_episode(native)
         self._patient: Any = None
-        limit = self._apply_limit(time_limit)
+        limit = self.apply_limit(time_limit)
         self._reset = jax.jit(self.env.reset)
         seen = jax.eval_shape(self._reset, any_key())[1].observation
         self.describe(self.arrange(seen), limit)
+
+    def single_episode(self, native: Any) -> Any:
+        return wrappers.rebuilt(native, _single_episode)
 
     def arrange(self, seen: Tree) -> Layout:
         raise NotImplementedError
@@ -68,13 +71,9 @@ class Jumanji(Adapter):
         is_own = wrappers.is_stock(type(self.task).step)
         return self.observation_spec(seen, lambda: self.env.observation_spec, codes=not is_own)
 
-    def _apply_limit(self, time_limit: int | None) -> int | None:
+    def apply_limit(self, time_limit: int | None) -> int | None:
         """Makes the task last until the user's limit, and returns the limit that holds."""
         stack = wrappers.layers(self.env)
-        if self.first_release:  # Only the outermost layer heard of it.
-            limit = time_limit or getattr(self.env, "time_limit", None) or EnvSpec.time_limit
-            self.env = wrappers.replaced(self.env, time_limit=limit + 1)
-            return limit
         if self._is("MultiCVRP"):  # Its last step charges for all that is left, so it does terminate.
             refuse_longer(time_limit, 2 * self.task._num_customers, "That is twice its number of customers.")
             return time_limit or 2 * self.task._num_customers
@@ -108,21 +107,22 @@ class Jumanji(Adapter):
 class Solo(Jumanji):
     """One agent. Where the mask is over combinations of its choices, it makes one choice among those."""
 
+    masked = False
+    """Whether the observation has a mask that fits the actions."""
+    _combined: MultiDiscrete | None = None
+    _plays_on = False
+
     def arrange(self, seen: Tree) -> Layout:
-        action = dm_specs.action(self.env.action_spec)
-        mask = getattr(spaces.field(seen, "action_mask", None), "shape", None)
-        self._combined: MultiDiscrete | None = None
-        if isinstance(action, MultiDiscrete) and mask == action.sizes and not self.first_release:
+        action, mask = dm_specs.action(self.env.action_spec), mask_shape(seen)
+        if isinstance(action, MultiDiscrete) and mask == action.sizes:
             self._combined, action = action, Discrete(math.prod(action.sizes))
         layout = Layout("single", ("agent",), (self.spec_of(seen),), (action,))
-        self._masked = bool(self._combined) or mask == layout.action.full_mask.shape
-        if mask is not None and not self._masked and not self.first_release:
+        self.masked = bool(self._combined) or mask == layout.action.full_mask.shape
+        if mask is not None and not self.masked:
             cause = f"The action mask is not obeyed, because its shape, {mask}, does not fit the actions, {action}."
             self.reading.refuse("mask", cause, "Give it a flag for each option of each choice.")
         # Some of the suite's tasks play on when nothing is legal, and decide for themselves what an action then does.
-        self._plays_on = not self.first_release and any(
-            base.__module__.startswith("jumanji.environments") for base in type(self.task).__mro__
-        )
+        self._plays_on = any(base.__module__.startswith("jumanji.environments") for base in type(self.task).__mro__)
         return layout
 
     def own_action(self, action: Array) -> Any:
@@ -132,7 +132,7 @@ class Solo(Jumanji):
         return action
 
     def read(self, timestep: Any) -> TimeStep:
-        mask = self.packed_mask(self.layout.mask_in(timestep.observation)) if self._masked else None
+        mask = self.packed_mask(self.layout.mask_in(timestep.observation)) if self.masked else None
         return TimeStep(
             self.layout.pack_observation(timestep.observation, jnp),
             jnp.sum(timestep.reward),
@@ -189,6 +189,10 @@ class Team(Jumanji):
     def _for_each_agent(self, space: spaces.ArraySpec | spaces.Codes, part: Array) -> Array:
         shape = space.shape if isinstance(space, spaces.ArraySpec) else OneHot.of(space).raw_shape
         return jnp.broadcast_to(part, (len(self.layout.agents), *shape))
+
+
+def mask_shape(observation: Tree) -> tuple[int, ...] | None:
+    return getattr(spaces.field(observation, "action_mask", None), "shape", None)
 
 
 def _never_empty(mask: Array) -> Array:

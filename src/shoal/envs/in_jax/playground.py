@@ -37,10 +37,8 @@ class Playground(Physics):
 
 
 def adapt(native: Any, time_limit: int | None, reading: Reading) -> Playground:
-    config = getattr(wrappers.innermost(native, MjxEnv), "_config", {})
+    config = config_of(native)
     length, repeat = config.get("episode_length"), config.get("action_repeat", 1)
-    if reading.first_release:  # No wrapper was removed, and no action was repeated.
-        return Playground(native, time_limit or length, reading)
     timer = next((layer for layer in wrappers.layers(native) if isinstance(layer, EpisodeWrapper)), None)
     if timer:
         length, repeat = timer.episode_length, timer.action_repeat
@@ -51,6 +49,11 @@ def adapt(native: Any, time_limit: int | None, reading: Reading) -> Playground:
         native = _with_length(native, time_limit * repeat)
     env, limit = single_episode(native, time_limit)
     return Playground(env, limit or own_limit, reading)
+
+
+def config_of(env: Any) -> Any:
+    """The configuration of the task beneath any wrappers. Playground has no public way to read or change it."""
+    return getattr(wrappers.innermost(env, MjxEnv), "_config", {})
 
 
 def _with_length(env: Any, length: int) -> Any:

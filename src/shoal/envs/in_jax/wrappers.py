@@ -80,23 +80,36 @@ def without_reset(layer: Any, plain: type, reading: Reading) -> Any:
     """For suites whose base class has a `step` that calls `step_env` and then resets.
 
     `plain` extends that base class with a `step` that does not reset. It goes beneath the layer's own class, where
-    `super().step` finds it, or in the first release above that class.
+    `super().step` finds it.
     """
-    kind, base, overridable = type(layer), plain.__bases__[0], not reading.first_release
-    if not isinstance(layer, base) or inspect.getattr_static(layer, "step_env") is vars(base)["step_env"]:
+    if not has_step_env(layer, plain):
         return layer
-    step = inspect.getattr_static(layer, "step")
-    extends = "step" not in vars(layer) and {"super", "step"} <= set(_names_used(step))
-    if overridable and not extends and not is_stock(step):
+    kind, extends = type(layer), extends_step(layer)
+    if not extends and not is_stock(inspect.getattr_static(layer, "step")):
         reading.refuse(
             "own_step",
             f"shoal calls {kind.__name__}.step_env, so whatever else its own `step` does would be left out.",
             "Move that into `step_env`, or have `step` call `super().step`, and leave resets to shoal.",
         )
-    members = {"__module__": kind.__module__} | ({} if extends else {"step": vars(plain)["step"]})
-    layer = replaced(layer)
+    return with_bases(layer, (kind, plain), **({} if extends else {"step": vars(plain)["step"]}))
+
+
+def has_step_env(layer: Any, plain: type) -> bool:
+    """Whether the layer is of the class that `plain` extends, and has a `step_env` other than that class's."""
+    base = plain.__bases__[0]
+    return isinstance(layer, base) and inspect.getattr_static(layer, "step_env") is not vars(base)["step_env"]
+
+
+def extends_step(layer: Any) -> bool:
+    """Whether the layer's `step` is a method that calls `super().step`."""
+    return "step" not in vars(layer) and {"super", "step"} <= set(_names_used(inspect.getattr_static(layer, "step")))
+
+
+def with_bases(layer: Any, bases: tuple[type, ...], **members: Any) -> Any:
+    """A copy of the layer whose class has the same name, but these bases and members, which decide its `step`."""
+    kind, layer = type(layer), replaced(layer)
     vars(layer).pop("step", None)
-    layer.__class__ = type(kind.__name__, (kind, plain) if overridable else (plain, kind), members)
+    layer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__} | members)
     return layer
 
 

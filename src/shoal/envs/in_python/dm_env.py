@@ -26,20 +26,31 @@ class DmEnv:
         time_limit: int | None = None,
     ) -> None:
         self._rebuild, self.seedable = rebuild, rebuild is not None
-        self._reading, self._current = reading, not reading.first_release
+        self._reading = reading
         self._asked, self._action_spec = time_limit, native.action_spec()
         observation, action = _observation(spaces.plain(native.observation_spec())), dm_specs.action(self._action_spec)
         if any(".action_mask" in path for path, _ in spaces.leaves(observation)):
             masks.refuse_misplaced(reading)
         self._views = views = reading.views(observation)
         self.global_state = views.of_critic(observation)
-        self.layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside).under(reading.conventions)
+        self.layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside)
         self._adopt(native)
 
     def _adopt(self, native: dm_env.Environment) -> None:
-        self.env, stack = native, python_wrappers.layers(native) if self._current else []
+        self.env, stack = native, self.layers(native)
         self.time_limit = python_limits.settle(stack, python_limits.dm_control, self._asked)
         self._mask_giver = python_wrappers.mask_giver(stack, _action_spec, self._reading)
+
+    def layers(self, native: dm_env.Environment) -> list[Any]:
+        """The layers in which to look for a time limit and a mask."""
+        return python_wrappers.layers(native)
+
+    def refuse_hidden_reset(self, step: dm_env.TimeStep) -> None:
+        if step.first():
+            raise UsageError(
+                f"{type(self.env).__name__} began an episode without a last step for the one before, which hides how "
+                "that ended. Remove what resets it: shoal resets environments itself."
+            )
 
     def reset(self, seed: int | None) -> TimeStep:
         if seed is not None and self._rebuild:
@@ -51,11 +62,7 @@ class DmEnv:
 
     def step(self, action: Any) -> TimeStep:
         step = self.env.step(dm_specs.cast(action, self._action_spec))
-        if self._current and step.first():
-            raise UsageError(
-                f"{type(self.env).__name__} began an episode without a last step for the one before, which hides how "
-                "that ended. Remove what resets it: shoal resets environments itself."
-            )
+        self.refuse_hidden_reset(step)
         terminated = step.last() and not np.any(step.discount)
         reward = 0.0 if step.reward is None else step.reward
         mask, state = self._mask(step.observation, not terminated), self._state(step.observation)
@@ -97,3 +104,6 @@ def _observation(spec: Any) -> Any:
     if isinstance(spec, dm_env.specs.DiscreteArray):
         return Discrete(spec.num_values)
     return ArraySpec.of(spec.shape, spec.dtype, getattr(spec, "maximum", 255))
+
+
+adapt = DmEnv

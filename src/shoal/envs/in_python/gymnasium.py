@@ -14,6 +14,7 @@ from shoal.contracts.types import TimeStep
 from shoal.envs import gym_spaces, masks
 from shoal.envs.in_python import python_limits, python_wrappers
 from shoal.envs.reading import Reading
+from shoal.envs.registry import adapter_module
 from shoal.support.errors import UsageError, unknown
 from shoal.support.libraries import is_instance
 
@@ -52,31 +53,42 @@ def _not_installed(task: str, extra: str) -> UsageError:
 
 class Gymnasium:
     seedable = True
+    _mask_declared = False
+    _mask_hider: str | None = None
+    _mask_giver: Any = None
 
     def __init__(self, native: gymnasium.Env, time_limit: int | None, reading: Reading) -> None:
         self.env, self._reading = native, reading
-        current, stack = not reading.first_release, python_wrappers.layers(native, native.unwrapped)
+        stack = python_wrappers.layers(native, native.unwrapped)
         python_wrappers.refuse_running_statistics(stack, reading)
         observation = gym_spaces.observation(native.observation_space, reading)
         action = gym_spaces.action(native.action_space)
-        self.time_limit: int | None = None
-        if current:
-            if is_instance(native.unwrapped, "MiniGridEnv", "minigrid"):
-                observation = _minigrid_scales(observation, native.reset(seed=0)[0], stack)
-            self.time_limit = python_limits.settle(stack, _limit, time_limit)
-        else:  # Only the innermost TimeLimit counted.
-            for layer in stack:
-                if isinstance(layer, gymnasium.wrappers.TimeLimit):
-                    self.time_limit = layer._max_episode_steps = time_limit or layer._max_episode_steps
+        observation = self.with_true_scales(observation, stack)
+        self.time_limit = self.apply_limit(stack, time_limit)
         self._views = views = reading.views(observation)
         self.global_state = views.of_critic(observation)
-        self.layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside).under(reading.conventions)
-        self._mask_declared = current and gym_spaces.declares_mask(native.observation_space)
-        self._mask_hider = _mask_hider(stack) if current else None
-        self._mask_giver = python_wrappers.mask_giver(stack, _action_space, reading) if current else None
+        self.layout = Layout("single", ("agent",), (views.policy,), (action,), views.inside)
         self._unchecked = stack
         """The layers, until a first mask has had them checked."""
         self._resets = python_wrappers.ResetWatch(native, reading)
+        self.inspect_wrappers(stack)
+
+    def with_true_scales(self, observation: Any, stack: list[Any]) -> Any:
+        """The observation's space, with the scales of its bytes corrected where a suite declares wrong bounds."""
+        if is_instance(self.env.unwrapped, "MiniGridEnv", "minigrid"):
+            return _minigrid_scales(observation, self.env.reset(seed=0)[0], stack)
+        return observation
+
+    def apply_limit(self, stack: list[Any], time_limit: int | None) -> int | None:
+        """Makes the environment last until the user's limit, and returns its own."""
+        return python_limits.settle(stack, _limit, time_limit)
+
+    def inspect_wrappers(self, stack: list[Any]) -> None:
+        """Finds which layer declares, hides or gives a mask, and starts to watch for resets during a step."""
+        self._mask_declared = gym_spaces.declares_mask(self.env.observation_space)
+        self._mask_hider = _mask_hider(stack)
+        self._mask_giver = python_wrappers.mask_giver(stack, _action_space, self._reading)
+        self._resets.start()
 
     def reset(self, seed: int | None) -> TimeStep:
         observation, info = self.env.reset(seed=seed)
@@ -127,11 +139,11 @@ def _action_space(layer: Any) -> Any:
 
 
 def _limit(layer: Any) -> python_limits.Limit | None:
-    if isinstance(layer, gymnasium.wrappers.TimeLimit):
-        return python_limits.attribute(layer, "_max_episode_steps")
     if is_instance(layer, "AtariEnv", "ale_py"):
         return python_limits.atari(layer)
-    return python_limits.minigrid(layer) if is_instance(layer, "MiniGridEnv", "minigrid") else None
+    if is_instance(layer, "MiniGridEnv", "minigrid"):
+        return python_limits.minigrid(layer)
+    return python_limits.time_limit_wrapper(layer)
 
 
 def _minigrid_scales(declared: Any, first: Any, stack: list[Any]) -> Any:
@@ -145,4 +157,7 @@ def _minigrid_scales(declared: Any, first: Any, stack: list[Any]) -> Any:
     return spaces.map_leaves(scaled, declared, first)
 
 
-adapt = Gymnasium
+def adapt(native: gymnasium.Env, time_limit: int | None, reading: Reading) -> Gymnasium:
+    if type(native.unwrapped).__module__ == "gymnax.wrappers.gym":  # It would show the reset's observation.
+        native = adapter_module("gymnax").single_episode(native, reading)
+    return Gymnasium(native, time_limit, reading)

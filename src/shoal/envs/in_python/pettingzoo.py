@@ -50,23 +50,16 @@ class PettingZoo:
     """The parallel API."""
 
     seedable, turns = True, False
+    _new_limit: int | None = None
+    _mask_declared: frozenset[Any] = frozenset()
+    _mask_giver: Any = None
 
     def __init__(self, native: Any, time_limit: int | None, reading: Reading) -> None:
         self.env, self._reading, agents = native, reading, native.possible_agents
-        current, stack = not reading.first_release, python_wrappers.layers(native)
-        if current:
-            _refuse_hidden_endings(stack)
-            self.time_limit = python_limits.settle(stack, self._limit, time_limit)
-        else:  # Only the unwrapped environment's own attribute counted.
-            if time_limit and hasattr(native.unwrapped, "max_cycles"):
-                native.unwrapped.max_cycles = time_limit
-            self.time_limit = getattr(native.unwrapped, "max_cycles", None)
-        self._new_limit = time_limit if current and time_limit != self.time_limit else None
+        stack = python_wrappers.layers(native)
+        self.time_limit = self.apply_limit(stack, time_limit)
         # The convention for masks wraps the observation proper: {"observation": ..., "action_mask": ...}.
         spaces = [native.observation_space(agent) for agent in agents]
-        self._mask_declared = {
-            agent for agent, space in zip(agents, spaces, strict=True) if current and gym_spaces.declares_mask(space)
-        }
         wrapped = all(isinstance(space, Mapping) and set(space) == {"observation", "action_mask"} for space in spaces)
         spaces = [space["observation"] for space in spaces] if wrapped else spaces
         actions = tuple(gym_spaces.action(native.action_space(agent)) for agent in agents)
@@ -76,12 +69,27 @@ class PettingZoo:
             tuple(gym_spaces.observation(space, reading) for space in spaces),
             actions,
             "observation" if wrapped else None,
-        ).under(reading.conventions)
+        )
         self.teams = self._teams(type(native.unwrapped).__module__)
-        self._mask_giver = python_wrappers.mask_giver(stack, self._action_spaces, reading) if current else None
         self._resets = python_wrappers.ResetWatch(native, reading)
+        self.inspect_wrappers(stack)
         native.reset(seed=0)
         self.global_state = self._state_space()
+
+    def apply_limit(self, stack: list[Any], time_limit: int | None) -> int | None:
+        """Makes the game last until the user's limit, and returns its own."""
+        _refuse_hidden_endings(stack)
+        own = python_limits.settle(stack, self._limit, time_limit)
+        self._new_limit = time_limit if time_limit != own else None
+        return own
+
+    def inspect_wrappers(self, stack: list[Any]) -> None:
+        """Finds who declares a mask and which layer gives one, and starts to watch for resets during a step."""
+        self._mask_declared = frozenset(
+            agent for agent in self.layout.agents if gym_spaces.declares_mask(self.env.observation_space(agent))
+        )
+        self._mask_giver = python_wrappers.mask_giver(stack, self._action_spaces, self._reading)
+        self._resets.start()
 
     def _state_space(self) -> ArraySpec | Codes | None:
         try:

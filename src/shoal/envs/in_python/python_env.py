@@ -61,6 +61,10 @@ def _flat(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 class PythonEnv:
     """Adds the time limit and the team reward. `reset(seed)` and `step(action)` give time steps of NumPy arrays."""
 
+    drawn_as = ".gif"
+    waits_by_acting = False
+    self_play = False
+
     def __init__(self, adapter: Adapter, time_limit: int | None, team_reward: bool, reading: Reading) -> None:
         self.inner, self.team_reward, self.reading, self._time = adapter, team_reward, reading, 0
         layout, self._closed = adapter.layout, False
@@ -86,6 +90,11 @@ class PythonEnv:
     def is_vector(self) -> bool:
         """Whether it is one row of a vector environment."""
         return hasattr(self.inner, "resets_rows")
+
+    @property
+    def resets_rows(self) -> bool:
+        """Whether it is a row of a vector environment that can reset one row while the others go on."""
+        return getattr(self.inner, "resets_rows", False)
 
     @property
     def gives_mask(self) -> bool:
@@ -202,3 +211,6 @@ class PythonEnv:
             return spaces.map_leaves(lambda space, part: encode(space, part, np, False), self.inner.global_state, state)
         except ValueError as error:
             raise ValueError(f"its state does not keep the form {self.inner.global_state}") from error
+
+
+adapt = PythonEnv

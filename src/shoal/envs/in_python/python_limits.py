@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from shoal.envs.in_python.python_wrappers import has, own
+from shoal.support.libraries import is_instance
 
 _REPEATS = {
     "AtariPreprocessing": "frame_skip",
@@ -44,6 +45,11 @@ def settle(stack: list[Any], find: Callable[[Any], Limit | None], time_limit: in
 
 def attribute(layer: Any, name: str) -> Limit | None:
     return Limit(getattr(layer, name), partial(setattr, layer, name)) if has(layer, name) else None
+
+
+def time_limit_wrapper(layer: Any) -> Limit | None:
+    """The limit of Gymnasium's `TimeLimit`, if the layer is one."""
+    return attribute(layer, "_max_episode_steps") if is_instance(layer, "TimeLimit", "gymnasium") else None
 
 
 def atari(game: Any) -> Limit:

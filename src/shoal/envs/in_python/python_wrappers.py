@@ -110,12 +110,14 @@ class ResetWatch:
     """Stands in for the innermost `reset`, to tell when a wrapper from outside the suite calls it during a step."""
 
     def __init__(self, env: Any, reading: Reading) -> None:
-        self.called, self._reading = False, reading
+        self.called, self._env, self._reading = False, env, reading
         wrappers = [type(layer) for layer in layers(env, env.unwrapped) if layer is not env.unwrapped]
         foreign = [kind for kind in wrappers if not kind.step.__module__.startswith(("gymnasium.", "pettingzoo."))]
         self._suspects = " or ".join(kind.__name__ for kind in foreign)
-        if foreign and not reading.first_release:
-            self._reset, env.unwrapped.reset = env.unwrapped.reset, self
+
+    def start(self) -> None:
+        if self._suspects:
+            self._reset, self._env.unwrapped.reset = self._env.unwrapped.reset, self
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self.called = True

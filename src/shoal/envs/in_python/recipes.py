@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from shoal.envs import registry
 from shoal.envs.in_python.python_env import PythonEnv
@@ -12,14 +12,14 @@ from shoal.envs.registry import Source
 from shoal.support import imports
 
 
-def recipe(source: Source, settings: dict[str, Any], conventions: int) -> Callable[[], PythonEnv]:
+def recipe(source: Source, settings: dict[str, Any], format_1: bool) -> Callable[[], PythonEnv]:
     """What the user's script defines or registers travels with it, so that no worker runs that script again."""
     registered = None
     if isinstance(source, str) and source.startswith("gymnasium/") and registry.is_suite_id(source):
         registered = _registration(source.removeprefix("gymnasium/"))
     elif isinstance(source, str) and imports.is_in_script(source):
         source = imports.load(source)
-    return functools.partial(_build, source, settings, conventions, registered)
+    return functools.partial(_build, source, settings, format_1, registered)
 
 
 def _registration(task: str) -> Any:
@@ -29,9 +29,9 @@ def _registration(task: str) -> Any:
     return spec
 
 
-def _build(source: Source, settings: dict[str, Any], conventions: int, registered: Any) -> PythonEnv:
+def _build(source: Source, settings: dict[str, Any], format_1: bool, registered: Any) -> PythonEnv:
     if registered:
         import gymnasium
 
         gymnasium.registry.setdefault(registered.id, registered)
-    return registry.make(source, settings, conventions)
+    return cast(PythonEnv, registry.make(source, settings, format_1))

@@ -185,10 +185,10 @@ class VectorRow(Gymnasium):
         self.time_limit, self.seedable, self.resets_rows = vector.time_limit, vector.seedable, vector.resets_rows
 
 
-def adapt(native: VectorEnv, rebuild: Rebuild, reading: Reading) -> VectorRow:
+def adapt(native: VectorEnv, rebuild: Rebuild, reading: Reading, row: type[VectorRow] = VectorRow) -> VectorRow:
     vector = _Vector(native, rebuild, 1)
     vector.refuse_running_statistics(reading)
-    return VectorRow(vector, 0, reading)
+    return row(vector, 0, reading)
 
 
 class Together(InProcess):
@@ -213,5 +213,6 @@ def _rows(build: Callable[[], PythonEnv], count: int) -> list[PythonEnv]:
     single.close()
     rebuild, reading = single.inner.env.vector.rebuild, single.reading
     vector = _Vector(rebuild(num_envs=count), rebuild, count)
-    rows = (VectorRow(vector, index, reading) for index in range(count))
-    return [PythonEnv(row, single.spec.time_limit, single.team_reward, reading) for row in rows]
+    row: Any = type(single.inner)
+    limit, team_reward = single.spec.time_limit, single.team_reward
+    return [type(single)(row(vector, index, reading), limit, team_reward, reading) for index in range(count)]
