@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -54,10 +55,11 @@ def offline(suite):
         if suite == "jumanji":
             stack.enter_context(mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True))
         if suite == "playground":
-            from mujoco_playground._src import mjx_env
+            import mujoco_playground
 
-            if not mjx_env.MENAGERIE_PATH.exists():
-                stack.enter_context(mock.patch.object(mjx_env, "ensure_menagerie_exists", side_effect=failure))
+            if not (Path(mujoco_playground.__file__).parent / "external_deps" / "mujoco_menagerie").exists():
+                for family in (mujoco_playground.locomotion, mujoco_playground.manipulation):
+                    stack.enter_context(mock.patch.object(family, "load", side_effect=failure))
         yield
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pkgutil
 from typing import Any, NamedTuple
 
 import jax
@@ -149,7 +150,7 @@ class Jumanji(Reference):
         self._kind, spec = type(env).__name__, env.action_spec
         self._own, self._dtype = self.TEAMS.get(self._kind), spec.dtype
         self.agents = (None,) * (spec.shape[0] if self._own else 1)
-        self.limit = 2 * env._num_customers if self._kind == "MultiCVRP" else getattr(env, "time_limit", None)
+        self.limit = 2 * (int(spec.maximum) - 1) if self._kind == "MultiCVRP" else getattr(env, "time_limit", None)
         self._reset, self._step = compiled(env.reset), Stepper(env.step)
         mask = getattr(self._reset(np.zeros(2, np.uint32))[1].observation, "action_mask", None)
         low, high = (np.broadcast_to(bound, spec.shape) for bound in (spec.minimum, spec.maximum))
@@ -389,7 +390,9 @@ class Brax(Physics):
     def tasks():
         from brax import envs
 
-        return list(envs._envs)
+        modules = (module.name for module in pkgutil.iter_modules(envs.__path__))
+        tasks = (name for name in modules if name not in ("base", "env_test", "wrappers"))
+        return [name.replace("half_cheetah", "halfcheetah") for name in tasks]
 
     def __init__(self, task, options):
         from brax import envs

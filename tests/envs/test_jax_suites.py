@@ -187,6 +187,8 @@ def test_only_a_limit_that_nobody_gave_is_the_default():
         ("jumanji/MMST-v0", {"time_limit": 71}, "step 70"),
         ("rware/huge-2ag", {}, "Nag"),
         ("brax/fast", {"speed": 2}, r"env\.speed"),
+        ("brax/hopper", {"healthy_rewards": 2}, r"env\.healthy_reward\b"),
+        ("brax/hoper", {}, "Did you mean 'hopper"),
     ],
 )
 def test_what_a_suite_would_swallow_or_cannot_do_is_refused(name, options, message):
@@ -194,10 +196,11 @@ def test_what_a_suite_would_swallow_or_cannot_do_is_refused(name, options, messa
         shoal.make_env(name, options)
 
 
-def test_a_download_that_fails_is_named(monkeypatch, tmp_path):
-    from mujoco_playground._src import mjx_env
+def test_a_download_that_fails_is_named(monkeypatch):
+    def clone(*_):
+        raise subprocess.CalledProcessError(128, ["git", "clone"])
 
-    monkeypatch.setattr(mjx_env, "MENAGERIE_PATH", tmp_path / "absent")
+    monkeypatch.setattr("mujoco_playground.manipulation.load", clone)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
     for name in ("playground/PandaPickCube", "jumanji/Sokoban-v0"):
         with offline(name.partition("/")[0]), pytest.raises(shoal.UsageError, match="needs a download"):

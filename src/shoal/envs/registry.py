@@ -322,6 +322,17 @@ def keywords_of(kind: Any) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def built_with(build: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """Calls `build(**options)` for a suite that hides its classes, and refuses an option that the class lacks."""
+    try:
+        return build(**options)
+    except TypeError as error:
+        if "unexpected keyword" in str(error):
+            with contextlib.suppress(TypeError):  # It may have no default form.
+                refuse_unknown(options, [name for name in keywords_of(type(build())) if name != "time_limit"])
+        raise
+
+
 def refuse_unknown(options: dict[str, Any], accepted: Any) -> None:
     for key in options:
         if key not in accepted:

@@ -1,5 +1,6 @@
 """Brax, without the wrappers that reset and batch: they replay one cached start and lose the final observation."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -19,19 +20,38 @@ from shoal.envs.animation import save_gif
 from shoal.envs.in_jax import wrappers
 from shoal.envs.in_jax.jax_adapter import Adapter, any_key
 from shoal.envs.reading import Reading
-from shoal.envs.registry import keywords_of, refuse_unknown
+from shoal.envs.registry import built_with, keywords_of, refuse_unknown
 from shoal.support.errors import unknown
 
 _USUAL_LIMIT = 1000
 """Brax's tasks have no limit of their own, and `envs.create` gives them this one."""
+_TASKS = (
+    "ant",
+    "fast",
+    "halfcheetah",
+    "hopper",
+    "humanoid",
+    "humanoidstandup",
+    "inverted_pendulum",
+    "inverted_double_pendulum",
+    "pusher",
+    "reacher",
+    "swimmer",
+    "walker2d",
+)
+"""Names to suggest, since Brax has no public list. Any task that is registered with it can be made."""
 
 
 def make_brax(task: str, options: dict[str, Any]) -> Any:
-    if task not in envs._envs:
-        raise unknown("Brax environment", task, envs._envs)
-    if wrappers.is_stock(envs._envs[task]):
-        refuse_unknown(options, keywords_of(envs._envs[task]))
-    return envs.get_environment(task, **options)
+    try:
+        env = built_with(functools.partial(envs.get_environment, task), options)
+    except KeyError as error:
+        if error.args == (task,):
+            raise unknown("Brax environment", task, _TASKS) from None
+        raise
+    if wrappers.is_stock(type(env)):  # One of them takes any keyword without a word.
+        refuse_unknown(options, keywords_of(type(env)))
+    return env
 
 
 def single_episode(native: Any, time_limit: int | None) -> tuple[Any, int | None]:

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 import jumanji
-from jumanji import registration
 from jumanji.environments.routing.lbf import LevelBasedForaging
 from jumanji.environments.routing.lbf.generator import RandomGenerator as ForagingGenerator
 from jumanji.environments.routing.robot_warehouse import RobotWarehouse
@@ -14,8 +13,9 @@ from jumanji.wrappers import MultiToSingleWrapper
 from shoal.envs.in_jax import jumanji_adapters as adapters
 from shoal.envs.in_jax import wrappers
 from shoal.envs.reading import Reading
-from shoal.envs.registry import keywords_of, refuse_unknown
+from shoal.envs.registry import built_with, refuse_unknown
 from shoal.support.errors import UsageError, unknown
+from shoal.support.libraries import is_instance
 
 _FORAGING = re.compile(r"(?:(?P<sight>\d+)s-)?(?P<size>\d+)x(?P=size)-(?P<players>\d+)p-(?P<food>\d+)f(?P<coop>-coop)?")
 _WAREHOUSE = re.compile(r"(?P<size>tiny|small|medium|large)-(?P<agents>[1-9]\d*)ag(?:-(?P<level>easy|hard))?")
@@ -27,12 +27,13 @@ _REQUESTS_PER_AGENT = {"easy": 2, None: 1, "hard": 0.5}
 def make_jumanji(task: str, options: dict[str, Any]) -> Any:
     if task not in jumanji.registered_environments():
         raise unknown("Jumanji environment", task, sorted(jumanji.registered_environments()))
-    kind = registration.load(registration._REGISTRY[task].entry_point)
-    if isinstance(kind, type):
-        refuse_unknown(options, [name for name in keywords_of(kind) if name != "time_limit"])
-    if task == "Sokoban-v0" and "generator" not in options:
-        _require_levels()
-    return jumanji.make(task, **options)
+
+    def build(**keywords: Any) -> Any:
+        if task == "Sokoban-v0" and "generator" not in keywords:
+            _require_levels()
+        return jumanji.make(task, **keywords)
+
+    return built_with(build, options)
 
 
 def _require_levels() -> None:
@@ -87,7 +88,8 @@ def make_rware(task: str, options: dict[str, Any]) -> RobotWarehouse:
 
 def adapt(native: Any, time_limit: int | None, reading: Reading) -> adapters.Jumanji:
     stack = wrappers.layers(native)
-    agents = getattr(native, "num_agents", getattr(native, "_num_vehicles", None))
+    vehicles = next((layer.action_spec.shape[0] for layer in stack if is_instance(layer, "MultiCVRP", "jumanji")), None)
+    agents = getattr(native, "num_agents", vehicles)
     joined = any(isinstance(layer, MultiToSingleWrapper) for layer in stack)
     is_team = getattr(native.action_spec, "shape", ())[:1] == (agents,) and not joined
     return (adapters.Team if is_team else adapters.Solo)(native, time_limit, reading)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 from jumanji import Environment, specs
-from jumanji.wrappers import AutoResetWrapper, VmapWrapper
+from jumanji.wrappers import AutoResetWrapper, VmapWrapper, add_obs_to_extras
 
 from shoal.contracts import spaces
 from shoal.contracts.layout import Layout
@@ -52,6 +52,10 @@ class Jumanji(Adapter):
     def _is(self, task: str) -> bool:
         return is_instance(self.task, task, "jumanji")
 
+    def _customers(self) -> int:
+        """How many customers a MultiCVRP task has. Its mask has an entry for each, and one for the depot."""
+        return self.task.observation_spec.action_mask.shape[-1] - 1
+
     def reset(self, key: Array) -> tuple[Tree, TimeStep]:
         state, timestep = self._reset(key)
         return state, self._convert(state, timestep, timestep)
@@ -75,16 +79,15 @@ class Jumanji(Adapter):
         """Makes the task last until the user's limit, and returns the limit that holds."""
         stack = wrappers.layers(self.env)
         if self._is("MultiCVRP"):  # Its last step charges for all that is left, so it does terminate.
-            refuse_longer(time_limit, 2 * self.task._num_customers, "That is twice its number of customers.")
-            return time_limit or 2 * self.task._num_customers
+            refuse_longer(time_limit, 2 * self._customers(), "That is twice its number of customers.")
+            return time_limit or 2 * self._customers()
         own = min((layer.time_limit for layer in stack if wrappers.defines(layer, "time_limit")), default=None)
         if own is None:
             return time_limit
         limit = time_limit or own
         if self._is("MMST"):  # Its state has room for that many moves.
-            refuse_longer(
-                limit, max(own, self.task._generator._max_step), "Return MMST(time_limit=...) from a factory."
-            )
+            room = jax.eval_shape(self.task.reset, any_key())[0].connected_nodes.shape[-1]
+            refuse_longer(limit, max(own, room), "Return MMST(time_limit=...) from a factory.")
         if any(isinstance(getattr(type(layer), "time_limit", None), property) for layer in stack):
             refuse_longer(limit, own, "Its `time_limit` is a property: make that an attribute.")
         longer = wrappers.with_attribute(self.env, "time_limit", limit + 1)
@@ -148,7 +151,7 @@ class Team(Jumanji):
         names = tuple(f"agent_{index}" for index in range(spec.shape[0]))
         low, high = (np.broadcast_to(bound, spec.shape) for bound in (spec.minimum, spec.maximum))
         if self._is("MultiCVRP"):  # Its spec counts one node too many.
-            high = np.minimum(high, self.task._num_customers)
+            high = np.minimum(high, self._customers())
         actions = [
             dm_specs.action(specs.BoundedArray(spec.shape[1:], spec.dtype, *ends))
             for ends in zip(low, high, strict=True)
@@ -172,8 +175,8 @@ class Team(Jumanji):
         return self.layout.unpack_action(action).astype(self.env.action_spec.dtype)
 
     def shares_reward(self) -> bool:
-        rewarder = getattr(self.task, "_rewarder", None)
-        return any(is_instance(rewarder, f"Shared{kind}RewardFn", "jumanji") for kind in ("Dense", "Sparse"))
+        shared = ("SharedDenseRewardFn", "SharedSparseRewardFn")
+        return any(is_instance(part, name, "jumanji") for part in vars(self.task).values() for name in shared)
 
     def read(self, timestep: Any) -> TimeStep:
         layout, observation = self.layout, timestep.observation
@@ -203,6 +206,6 @@ def _single_episode(layer: Any) -> Any:
     if isinstance(layer, VmapWrapper):
         return wrappers.removed(layer)
     if isinstance(layer, AutoResetWrapper):  # It stays, since a wrapper above it may read the `next_obs` that it adds.
-        keep = layer._maybe_add_obs_to_extras
+        keep = add_obs_to_extras if layer.next_obs_in_extras else lambda timestep: timestep
         return wrappers.replaced(layer, _auto_reset=lambda state, timestep: (state, keep(timestep)))
     return layer

@@ -1,5 +1,6 @@
 """MuJoCo Playground. Its training wrappers are Brax's, or have the same faults."""
 
+import contextlib
 import copy
 import math
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 from brax.envs.wrappers.training import EpisodeWrapper
 from mujoco_playground import MjxEnv, dm_control_suite, registry
-from mujoco_playground._src import mjx_env
 
 from shoal.contracts.types import EnvSpec, Tree
 from shoal.envs.animation import save_gif
@@ -24,11 +24,10 @@ def make_playground(task: str, options: dict[str, Any]) -> Any:
         raise unknown("Playground environment", task, registry.ALL_ENVS)
     options = syntax.flatten(options)
     refuse_unknown(options, syntax.flatten(registry.get_default_config(task).to_dict()))
-    if task not in dm_control_suite.ALL_ENVS:
-        with downloading("MuJoCo Menagerie's robots"):
-            mjx_env.ensure_menagerie_exists()
-    # The default implementation runs only on a GPU.
-    return registry.load(task, config_overrides={"impl": "jax"} | options)
+    has_robot = task not in dm_control_suite.ALL_ENVS
+    with downloading("MuJoCo Menagerie's robots") if has_robot else contextlib.nullcontext():
+        # The default implementation runs only on a GPU.
+        return registry.load(task, config_overrides={"impl": "jax"} | options)
 
 
 class Playground(Physics):

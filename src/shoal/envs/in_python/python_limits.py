@@ -1,4 +1,7 @@
-"""Finds the time limits that Python suites keep in their environments and wrappers, and replaces them."""
+"""Finds the time limits that Python suites keep in their environments and wrappers, and replaces them.
+
+The suites offer no public way to read or change most of these limits, so the attributes that hold them are named here.
+"""
 
 import math
 from collections.abc import Callable
