@@ -41,7 +41,7 @@ class AlsoCurrentInfo:
 
 
 def locate(info: Mapping[str, Any], key: str) -> tuple[str, Any] | None:
-    """The name and the index of what `key` means, if anything. `KEY.N` is entry N of an array's last axis."""
+    """The name and the index in `info` of `key`, if it is there. `KEY.N` is entry N of an array's last axis."""
     if key in info:
         return key, ...
     name, _, entry = key.rpartition(".")
@@ -51,7 +51,7 @@ def locate(info: Mapping[str, Any], key: str) -> tuple[str, Any] | None:
 
 
 def descriptor(info: Mapping[str, Any], key: str, agents: int) -> Any:
-    """Its value for each agent, from the arrays in the info of an episode's last step."""
+    """A descriptor's value for each agent, from the arrays in the info of an episode's last step."""
     if not (found := locate(info, key)):
         offered = ", ".join(f"{each} {info[each].shape}" if info[each].size > 1 else each for each in info)
         remedy = f"Every episode must give it at its last step, whose info here has: {offered or 'no numbers'}."

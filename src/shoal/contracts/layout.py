@@ -38,7 +38,7 @@ class OutsideSpace(ValueError):
 
 
 def encoded_spec(space: ArraySpec | Codes) -> ArraySpec:
-    """What one part of an observation is inside shoal."""
+    """The spec that one part of an observation has inside shoal, where codes are one-hot."""
     return space if isinstance(space, ArraySpec) else ArraySpec(OneHot.of(space).shape)
 
 
@@ -125,7 +125,7 @@ def _sizes(action: Any) -> tuple[int, ...]:
 
 
 def _width(action: Any) -> int:
-    """How many entries of the flat action it takes."""
+    """How many entries of the flat action this space takes."""
     if isinstance(action, dict | tuple):
         return sum(_width(part) for _, part in leaves(action))
     return np.size(action.low) if isinstance(action, Box) else len(_sizes(action))
@@ -156,7 +156,7 @@ def _rows(mask: Any) -> list[Any]:
 
 
 def _mask_rows(action: Any, mask: Any, xp: Any, checked: bool) -> list[Any]:
-    """A row for each choice. The mask is nested as the action is, or has its rows end to end, or as a table."""
+    """A mask's row for each choice. It is nested as the action is, or has its rows end to end, or is a table."""
     if mask is None:
         return [np.ones(size, bool) for size in _sizes(action)]
     if isinstance(action, dict):
@@ -202,7 +202,7 @@ class Layout:
         return replace(self, observations=with_image_scale(self.observations), uses_bounds=False)
 
     def of(self, agents: Sequence[int]) -> "Layout":
-        """Of those agents alone."""
+        """The layout of those agents alone."""
         names, observations, actions = (
             tuple(each[agent] for agent in agents) for each in (self.agents, self.observations, self.actions)
         )
@@ -228,7 +228,7 @@ class Layout:
 
     @cached_property
     def byte_scales(self) -> np.ndarray:
-        """For unequal agents: what each number of each one's flat observation has been divided by."""
+        """What each number of each agent's flat observation has been divided by, where agents are unequal."""
         scales = np.ones((len(self.agents), *self.observation.shape), np.float32)
         for row, space in zip(scales, self.observations if self.uses_bounds else (), strict=False):
             parts = [part for _, part in leaves(map_leaves(encoded_spec, space))]
@@ -238,7 +238,7 @@ class Layout:
 
     @cached_property
     def action(self) -> ActionSpace:
-        """The one space that covers every agent's."""
+        """The one action space that covers every agent's."""
         spaces = self._flat_actions
         if len({type(space) for space in spaces}) > 1:
             raise UsageError("The agents' actions are of different kinds. No algorithm suits that: give them one kind.")
@@ -267,7 +267,7 @@ class Layout:
 
     @cached_property
     def _plain_shape(self) -> tuple[int, ...] | None:
-        """Of the observation, if that is one agent's one array of floats."""
+        """The observation's shape, if it is one agent's one array of floats."""
         space = self.observations[0]
         plain = self.kind == "single" and not self.inside and isinstance(space, ArraySpec) and space.dtype == "float32"
         return space.shape if plain else None
@@ -278,7 +278,10 @@ class Layout:
         return [value.get(agent) for agent in self.agents] if self.kind == "named" else list(value)
 
     def pack_observation(self, raw: Any, xp: Any = np, terminal: bool = False) -> Any:
-        """The team's observation. An agent that is absent sees zeros. Nothing learns from a `terminal` one's values."""
+        """The team's observation as shoal holds it. An agent that is absent sees zeros.
+
+        A `terminal` observation is not checked, since nothing learns from its values.
+        """
         if xp is np and type(raw) is np.ndarray and raw.shape == self._plain_shape and raw.dtype.kind == "f":
             return raw[None].astype(np.float32)  # The commonest case, which a quick environment would notice.
         checked = self.uses_bounds and not terminal
@@ -330,6 +333,7 @@ class Layout:
         return field(raw, "action_mask", None)
 
     def pack_mask(self, raw: Any, xp: Any = np) -> Any:
+        """The team's action mask as shoal holds it. An agent with no mask may take any of its own actions."""
         checked = self.uses_bounds
 
         def pack(action: Any, space: ActionSpace, own: np.ndarray, mask: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Observations of codes as networks get them, and back. This does not import JAX: `xp` is NumPy or `jax.numpy`."""
+"""One-hot encoding of discrete observations. This does not import JAX: `xp` is NumPy or `jax.numpy`."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -11,7 +11,7 @@ from shoal.contracts.spaces import Codes, Discrete, MultiDiscrete
 
 @dataclass(frozen=True)
 class OneHot:
-    """Each code becomes a flag for each of its values, and the flags lie end to end.
+    """The one-hot form of a discrete space: a flag for each value of each code, laid end to end.
 
     A grid whose codes all have the same number of values keeps its axes, and gains a last one of channels.
     """

@@ -1,4 +1,4 @@
-"""Frames into a GIF."""
+"""Saves frames as a GIF."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -10,7 +10,7 @@ from shoal.support.errors import UsageError
 
 
 def action(spec: Any) -> Any:
-    """One agent's entry in `Layout.actions`."""
+    """Translates an action's spec into one agent's entry in `Layout.actions`."""
     if isinstance(spec, Mapping | list | tuple):
         return spaces.map_leaves(action, spaces.plain(spec))
     if not hasattr(spec, "minimum"):

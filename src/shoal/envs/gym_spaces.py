@@ -21,7 +21,7 @@ def declares_mask(space: Any) -> bool:
 
 
 def observation(space: Any, reading: Reading) -> Any:
-    """One agent's entry in `Layout.observations`. A dictionary's action mask and text are left out."""
+    """Translates a space into one agent's entry in `Layout.observations`, leaving out an action mask and text."""
     if is_instance(space, "Dict"):
         parts = {key: part for key, part in space.spaces.items() if key != "action_mask"}
         if not _is_text(space):
@@ -42,7 +42,7 @@ def observation(space: Any, reading: Reading) -> Any:
 
 
 def codes(space: Any) -> Codes | None:
-    """What the space of an observation is to shoal, if it is discrete or multi-discrete. Jumanji's specs count too."""
+    """Translates a discrete or multi-discrete observation space or Jumanji spec, and gives `None` for any other."""
     if is_instance(space, "Discrete"):
         return Discrete(int(space.n), int(getattr(space, "start", 0)))
     if is_instance(space, "MultiDiscrete"):
@@ -97,7 +97,7 @@ def _sizes(space: Any) -> np.ndarray:
 
 
 def action(space: Any) -> Any:
-    """One agent's entry in `Layout.actions`."""
+    """Translates an action space into one agent's entry in `Layout.actions`."""
     if is_instance(space, "Dict"):
         return {key: action(part) for key, part in space.spaces.items()}
     if is_instance(space, "Tuple"):

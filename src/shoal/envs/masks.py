@@ -22,13 +22,13 @@ _OTHER_NAMES = frozenset(
         "valid_actions",
     )
 )
-"""Other libraries' names. They hold flags in some and indices in others, so none is guessed at."""
+"""Other libraries' names for a mask. They hold flags in some and indices in others, so none is guessed at."""
 _PATIENCE = 500
 """Steps without a mask, after resets with one, which show that only resets give any."""
 
 
 def refuse_other_names(reading: Reading, action: ActionSpace, *containers: Any) -> None:
-    """For the observations and infos of a step that has no `action_mask`."""
+    """Refuses a mask under another name, in the observations and infos of a step that has no `action_mask`."""
     for container in () if isinstance(action, Box) else containers:
         fields = container._asdict() if hasattr(container, "_asdict") else container
         for name in sorted(_OTHER_NAMES.intersection(fields)) if isinstance(fields, Mapping) else ():
@@ -38,7 +38,7 @@ def refuse_other_names(reading: Reading, action: ActionSpace, *containers: Any) 
 
 
 def _fits(value: Any, action: ActionSpace) -> bool:
-    """Whether its last axes have an entry for each option. Many things are called a mask."""
+    """Whether the value's last axes have an entry for each option. Many things are called a mask."""
     shape, full = (len(value),) if isinstance(value, list) else getattr(value, "shape", ()), action.full_mask
     return shape[-full.ndim :] == full.shape or shape[-1:] == (full.sum(),)
 
@@ -87,7 +87,7 @@ class MaskWatch:
         return self._steps_without > 0 and not self._given_at_a_step and "reset_mask" not in self._reading.waive
 
     def see(self, masks: list[Any], first: bool, last: bool) -> None:
-        """Takes each agent's mask or `None`, at a time step that may be the `first` or the `last` of its episode."""
+        """Notes each agent's mask or `None`, at a time step that may be the `first` or the `last` of its episode."""
         given = [mask for mask in masks if mask is not None]
         self.has_given |= bool(given)
         if self._continuous:

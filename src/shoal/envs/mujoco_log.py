@@ -10,7 +10,7 @@ from shoal.support.console import say
 
 
 def redirect() -> None:
-    """Takes effect now or, since most environments never need MuJoCo, whenever something imports it."""
+    """Redirects MuJoCo's warnings at once or, since most environments never need it, when it is imported."""
     if sys.modules.get("mujoco"):
         _handle_warnings(sys.modules["mujoco"])
     elif _Finder not in sys.meta_path:
@@ -24,7 +24,7 @@ def _handle_warnings(mujoco: ModuleType) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _warn(message: str) -> None:
-    """Once, though each instance of an environment repeats what it has to say of its model."""
+    """Prints a warning once, though each instance of an environment repeats it."""
     say(f"MuJoCo warns: {message}")
 
 

@@ -11,7 +11,7 @@ from shoal.support.errors import UsageError
 
 
 class Views(NamedTuple):
-    """An observation's space, parted between the policy and a critic."""
+    """An observation's space, divided between the policy and a critic."""
 
     policy: Any
     inside: str | None = None
@@ -40,7 +40,7 @@ class Reading:
         notice(f"Warning: {cause}")
 
     def views(self, observation: Any) -> Views:
-        """Playground's robots give the policy a `state`, and keep a `privileged_state` for the critic."""
+        """Divides an observation's space: keys such as Playground's `privileged_state` are for the critic alone."""
         if not (self.hide_privileged and isinstance(observation, Mapping)):
             return Views(observation)
         privileged = tuple(key for key in observation if str(key).startswith("privileged"))

@@ -1,4 +1,4 @@
-"""From an id or a factory to an environment. Suites are imported only when they are used."""
+"""Makes an environment from an id or a factory. Suites are imported only when they are used."""
 
 import contextlib
 import dataclasses
@@ -85,10 +85,10 @@ class Rebuild(NamedTuple):
 
     build: functools.partial[Any]
     seeded: bool
-    """Whether it takes a `seed`."""
+    """Whether the factory takes a `seed`."""
 
     def __call__(self, **arguments: Any) -> Any:
-        """A vector environment's processes must outlive Ctrl-C until the run is saved. They inherit what is blocked."""
+        """Makes one. A vector environment's processes inherit blocked signals, to outlive Ctrl-C until the save."""
         is_vector = "num_envs" in self.build.keywords | arguments
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP] if is_vector else [])
         try:
@@ -109,7 +109,7 @@ def names_code(environment: str) -> bool:
 
 
 def continuous_settings(environment: str) -> dict[str, Any]:
-    """What makes a suite that offers both kinds of action give continuous ones."""
+    """The settings that make a suite with both kinds of action give continuous ones."""
     if environment.startswith("jaxmarl/MPE_") and "facmac" not in environment:
         return {"env.action_type": "Continuous"}
     return {"env.continuous_actions": True} if environment.startswith("pettingzoo/mpe2.") else {}
@@ -288,7 +288,7 @@ def adapter_module(name: str) -> Any:
 
 @contextlib.contextmanager
 def _blamed(name: str) -> Iterator[None]:
-    """A failure to build an environment is the user's to mend. What suites print stays off standard output."""
+    """Turns a failure to build an environment into a `UsageError`, and keeps suites off standard output."""
     try:
         with contextlib.redirect_stdout(sys.stderr), contextlib.redirect_stderr(sys.stderr):
             yield
@@ -300,7 +300,7 @@ def _blamed(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def downloading(what: str) -> Iterator[None]:
-    """Around a suite's own download of what a task needs."""
+    """Turns the failure of a suite's own download into a `UsageError` that names `what`."""
     try:
         yield
     except (OSError, subprocess.SubprocessError) as error:

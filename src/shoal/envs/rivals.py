@@ -8,7 +8,7 @@ Teams = dict[str, tuple[int, ...]] | None
 
 
 def grouped(agents: Sequence[Any], team_of: Callable[[str], str]) -> Teams:
-    """`None` if all are in one team."""
+    """The agents' indices by the name of their team, or `None` if all are in one team."""
     names = [team_of(str(agent)) for agent in agents]
     teams = {team: tuple(index for index, name in enumerate(names) if name == team) for team in names}
     return teams if len(teams) > 1 else None
@@ -19,5 +19,5 @@ def each_alone(agents: Sequence[Any]) -> Teams:
 
 
 def of_particles(agents: Sequence[Any]) -> Teams:
-    """In MPE's tag, the adversaries are the predators. In its crypto, Eve is the adversary."""
+    """The teams of an MPE task. The adversaries are the predators in tag, and Eve in crypto."""
     return grouped(agents, lambda agent: "adversary" if "adversary" in agent or agent.startswith("eve") else "agent")

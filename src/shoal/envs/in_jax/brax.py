@@ -1,4 +1,4 @@
-"""Brax, without the wrappers that reset and batch: they replay one cached start and lose the final observation."""
+"""The adapter for Brax. It removes the wrappers that reset and batch, which reuse one start and hide the ending."""
 
 import functools
 import math
@@ -24,7 +24,7 @@ from shoal.envs.registry import built_with, keywords_of, refuse_unknown
 from shoal.support.errors import unknown
 
 _USUAL_LIMIT = 1000
-"""Brax's tasks have no limit of their own, and `envs.create` gives them this one."""
+"""The limit that `envs.create` gives Brax's tasks, which have none of their own."""
 _TASKS = (
     "ant",
     "fast",
@@ -78,12 +78,12 @@ def single_episode(native: Any, time_limit: int | None) -> tuple[Any, int | None
 
 
 def timed_out(state: Any) -> Array:
-    """`done` is also set at the time limit, and then so is this."""
+    """Whether the state is at its time limit, where Brax also sets `done`."""
     return jnp.asarray(state.info.get("truncation", 0)) > 0
 
 
 class Physics(Adapter):
-    """Brax and MuJoCo Playground share a state with `obs`, `reward`, `done` and `metrics`.
+    """The adapter for Brax and MuJoCo Playground, which share a state with `obs`, `reward`, `done` and `metrics`.
 
     Their tasks take actions in [-1, 1], and rescale them where the motors need it.
     """

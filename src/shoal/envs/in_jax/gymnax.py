@@ -1,4 +1,4 @@
-"""gymnax. Its `step` resets by itself, so shoal gives it one that only calls `step_env`."""
+"""The adapter for gymnax, whose `step` resets by itself. shoal gives it one that only calls `step_env`."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _RESTATED = ("discount", "terminated", "truncated", "final_observation")
 
 
 def make_gymnax(task: str, options: dict[str, Any]) -> tuple[Any, Any]:
-    """Each option goes to the constructor if it takes it, and otherwise to the parameters."""
+    """Makes a task and its parameters. Each option goes to the constructor if that takes it, or else to those."""
     if task not in gymnax.registered_envs:
         raise unknown("gymnax environment", task, gymnax.registered_envs)
     with downloading("the MNIST digits") if task == "MNISTBandit-bsuite" else contextlib.nullcontext():

@@ -25,7 +25,7 @@ class Adapter:
     drawn_as = ".gif"
     """The kind of file that its `animate` writes."""
     waits_by_acting = False
-    """Those who wait have one legal action, which does nothing. So an algorithm that knows no turns can play too."""
+    """Whether those who wait have one legal action, which does nothing, so that an algorithm need not know turns."""
     self_play = False
     """Whether one policy should play every seat, unless the user says otherwise."""
     shows_integers = False
@@ -48,7 +48,7 @@ class Adapter:
         )
 
     def observation_spec(self, seen: Tree, declared: Callable[[], Any] | None = None, codes: bool = True) -> Tree:
-        """Some tasks declare a shape that they do not return, so a traced observation is the authority.
+        """The space of the traced observation `seen`, since some tasks declare a shape that they do not return.
 
         The `declared` space need not exist. It gives the bounds of bytes and, with `codes`, says which parts are codes.
         """
@@ -84,7 +84,7 @@ class Adapter:
 
 
 def any_key() -> Array:
-    """For calls whose shapes are all that matters."""
+    """A fixed random key, for calls whose shapes are all that matters."""
     return jax.random.PRNGKey(0)
 
 
@@ -98,6 +98,6 @@ def merged(*infos: Tree) -> dict[str, Any]:
 
 
 def refuse_longer(time_limit: int | None, fixed: int, remedy: str) -> None:
-    """For a task whose own limit shoal cannot move."""
+    """Refuses a time limit beyond `fixed`, a task's own limit that shoal cannot move."""
     if time_limit and time_limit > fixed:
         raise UsageError(f"env.time_limit={time_limit} cannot be had: this task ends itself at step {fixed}. {remedy}")

@@ -21,7 +21,7 @@ from shoal.support.errors import UsageError
 
 
 class JaxEnv:
-    """Adds the time limit and the team reward, and fills in every field of the spec and of each time step.
+    """A JAX environment with a time limit, a team reward, and every field of its spec and time steps filled in.
 
     `terminated` and `truncated` are never both true. `info` is flat, and has the same keys at a reset as later.
     """
@@ -75,7 +75,7 @@ class JaxEnv:
         if not gives_mask["step"]:
             self._refuse_unobeyed(timestep, gives_mask["reset"])
         self.shapes = ((state, jax.ShapeDtypeStruct((), jnp.int32)), timestep)
-        """Of what `reset` and `step` return."""
+        """The shapes and types of the state and the time step that `reset` and `step` return."""
         self.spec = _with_observations(self.spec, timestep)
         if shifted:
             self.spec = _counting_from_zero(self.spec)
@@ -112,7 +112,7 @@ class JaxEnv:
         return any(partial_eval.dce_jaxpr(jax.make_jaxpr(legal)(*self._arguments).jaxpr, [True, True])[1])
 
     def close(self) -> None:
-        """A JAX environment holds nothing."""
+        """Does nothing, since a JAX environment holds no resources."""
 
     def _refuse_unobeyed(self, step: TimeStep, given_at_reset: bool) -> None:
         """Looks for legal moves elsewhere, in a time step that has no `action_mask`."""
@@ -151,12 +151,12 @@ class JaxEnv:
         )
 
     def _pooled(self, reward: Array) -> Array:
-        """Copies of one reward count once: this is their mean, in a form that is exact while they are equal."""
+        """The team's reward: the agents' sum or, for copies of one reward, a mean that is exact while they agree."""
         return reward[0] + (reward - reward[0]).mean() if self._shared and reward.ndim else reward.sum()
 
 
 def _with_observations(spec: EnvSpec, timestep: TimeStep) -> EnvSpec:
-    """Bytes keep the scale that an adapter found, and a global state's take the largest of those."""
+    """The spec with the traced observations. Bytes keep an adapter's scale, and a global state's take the largest."""
     found = {path: leaf.byte_scale for path, leaf in spaces.leaves(spec.layout.observation if spec.layout else {})}
 
     def describe(path: Any, leaf: Any) -> ArraySpec:
@@ -171,7 +171,7 @@ def _with_observations(spec: EnvSpec, timestep: TimeStep) -> EnvSpec:
 
 
 def _counting_from_zero(spec: EnvSpec) -> EnvSpec:
-    """The environment's own numbering moves into a layout, as in the suites, where a loaded policy finds it."""
+    """The spec with choices that count from 0. Their own numbering moves to a layout, for a loaded policy to find."""
     own: Any = spec.action
     if isinstance(own, spaces.MultiDiscrete):
         own = spaces.MultiDiscrete(tuple(own.sizes), tuple(np.broadcast_to(own.start, len(own.sizes)).tolist()))

@@ -26,7 +26,7 @@ class WithoutReset(MultiAgentEnv):
 
 
 class JaxMarl(Adapter):
-    """The general case. `env` is the whole stack of wrappers, and `task` is the layer that holds the rules."""
+    """The adapter for any JaxMARL task. `env` is the whole stack of wrappers, and `task` the layer with the rules."""
 
     overrun = 0
     """How many steps after its `max_steps` the task times out."""
@@ -77,7 +77,7 @@ class JaxMarl(Adapter):
         return (after, time + 1), self.conclude(timestep, self._task_state(after))
 
     def shares_reward(self) -> bool:
-        """A task that shares hands every agent the very same array, which shows once no `jit` copies it."""
+        """Whether the task hands every agent the very same array, which shows once no `jit` copies it."""
         shared = []
 
         def step(key: Array, state: Tree) -> None:
@@ -171,7 +171,7 @@ class JaxMarl(Adapter):
 
 
 class Particles(JaxMarl):
-    """MPE only ever times out."""
+    """The particle tasks, MPE, which only ever time out."""
 
     overrun, knows_endings = 1, True
 
@@ -188,7 +188,7 @@ class Particles(JaxMarl):
 
 
 class Facmac(Particles):
-    """The prey follow a script, whatever actions they are given."""
+    """FACMAC's predators and prey. The prey follow a script, whatever actions they are given."""
 
     def players(self) -> dict[Any, Any]:
         return {agent: agent for agent in self.task.adversaries}
@@ -265,7 +265,7 @@ class MultiAgentBrax(JaxMarl):
 
 
 class Kitchen(JaxMarl):
-    """Overcooked only ever times out. It declares bytes up to 255, but shows planes of 0 and 1, and small counts."""
+    """Overcooked, which only times out. It declares bytes up to 255, but shows planes of 0 and 1, and small counts."""
 
     knows_endings = True
 
@@ -294,7 +294,7 @@ class Navigation(JaxMarl):
     knows_endings = True
 
     def find_legal_moves(self, native: Any, state: Tree) -> None:
-        """JaxNav forbids nothing, and its mask has two entries even where there are fifteen choices."""
+        """Finds none: JaxNav forbids nothing, and its mask has two entries even where there are fifteen choices."""
 
     def shares_reward(self) -> bool:
         return self.task.rew_lambda == 0
@@ -305,7 +305,7 @@ class Navigation(JaxMarl):
 
 
 class Rounds(JaxMarl):
-    """A fixed number of rounds, each of a fixed length."""
+    """A task of a fixed number of rounds, each of a fixed length."""
 
     def apply_limit(self, time_limit: int | None) -> int:
         self.timeout = own = self.task.num_inner_steps * self.task.num_outer_steps
@@ -314,7 +314,7 @@ class Rounds(JaxMarl):
 
 
 class Storm(Rounds):
-    """Its agents are numbers, which index its observations, actions and rewards."""
+    """The STORM games, whose agents are numbers that index their observations, actions and rewards."""
 
     def players(self) -> dict[Any, Any]:
         return {f"agent_{agent}": agent for agent in self.env.agents}

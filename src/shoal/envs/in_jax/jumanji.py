@@ -20,7 +20,7 @@ from shoal.support.libraries import is_instance
 _FORAGING = re.compile(r"(?:(?P<sight>\d+)s-)?(?P<size>\d+)x(?P=size)-(?P<players>\d+)p-(?P<food>\d+)f(?P<coop>-coop)?")
 _WAREHOUSE = re.compile(r"(?P<size>tiny|small|medium|large)-(?P<agents>[1-9]\d*)ag(?:-(?P<level>easy|hard))?")
 _SHELVES = {"tiny": (1, 3), "small": (2, 3), "medium": (2, 5), "large": (3, 5)}
-"""Rows and columns."""
+"""The rows and columns of shelves in each size of warehouse."""
 _REQUESTS_PER_AGENT = {"easy": 2, None: 1, "hard": 0.5}
 
 
@@ -37,7 +37,7 @@ def make_jumanji(task: str, options: dict[str, Any]) -> Any:
 
 
 def _require_levels() -> None:
-    """Without a network, the suite's own attempt keeps trying for a long time."""
+    """Refuses Sokoban until its levels are downloaded. Offline, the suite's own attempt goes on for a long time."""
     from huggingface_hub import try_to_load_from_cache
 
     if not isinstance(try_to_load_from_cache("InstaDeepAI/boxoban-levels", "unfiltered-train.npy"), str):

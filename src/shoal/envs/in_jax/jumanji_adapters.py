@@ -24,7 +24,7 @@ from shoal.support.libraries import is_instance
 
 
 class Jumanji(Adapter):
-    """`env` is the whole stack of wrappers, and `task` is the layer that holds the rules."""
+    """The base of Jumanji's adapters. `env` is the whole stack of wrappers, and `task` is the layer with the rules."""
 
     def __init__(self, native: Any, time_limit: int | None, reading: Reading) -> None:
         super().__init__(reading)
@@ -46,7 +46,7 @@ class Jumanji(Adapter):
         raise NotImplementedError
 
     def read(self, timestep: Any) -> TimeStep:
-        """The observation, the reward, the mask and who is alive."""
+        """Translates the suite's time step: the observation, the reward, the mask and who is alive."""
         raise NotImplementedError
 
     def _is(self, task: str) -> bool:
@@ -108,7 +108,7 @@ class Jumanji(Adapter):
 
 
 class Solo(Jumanji):
-    """One agent. Where the mask is over combinations of its choices, it makes one choice among those."""
+    """A task of one agent. Where the mask is over combinations of its choices, it makes one choice among those."""
 
     masked = False
     """Whether the observation has a mask that fits the actions."""
@@ -144,7 +144,7 @@ class Solo(Jumanji):
 
 
 class Team(Jumanji):
-    """Each agent sees its row of `agents_view`. Without one, it sees its own rows and all that is common."""
+    """A task of several agents. Each sees its row of `agents_view`, or else its own rows and all that is common."""
 
     def arrange(self, seen: Tree) -> Layout:
         spec, fields = self.env.action_spec, self.spec_of(seen)

@@ -1,4 +1,4 @@
-"""MuJoCo Playground. Its training wrappers are Brax's, or have the same faults."""
+"""The adapter for MuJoCo Playground, whose training wrappers are Brax's, or have the same faults."""
 
 import contextlib
 import copy
@@ -56,7 +56,7 @@ def config_of(env: Any) -> Any:
 
 
 def _with_length(env: Any, length: int) -> Any:
-    """A few tasks also end themselves at their configured length."""
+    """The stack with a new `episode_length` in its configuration, at which a few tasks end themselves."""
 
     def change(layer: Any) -> Any:
         if not (isinstance(layer, MjxEnv) and wrappers.defines(layer, "_config")):

@@ -25,7 +25,7 @@ def layers(env: Any, outer: tuple[Any, ...] = ()) -> list[Any]:
 
 
 def innermost(env: Any, kind: type) -> Any:
-    """The task itself, which may have parts that reset and step but are no environments."""
+    """The innermost layer of that class: the task, whose own parts may reset and step but are no environments."""
     return [layer for layer in layers(env) if isinstance(layer, kind)][-1]
 
 
@@ -66,7 +66,7 @@ def with_attribute(env: Any, name: str, value: Any) -> Any:
 
 
 def removed(wrapper: Any) -> Any:
-    """What one of a suite's wrappers wraps."""
+    """The layer beneath one of a suite's wrappers. A subclass with its own `step` or `reset` is refused."""
     if not (is_stock(type(wrapper).step) and is_stock(type(wrapper).reset)):
         raise refusal(
             wrapper,
@@ -77,7 +77,7 @@ def removed(wrapper: Any) -> Any:
 
 
 def without_reset(layer: Any, plain: type, reading: Reading) -> Any:
-    """For suites whose base class has a `step` that calls `step_env` and then resets.
+    """The layer without its automatic reset, in suites whose base class's `step` calls `step_env` and then resets.
 
     `plain` extends that base class with a `step` that does not reset. It goes beneath the layer's own class, where
     `super().step` finds it.
@@ -150,7 +150,7 @@ def blamed(env: Any) -> Iterator[None]:
 
 
 def _wrapped(layer: Any, outer: tuple[Any, ...] = ()) -> dict[str, Any]:
-    """By attribute. A reference back to an `outer` layer does not count."""
+    """The layers that this one wraps, by attribute. A reference back to an `outer` layer does not count."""
 
     def is_layer(value: Any) -> bool:
         methods = (getattr(value, name, None) for name in ("reset", "step"))

@@ -1,4 +1,4 @@
-"""The zebrafish's tasks are shoal's own kind of environment, and so need only a name."""
+"""The zebrafish's tasks by name. They are shoal's own kind of environment, and so need no adapter."""
 
 from typing import Any
 

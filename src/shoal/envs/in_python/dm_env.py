@@ -1,4 +1,4 @@
-"""dm_env. It has no seeded reset, so an episode that needs its own seed gets a new environment, built with `seed=`."""
+"""The adapter for dm_env. It has no seeded reset, so an episode with its own seed gets a new environment."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""One of Gymnasium's environments."""
+"""The adapter for Gymnasium's single environments."""
 
 import dataclasses
 import importlib
@@ -147,7 +147,7 @@ def _limit(layer: Any) -> python_limits.Limit | None:
 
 
 def _minigrid_scales(declared: Any, first: Any, stack: list[Any]) -> Any:
-    """MiniGrid and its wrappers declare 255 for pixels, codes and one-hot planes alike."""
+    """The space with true scales for bytes, since MiniGrid declares 255 for pixels, codes and one-hot planes alike."""
     scale = 1 if any(is_instance(layer, "OneHotPartialObsWrapper", "minigrid") for layer in stack) else _MINIGRID_CODES
 
     def scaled(spec: Any, seen: Any) -> Any:

@@ -1,4 +1,4 @@
-"""PettingZoo's two APIs. An agent that has left stays in the arrays, dead, with zeros for its observation."""
+"""The adapters for PettingZoo's two APIs. An agent that has left stays in the arrays, dead, and sees zeros."""
 
 import importlib
 from collections import defaultdict
@@ -47,7 +47,7 @@ def _remedy(task: str, missing: str) -> str:
 
 
 class PettingZoo:
-    """The parallel API."""
+    """The adapter for PettingZoo's parallel API."""
 
     seedable, turns = True, False
     _new_limit: int | None = None
@@ -112,11 +112,11 @@ class PettingZoo:
         return rivals.each_alone(self.layout.agents) if game and "hanabi" not in module else None
 
     def _reset(self, seed: int | None) -> tuple[Each, Each]:
-        """The observations and infos."""
+        """Resets the game, and returns the observations and infos."""
         return self.env.reset(seed=seed)
 
     def _step(self, action: Each) -> tuple[Each, Each, Each, Each, Each]:
-        """The observations, rewards, terminations, truncations and infos."""
+        """Steps the game, and returns the observations, rewards, terminations, truncations and infos."""
         return self.env.step({agent: self._cast(action, agent) for agent in self.env.agents})
 
     def _cast(self, action: Each, agent: Any) -> Any:
@@ -175,7 +175,7 @@ class PettingZoo:
 
 
 class _Accounts:
-    """Holds one episode's `rewards`, which shoal reads after each move, to what `last()` pays an agent at its turn."""
+    """Checks that an episode's `rewards`, which shoal reads after each move, add up to what `last()` pays."""
 
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
@@ -191,7 +191,7 @@ class _Accounts:
             self._turnover += abs(amount)
 
     def settle(self, agent: Any, paid: Any) -> None:
-        """A game whose `last()` never pays has only the one account."""
+        """Notes what `last()` pays an agent, and refuses a mismatch, unless this game's `last()` never pays."""
         self._paid[agent] += np.asarray(paid, float).item()
         earned, paid = self._earned[agent], self._paid[agent]
         if any(self._paid.values()) and abs(earned - paid) > 1e-5 * self._turnover:
@@ -205,12 +205,12 @@ class _Accounts:
 
 
 class TakingTurns(PettingZoo):
-    """The agent-environment cycle. One step is one agent's move."""
+    """The adapter for PettingZoo's agent-environment cycle. One step is one agent's move."""
 
     turns = True
 
     def _limit(self, layer: Any) -> python_limits.Limit | None:
-        """A cycle has a move for each agent. A new limit lifts the game's own far enough, and shoal counts."""
+        """The limit in moves, one per agent in a cycle. A new one lifts the game's far enough, and shoal counts."""
         limit = super()._limit(layer)
         return limit._replace(steps=limit.steps * len(self.env.possible_agents)) if limit and limit.steps else None
 

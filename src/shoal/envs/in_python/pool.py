@@ -31,6 +31,8 @@ Pending = Callable[[], list[Any]]
 
 
 class InProcess:
+    """Steps environments one after another in this process."""
+
     concurrent = False
 
     def __init__(self, build: Callable[[], PythonEnv]) -> None:
@@ -63,7 +65,7 @@ class InProcess:
 
 
 class Workers:
-    """Environment i lives in worker i mod `count`. Only its recipe is sent, since real ones cannot be pickled."""
+    """Steps environment i in worker process i mod `count`. Only a recipe is sent, since many cannot be pickled."""
 
     concurrent = True
 
@@ -147,7 +149,7 @@ class Workers:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life. It ends when its parent closes the connection or dies, even if an environment is stuck."""
+    """Runs a worker until its parent closes the connection or dies, even if an environment is stuck."""
 
     def outlive_parent_briefly() -> None:
         os.read(lifeline, 1)

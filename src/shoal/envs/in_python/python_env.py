@@ -22,7 +22,7 @@ _DEEPEST_INFO = 16
 
 
 class Adapter(Protocol):
-    """One suite's environment. Its time steps are in the suite's own layout, apart from `reward` and the flags.
+    """A Python suite's environment, whose time steps are in the suite's own layout but for `reward` and the flags.
 
     It may also have `teams` and `turns`, for the spec.
     """
@@ -31,7 +31,7 @@ class Adapter(Protocol):
     layout: Layout
     time_limit: int | None
     global_state: Any
-    """Its space, or `None`."""
+    """The space of the global state, or `None`."""
     seedable: bool
 
     def reset(self, seed: int | None) -> TimeStep: ...
@@ -43,7 +43,7 @@ class Adapter(Protocol):
 
 @dataclass
 class Detail:
-    """What only a recording needs. It travels in place of `info`."""
+    """A step's full info and timing, which only a recording needs. It travels in place of `info`."""
 
     info: Any
     seconds: float
@@ -59,7 +59,7 @@ def _flat(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 class PythonEnv:
-    """Adds the time limit and the team reward. `reset(seed)` and `step(action)` give time steps of NumPy arrays."""
+    """A Python environment with a time limit and a team reward, whose time steps are NumPy arrays."""
 
     drawn_as = ".gif"
     waits_by_acting = False
@@ -98,7 +98,7 @@ class PythonEnv:
 
     @property
     def gives_mask(self) -> bool:
-        """Whether it has given one so far."""
+        """Whether the environment has given an action mask so far."""
         return self.masks.has_given
 
     def reset(self, seed: int | None = None, info: bool = True) -> TimeStep:
@@ -118,7 +118,7 @@ class PythonEnv:
                 notice(f"Warning: the environment's `close` failed with {describe(error)}")
 
     def call(self, method: str, argument: Any, request: Request) -> TimeStep:
-        """`reset` or `step` for a collector. For a `FullInfo`, `info` is a `Detail`."""
+        """Calls `reset` or `step` for a collector. For a `FullInfo`, `info` is a `Detail`."""
         started = time.perf_counter()
         timestep = getattr(self, method)(argument)
         return timestep._replace(info=self._answer(request, timestep, method, started))
@@ -159,7 +159,7 @@ class PythonEnv:
             yield from floats_in(self.inner.global_state, self._raw.global_state, "global state")
 
     def info_keys(self) -> list[str]:
-        """Those that `LastInfo` has met in this episode."""
+        """The info keys that `LastInfo` has met in this episode."""
         return list(self._last_info)
 
     def has_given(self, key: str) -> bool:
@@ -172,7 +172,7 @@ class PythonEnv:
         return [info[name] if index is ... else np.asarray(info[name])[index] for name, index in found]
 
     def _info_value(self, key: str) -> float:
-        """Where each agent has its own info, the mean over those that give the key."""
+        """The key's latest value, or where each agent has its own info, the mean over those that give it."""
         values = self._given(key)
         try:
             return float(np.mean([np.asarray(value, float).mean() for value in values])) if values else np.nan

@@ -66,7 +66,7 @@ def atari(game: Any) -> Limit:
 
 
 def minigrid(grid: Any) -> Limit:
-    """BabyAI allows time for each errand of an episode's mission, so it must have been reset."""
+    """The limit of a MiniGrid task, which must have been reset: BabyAI allows time for each errand of a mission."""
 
     def fix(steps: int) -> None:
         grid.max_steps, grid.fixed_max_steps = steps, True
@@ -79,7 +79,7 @@ def minigrid(grid: Any) -> Limit:
 
 
 def dm_control(layer: Any) -> Limit | None:
-    """Its suite counts steps, and its composer counts seconds, whose sum may fall just short of the limit."""
+    """dm_control's limit: steps in its suite, and in its composer seconds, whose sum may fall just short of it."""
     if has(layer, "_time_limit") and has(layer, "control_timestep") and not has(layer, "_step_limit"):
         steps = round(layer._time_limit / layer.control_timestep(), 6)
         return Limit(steps + 1, lambda _: setattr(layer, "_time_limit", math.inf))

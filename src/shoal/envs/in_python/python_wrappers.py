@@ -63,12 +63,12 @@ def check_mask_from_beneath(stack: list[Any], reading: Reading) -> None:
 
 
 def _maps_actions(layer: Any) -> bool:
-    """A sticky action is the environment's own noise, and renumbers nothing."""
+    """Whether the layer changes actions. A sticky action is the environment's own noise, and renumbers nothing."""
     return callable(getattr(type(layer), "action", None)) and type(layer).__name__ != "StickyAction"
 
 
 def _keeps_choices(mapper: Any, reading: Reading) -> bool:
-    """Whether it only changes their type. Asking may disturb a wrapper, so that is done only in place of a refusal."""
+    """Whether a wrapper changes only an action's type. Asking may disturb it, so is done only in place of a refusal."""
     space = mapper.action_space
     if "mask" in reading.waive or not is_instance(space, "Discrete"):
         return False
@@ -82,7 +82,7 @@ def _renumbers(layer: Any) -> str:
 
 
 def refuse_running_statistics(stack: list[Any], reading: Reading) -> None:
-    """Gymnasium's `NormalizeObservation` and `NormalizeReward`, single or vector, unless they are frozen."""
+    """Refuses Gymnasium's `NormalizeObservation` and `NormalizeReward`, single or vector, unless they are frozen."""
     for layer in stack:
         if has(layer, "update_running_mean") and layer.update_running_mean:
             refuse_statistics(type(layer).__name__, reading)
@@ -124,7 +124,7 @@ class ResetWatch:
         return self._reset(*arguments, **keywords)
 
     def report(self, truncated: bool) -> None:
-        """After a step that reset. The final observation is lost, and a truncation's value depends on it."""
+        """Refuses a step that reset. The final observation is lost, and a truncation's value depends on it."""
         cause = f"The wrapper {self._suspects} resets the environment during a step, which hides how an episode ended."
         remedy = "Remove it: shoal resets environments itself."
         self.called = False

@@ -13,7 +13,10 @@ from shoal.support import imports
 
 
 def recipe(source: Source, settings: dict[str, Any], format_1: bool) -> Callable[[], PythonEnv]:
-    """What the user's script defines or registers travels with it, so that no worker runs that script again."""
+    """A function that makes the environment, and can be sent to a worker.
+
+    What the user's script defines or registers travels with it, so that no worker runs that script again.
+    """
     registered = None
     if isinstance(source, str) and source.startswith("gymnasium/") and registry.is_suite_id(source):
         registered = _registration(source.removeprefix("gymnasium/"))

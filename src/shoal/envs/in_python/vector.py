@@ -39,7 +39,7 @@ def _arrays(observation: Any) -> list[Any]:
 
 
 def _info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """`_KEY` says which rows have `KEY`."""
+    """One row's info, out of the whole's, where `_KEY` says which rows have `KEY`."""
     row = {}
     for key, values in info.items():
         is_flag = str(key).startswith("_") and str(key)[1:] in info
@@ -51,7 +51,7 @@ def _info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
 
 
 class _Vector:
-    """Holds each row's latest results until that row takes them."""
+    """A vector environment that holds each row's latest results until that row takes them."""
 
     def __init__(self, native: VectorEnv, rebuild: Rebuild, count: int) -> None:
         self.native, self.rebuild, self.count, inner = native, rebuild, count, native.unwrapped
@@ -77,7 +77,7 @@ class _Vector:
 
     @property
     def resets_rows(self) -> bool:
-        """Otherwise it spends a step of a row on each reset, which the other rows cannot wait for."""
+        """Whether one row can be reset without spending a step, which the other rows could not wait for."""
         known = self._is_envpool or self._holds_envs
         return self._mode != AutoresetMode.NEXT_STEP or (known and self.native is self.native.unwrapped)
 
@@ -90,7 +90,7 @@ class _Vector:
         return next(filter(None, (getattr(each, "max_episode_steps", None) for each in holders)), None)
 
     def refuse_running_statistics(self, reading: Reading) -> None:
-        """In a wrapper of the whole, or of each environment that it holds."""
+        """Refuses running statistics in a wrapper of the whole, or of each environment that it holds."""
         inner, flag = self.native.unwrapped, "update_running_mean"
         python_wrappers.refuse_running_statistics(python_wrappers.layers(self.native, inner), reading)
         if self._holds_envs and all(inner.call("has_wrapper_attr", flag)) and any(inner.get_attr(flag)):
@@ -103,7 +103,7 @@ class _Vector:
         return {**info, "action_mask": list(inner.action_masks() if self._has_masks else inner.call("action_masks"))}
 
     def start(self, row: int, seed: int | None) -> tuple[Any, dict[str, Any]]:
-        """With a seed, row 0 starts every row again, and so it must come first."""
+        """A row's first observation and info. With a seed, row 0 resets every row, and so it must come first."""
         if (seed is not None and row == 0) or self._observations is None:
             self._reset_all(seed)
         elif row not in self._starts:

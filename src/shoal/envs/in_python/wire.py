@@ -11,7 +11,7 @@ _ARRAYS = ({np.ndarray}, {np.bool_})
 
 
 def packed(rows: Sequence[Sequence[Any]]) -> list[Any]:
-    """As columns. Arrays in one column must have the same shape, as those of one field do."""
+    """Packs rows as columns. Arrays in one column must have the same shape, as those of one field do."""
     return [_column(values) for values in zip(*rows, strict=True)]
 
 
@@ -27,7 +27,7 @@ def unpacked(columns: list[Any]) -> list[tuple[Any, ...]]:
 
 
 def packed_results(results: list[Any]) -> Any:
-    """Time steps, or pairs of one and of something that is rarely there."""
+    """Packs time steps, or pairs of one and of something that is rarely there."""
     timesteps, others = (results, None) if isinstance(results[0], TimeStep) else zip(*results, strict=True)
     return packed(timesteps), others
 
