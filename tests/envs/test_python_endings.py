@@ -78,7 +78,7 @@ def test_a_limit_inside_a_pettingzoo_game_is_found_and_replaced():
     assert len(play(shoal.make_env(task, max_cycles=3, time_limit=6))) == 6
 
 
-def test_a_run_of_the_first_release_keeps_its_limit():
+def test_a_run_of_format_1_keeps_its_limit():
     assert registry.make(LIMITED["nested limits"][0], {}, format_1=True).spec.time_limit == 20
     assert registry.make(LIMITED["dm_control"][0], {}, format_1=True).spec.time_limit == 1000
 

@@ -25,7 +25,7 @@ def made(native):
     return shoal.make_env(lambda: native)
 
 
-def first_release(native):
+def in_format_1(native):
     return registry.make(lambda: native, {}, format_1=True)
 
 
@@ -75,11 +75,11 @@ def test_bytes_beyond_their_bound_are_pointed_out(said):
     assert "exceeds 1" in said()
 
 
-def test_a_run_of_the_first_release_keeps_its_reading():
+def test_a_run_of_format_1_keeps_its_reading():
     unequal = Team(a=Shows(BITS, [0, 1]), b=Shows(spaces.Box(0, 255, (1,), np.uint8), [51]))
-    assert scaled(first_release(unequal)).tolist() == [[0, 1], [51, 0]]
-    assert first_release(Shows(spaces.Discrete(3), 7)).reset().observation.tolist() == [[0, 0, 0]]
-    assert first_release(Switches()).reset().action_mask[0, 2].all()
+    assert scaled(in_format_1(unequal)).tolist() == [[0, 1], [51, 0]]
+    assert in_format_1(Shows(spaces.Discrete(3), 7)).reset().observation.tolist() == [[0, 0, 0]]
+    assert in_format_1(Switches()).reset().action_mask[0, 2].all()
 
 
 @pytest.mark.parametrize(
