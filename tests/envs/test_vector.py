@@ -150,7 +150,8 @@ def poles_in_processes(num_envs):
 @pytest.mark.slow
 def test_ctrl_c_saves_a_run_whose_vector_environment_has_processes(tmp_path):
     settings = f"{QUIET} num_envs=2 net.hidden=[4] steps=1e9 eval.every=1e9 eval.episodes=1".split()
-    options = {"start_new_session": True, "env": os.environ | {"PYTHONPATH": str(TESTS)}}
+    paths = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    options = {"start_new_session": True, "env": os.environ | {"PYTHONPATH": paths}}
     process = start("train", "ppo", f"{__file__}:poles_in_processes", *settings, "--out", tmp_path / "run", **options)
     wait_until((tmp_path / "run/checkpoints/0").exists, process)
     os.killpg(process.pid, signal.SIGINT)
