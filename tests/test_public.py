@@ -1,4 +1,4 @@
-"""What a release offers, every later one must. `fixtures/public.txt` lists it: add lines, and change none."""
+"""The public names, which `fixtures/public.txt` lists. A line that is lost needs its upgrade step in the changelog."""
 
 import ast
 import dataclasses

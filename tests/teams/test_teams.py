@@ -74,7 +74,7 @@ def test_a_mistake_is_refused_with_its_cause_and_nothing_is_written(settings, me
 def test_a_team_sees_its_own_spaces_again():
     image, vector = {"eye": ArraySpec((2, 2), "uint8", 7), "nose": ArraySpec((1,))}, ArraySpec((9,))
     actions = shoal.MultiDiscrete((2,)), shoal.MultiDiscrete((4, 3)), shoal.MultiDiscrete((2,))
-    layout = Layout("named", ("a", "b", "c"), (image, vector, image), actions).under(2)
+    layout = Layout("named", ("a", "b", "c"), (image, vector, image), actions)
     spec = shoal.EnvSpec(3, layout.action, observation=layout.observation, layout=layout)
     raw = {name: {"eye": np.uint8([[0, 3], [7, at]]), "nose": np.float32([at])} for at, name in enumerate("ac")}
     packed = layout.pack_observation(raw | {"b": np.zeros(9)})

@@ -100,6 +100,12 @@ def test_a_misspelt_method_is_warned_of(tmp_path, capsys):
     assert "Did you mean `value`" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("method", "rule"), [("check_run", "check_run"), ("derived", "derived_values")])
+def test_a_rule_of_the_settings_on_the_algorithm_is_warned_of(method, rule):
+    (notice,) = contract.misspelt_methods(changed(**{method: lambda self: {}}))
+    assert f"Write `{rule}` on its Settings class" in notice
+
+
 def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices():
     class Mixin:
         def tell(self, *arguments):

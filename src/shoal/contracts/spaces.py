@@ -167,10 +167,6 @@ class Box:
 ActionSpace = Discrete | MultiDiscrete | Box
 
 
-def action_dtype(space: ActionSpace) -> str:
-    return "float32" if isinstance(space, Box) else "int32"
-
-
 @dataclass(frozen=True)
 class Reshaped:
     """Choices that an environment takes, or shows, as an array with several axes."""

@@ -277,11 +277,6 @@ class Transition(NamedTuple):
         """The same steps, as an algorithm is told them."""
         return self._replace(before=self.before._replace(info=None), after=self.after._replace(info=None))
 
-    def without_global_state(self) -> Transition:
-        """The same steps, in less memory."""
-        before, after = (timestep._replace(global_state=None) for timestep in (self.before, self.after))
-        return self._replace(before=before, after=after)
-
 
 @stored_as("count", "mean", "variance")
 class Moments(NamedTuple):

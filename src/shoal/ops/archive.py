@@ -67,7 +67,7 @@ class Archive:
         """Which cells hold an elite."""
         return self.fitness > -math.inf
 
-    def cell_of(self, descriptors: Float[Array, "member descriptor"]) -> Int[Array, " member"]:
+    def _cell_of(self, descriptors: Float[Array, "member descriptor"]) -> Int[Array, " member"]:
         """The number of each member's cell."""
         low, high = np.array(self.ranges, np.float32).T
         index = jnp.clip(jnp.floor((descriptors - low) / (high - low) * self.cells), 0, self.cells - 1)
@@ -76,7 +76,7 @@ class Archive:
     def add(self, weights: Weights, fitness: Array, descriptors: Array) -> tuple[Self, Bool[Array, " member"]]:
         """The new archive, and which members entered it. A member must beat its cell's elite, and be finite."""
         finite = jnp.isfinite(fitness) & jnp.isfinite(descriptors).all(-1)
-        cell, fitness = self.cell_of(descriptors), jnp.where(finite, fitness, -math.inf)
+        cell, fitness = self._cell_of(descriptors), jnp.where(finite, fitness, -math.inf)
         member = jnp.arange(len(fitness))
         best = (fitness > self.fitness[cell]) & (fitness == self.fitness.at[cell].max(fitness)[cell])
         # Of members that tie for a cell only the first enters, or the order of writes would decide.

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from shoal.contracts.spaces import action_dtype
 from shoal.contracts.stored import stored_as
 from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree
 from shoal.ops import trees
@@ -105,7 +104,7 @@ class Buffer:
             global_state=trees.zeros(spec.global_state),
             acting=each_agent,
         )
-        action = jnp.zeros((agents, *spec.action.action_shape), action_dtype(spec.action))
+        action = jnp.zeros((agents, *spec.action.action_shape), spec.action.action_dtype)
         step = self._kept(Transition(seen, flag, trees.zeros(carry), action, {}, seen))
         if not (self.frames_once and has_images((spec.observation, step.before.global_state))):
             return None, step
@@ -123,4 +122,7 @@ class Buffer:
         steps = steps.without_info()._replace(extras={})
         if not self.spec.turns:  # The learner ignores `acting`, in a game whose waiting players have an action to wait.
             steps = steps._replace(before=steps.before._replace(acting=None), after=steps.after._replace(acting=None))
-        return steps if self.global_state else steps.without_global_state()
+        if self.global_state:
+            return steps
+        before, after = (timestep._replace(global_state=None) for timestep in (steps.before, steps.after))
+        return steps._replace(before=before, after=after)

@@ -10,6 +10,7 @@ import numpy as np
 
 from shoal.contracts.info import FullInfo
 from shoal.envs import registry, true_scores
+from shoal.envs.in_python.python_env import PythonEnv
 from shoal.envs.registry import Source
 from shoal.policies.intervening import During, Experiment, Levels, Numbers, Shapes, Target, Treatment
 from shoal.policies.loading import with_players
@@ -142,7 +143,7 @@ class PolicyEvaluation:
         self.source = env if callable(env) else self.config.environment
         with contextlib.ExitStack() as stack:
             stack.enter_context(compiling.numerics(self.config))
-            self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
+            self.env = registry.make(self.source, self.request.env_settings, self.config.format_1_adapters)
             if env is not None:
                 self._score_whole_games(changes)
             stack.callback(self.env.close)
@@ -161,7 +162,7 @@ class PolicyEvaluation:
             self.env.close()
             self.request = requests.further_request(self.request.given | wanted, tune=False)
             self.config = self.request.config
-            self.env = registry.make(self.source, self.request.env_settings, self.config.conventions)
+            self.env = registry.make(self.source, self.request.env_settings, self.config.format_1_adapters)
 
     def evaluator(self, **options: Any) -> Evaluator:
         """An evaluator of this policy. All share one program, so their controls may differ only in numbers."""
@@ -176,7 +177,7 @@ class PolicyEvaluation:
 
     def _info_shapes(self) -> Shapes:
         """The shapes of the info. A Python environment declares none, so its first episode is played to find them."""
-        if self.collector.compiled:
+        if not isinstance(self.env, PythonEnv):
             return self.env.shapes[1].info
         with contextlib.closing(collector_for(self.env, self.source, self.config, self.loaded._policy)) as scout:
             steps = next(self._evaluator(scout).play(self.loaded.params, self.seeds[:1], FullInfo())).steps

@@ -14,6 +14,7 @@ from shoal.contracts.info import FullInfo
 from shoal.envs import registry
 from shoal.envs.animation import save_gif
 from shoal.envs.in_jax.jax_env import JaxEnv
+from shoal.envs.in_python.python_env import PythonEnv
 from shoal.policies.evaluation import PolicyEvaluation
 from shoal.policies.intervening import Experiment
 from shoal.storage import outputs
@@ -26,7 +27,7 @@ def render(run: str, out: Path, experiment: Experiment, **options: Any) -> float
     outputs.check_new(out)
     out = out.absolute()
     with contextlib.closing(PolicyEvaluation(run, **options)) as evaluation, contextlib.redirect_stdout(sys.stderr):
-        out = outputs.check_new(out, getattr(evaluation.env.inner, "drawn_as", ".gif"))
+        out = outputs.check_new(out, evaluation.env.drawn_as)
         if options.get("episodes") not in (None, 1):
             raise UsageError("render draws one episode. Choose which with --seed, and leave out --episodes.")
         treatment = evaluation.treatment(experiment)
@@ -58,21 +59,24 @@ def _no_renderer(environment: str, error: Exception) -> UsageError:
 
 
 def _draw_jax(evaluation: PolicyEvaluation, seed: int, actions: np.ndarray, path: Path) -> None:
-    if not hasattr(evaluation.env.inner, "animate"):
+    env = evaluation.env
+    assert isinstance(env, JaxEnv)
+    if not hasattr(env.inner, "animate"):
         raise NotImplementedError("it has no method animate(states, path)")
-    key, step = jax.random.PRNGKey(seed), jax.jit(evaluation.env.step)
-    states = [jax.jit(evaluation.env.reset)(keys.for_reset(key))[0]]
+    key, step = jax.random.PRNGKey(seed), jax.jit(env.step)
+    states = [jax.jit(env.reset)(keys.for_reset(key))[0]]
     for time, action in enumerate(actions):
         states.append(step(states[-1], action, keys.for_step(key, time))[0])
     matplotlib.use("agg")
     with matplotlib.rc_context({"animation.writer": "pillow"}):  # The default, ffmpeg, warns where it is missing.
-        evaluation.env.inner.animate([inner for inner, _ in states], path)
+        env.inner.animate([inner for inner, _ in states], path)
 
 
 def _draw_python(evaluation: PolicyEvaluation, seed: int, actions: np.ndarray, path: Path) -> None:
     drawn = {"render_mode": "rgb_array"} if registry.accepts(evaluation.source, "render_mode") else {}
     settings = evaluation.request.env_settings | drawn
-    with contextlib.closing(registry.make(evaluation.source, settings, evaluation.config.conventions)) as env:
+    with contextlib.closing(registry.make(evaluation.source, settings, evaluation.config.format_1_adapters)) as env:
+        assert isinstance(env, PythonEnv)
         env.reset(seed)
         frames = [np.array(env.inner.env.render())]
         if frames[0].ndim < 2:

@@ -174,7 +174,7 @@ class _Arena:
         self._spec, self._seeds, self._opening = host.spec, seeds, opening
         if host.spec.num_agents == 1:
             raise UsageError(f"{host.config.environment} has only one agent. Compare its runs with `shoal report`.")
-        self._env = registry.make(config.environment, config.env.model_dump(), config.conventions)
+        self._env = registry.make(config.environment, config.env.model_dump(), config.format_1_adapters)
         self._seats = teams_of(host.spec) or list(_each_agent(host.spec))
 
     def close(self) -> None:

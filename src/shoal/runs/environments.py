@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shoal.contracts.types import EnvSpec
 from shoal.envs import registry, true_scores
-from shoal.envs.registry import Source
+from shoal.envs.registry import Environment, Source
 from shoal.settings import schedules, schema, syntax
 from shoal.settings.sections import Config
 from shoal.setup.requests import Request
@@ -17,7 +17,7 @@ _SPACES = ("num_agents", "observation", "action", "global_state", "teams", "turn
 
 class Stage(NamedTuple):
     config: Config
-    env: Any
+    env: Environment
     """The environment, closed. A JAX one is still usable, and a collector builds its own Python ones."""
 
 
@@ -26,13 +26,13 @@ class RunEnvironments:
 
     def __init__(self, request: Request, source: Source) -> None:
         config, self.source = request.config, source
-        self.training = registry.make(source, request.env_settings, config.conventions)
+        self.training = registry.make(source, request.env_settings, config.format_1_adapters)
         try:
             changes = schedules.stages(config.schedule)
             self.stages = {step: self._stage(config, source, step, values) for step, values in changes.items()}
             """By the step at which each begins. There are none without a schedule."""
             whole_games = true_scores.settings_for(self.training, source, config) if config.eval.true_scores else {}
-            self._for_evaluation = {f"eval.{key}": value for key, value in whole_games.items()}
+            self._for_evaluation: dict[str, Any] = {f"eval.{key}": value for key, value in whole_games.items()}
             self.evaluated = self._evaluated(schema.updated(config, self._for_evaluation), source)
             """The environment that evaluation plays."""
         except BaseException:
@@ -58,7 +58,7 @@ class RunEnvironments:
         """The environment with other `env.*` values, which must leave its spaces as they are."""
         try:
             config = schema.with_env(config, values)
-            env = registry.make(source, config.env.model_dump(), config.conventions)
+            env = registry.make(source, config.env.model_dump(), config.format_1_adapters)
         except UsageError as error:
             raise UsageError(f"{name}, is refused. {error}") from error
         with contextlib.closing(env):

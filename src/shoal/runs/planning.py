@@ -11,7 +11,7 @@ import jax
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import EnvSpec
 from shoal.envs.in_python.python_env import PythonEnv
-from shoal.envs.registry import Source
+from shoal.envs.registry import Environment, Source
 from shoal.networks import images
 from shoal.policies.opponents import Opponents
 from shoal.runs.environments import RunEnvironments
@@ -139,7 +139,7 @@ def _check_pool(config: Config) -> None:
         )
 
 
-def _with_teams(config: Config, spec: EnvSpec, env: Any) -> tuple[Config, EnvSpec]:
+def _with_teams(config: Config, spec: EnvSpec, env: Environment) -> tuple[Config, EnvSpec]:
     """The settings and the spec with every team listed. A spec with only one team lists none."""
     declared = spec.teams
     if declared and config.init.run and not config.teams:  # Weights of all the agents as one team fit only that.
@@ -148,7 +148,7 @@ def _with_teams(config: Config, spec: EnvSpec, env: Any) -> tuple[Config, EnvSpe
     teams = rosters.settle(config, declared, spec.num_agents)
     config = schema.updated(config, {f"teams.{name}.agents": agents for name, agents in teams.items()})
     rosters.check_players(config)
-    config = schema.updated(config, rosters.open_values(config, getattr(env.inner, "self_play", False)))
+    config = schema.updated(config, rosters.open_values(config, env.self_play))
     return config, dataclasses.replace(spec, teams=teams if len(teams) > 1 else None)
 
 
@@ -162,7 +162,7 @@ def _unused_by(algorithm: Algorithm) -> dict[str, str]:
     return unused
 
 
-def _devices(algorithm: Algorithm, env: Any, vectorised: bool, available: int, earlier: int | None) -> int:
+def _devices(algorithm: Algorithm, env: Environment, vectorised: bool, available: int, earlier: int | None) -> int:
     """How many devices to use: those asked for, or as many as the run used `earlier`, or as many as pay."""
     config, processes = algorithm.config, jax.process_count()
     if isinstance(env, PythonEnv):

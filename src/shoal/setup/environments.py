@@ -10,7 +10,7 @@ from shoal.envs import registry
 from shoal.envs.in_python.pool import InProcess, Workers
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.envs.in_python.recipes import recipe
-from shoal.envs.registry import Source
+from shoal.envs.registry import Environment, Source
 from shoal.envs.rivals import Teams
 from shoal.settings import syntax
 from shoal.settings.checking import checked
@@ -70,14 +70,14 @@ def check_fit(trained: EnvSpec, offered: EnvSpec, name: str, own_units: bool = F
         )
 
 
-def collector_for(env: Any, source: Source, config: Config, policy: Policy) -> Collector:
+def collector_for(env: Environment, source: Source, config: Config, policy: Policy) -> Collector:
     """A collector of environments like `env`."""
     drops = config.non_finite == "drop"
     if not isinstance(env, PythonEnv):
         return CompiledCollector(env, policy, drops)
     if not env.inner.seedable:
         say("This factory has no free `seed` argument, so its episodes cannot be repeated or paired.")
-    build = recipe(source, config.env.model_dump(), config.conventions)
+    build = recipe(source, config.env.model_dump(), config.format_1_adapters)
     pool = Workers(build, config.workers) if config.workers and not env.is_vector else InProcess(build)
     return HostCollector(pool, env.spec, policy, drops, _as_one_batch(env, build, drops))
 
@@ -86,7 +86,7 @@ def _as_one_batch(env: PythonEnv, build: Callable[[], PythonEnv], drops: bool) -
     """A pool that steps a vector environment as it is meant to be, where that can be right."""
     if not env.is_vector:
         return None
-    if drops or not env.inner.resets_rows:  # type: ignore[attr-defined]
+    if drops or not env.resets_rows:
         cause = "With non_finite=drop" if drops else "Since it does not reset in the same step, or on request"
         notice(f"{cause}, the vector environment is made with num_envs=1 for each of shoal's. That is slower.")
         return None
@@ -96,7 +96,7 @@ def _as_one_batch(env: PythonEnv, build: Callable[[], PythonEnv], drops: bool) -
 
 
 def start_audit(
-    env: Any, source: Source, config: Config, teams: Teams, report: Callable[[str], None] = say
+    env: Environment, source: Source, config: Config, teams: Teams, report: Callable[[str], None] = say
 ) -> RandomPlay:
     """Tries a Python environment, which it then closes. A JAX one is left to the caller, who has the weights."""
     spec = dataclasses.replace(env.spec, teams=teams)
@@ -105,5 +105,5 @@ def start_audit(
     if isinstance(env, PythonEnv):
         # The settings hold shoal's default limit as if it had been chosen.
         settings = config.env.model_dump() | ({"time_limit": None} if env.limit_is_default else {})
-        play.in_python(env, recipe(source, settings, config.conventions), config.eval.info)
+        play.in_python(env, recipe(source, settings, config.format_1_adapters), config.eval.info)
     return play

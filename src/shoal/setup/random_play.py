@@ -21,6 +21,7 @@ from shoal.contracts.one_hot import OneHot
 from shoal.contracts.types import Behaviour, EnvSpec, Steps, TimeStep, Transition, WholeEpisodes
 from shoal.envs.in_python import python_wrappers
 from shoal.envs.in_python.python_env import PythonEnv
+from shoal.envs.registry import Environment
 from shoal.ops import trees
 from shoal.setup.rounding import Rounding
 from shoal.support.console import say
@@ -155,7 +156,7 @@ class RandomPlay:
         self.audit.see_cuts(outcome.lengths[slots][(valid & steps.after.truncated).any(0)])
         return sound
 
-    def _judge(self, rounding: Rounding, env: Any, was_integers: bool = False) -> None:
+    def _judge(self, rounding: Rounding, env: Environment, was_integers: bool = False) -> None:
         """A constant in float32 may be just that. If it `was_integers`, shoal itself has rounded what may change."""
         remedy = "Subtract its offset in the environment, so that it is near 0."
         for loss in rounding.losses():
@@ -185,17 +186,19 @@ class RandomPlay:
         )
 
 
-def check_descriptors(env: Any, rollout: Steps | WholeEpisodes) -> None:
+def check_descriptors(env: Environment, rollout: Steps | WholeEpisodes) -> None:
     """Refuses descriptors that the info lacks. A Python environment plays a whole episode, to show its last info."""
     keys = rollout.descriptors
-    if keys and isinstance(env, PythonEnv):
+    if not keys:
+        return
+    if isinstance(env, PythonEnv):
         with _generators_restored():
             collections.deque(_episode(env, 1, Descriptors(keys)), maxlen=0)
-    elif keys:
+    else:
         jax.eval_shape(lambda info: [descriptor(info, key, env.spec.num_agents) for key in keys], env.shapes[1].info)
 
 
-def _check_codes(env: Any, observation: Any, alive: np.ndarray) -> None:
+def _check_codes(env: Environment, observation: Any, alive: np.ndarray) -> None:
     """Refuses an observed code outside its space. Compiled code cannot raise, so that has only left its flags unset."""
     layout = env.spec.layout
     if not (layout and layout.alike and env.reading.one_hot_codes):

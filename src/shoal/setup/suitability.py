@@ -1,12 +1,12 @@
 """Whether what was asked for suits the algorithm and the environment."""
 
 from collections.abc import Collection
-from typing import Any
 
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.info import locate
 from shoal.contracts.types import EnvSpec
 from shoal.envs.in_python.python_env import PythonEnv
+from shoal.envs.registry import Environment
 from shoal.settings import catalogue
 from shoal.settings.sections import Config
 from shoal.setup.requests import Request, algorithm_class
@@ -17,7 +17,7 @@ from shoal.training import tracing
 _SCORE_NAMES = ("step", "policy", "episodes", "return", "returns", "length", "lengths", "dropped_episodes")
 
 
-def check_info(config: Config, env: Any) -> None:
+def check_info(config: Config, env: Environment) -> None:
     """Refuses a key of `eval.info` that is reserved, or that a JAX environment lacks. A Python one must be played."""
     for key in config.eval.info:
         if key in _SCORE_NAMES:
@@ -42,9 +42,9 @@ def check_actions(request: Request, spec: EnvSpec) -> None:
         )
 
 
-def takes_turns(request: Request, env: Any) -> bool:
+def takes_turns(request: Request, env: Environment) -> bool:
     """Whether the algorithm is to treat the environment as a game of turns."""
-    if env.spec.turns and not request.kind.takes_turns and not getattr(env.inner, "waits_by_acting", False):
+    if env.spec.turns and not request.kind.takes_turns and not env.waits_by_acting:
         suited = [name for name in catalogue.presets() if algorithm_class(name).takes_turns]
         raise UsageError(
             f"{request.config.algorithm} cannot learn {request.config.environment}, whose agents take turns (its "
@@ -53,13 +53,13 @@ def takes_turns(request: Request, env: Any) -> bool:
     return env.spec.turns and request.kind.takes_turns
 
 
-def unused_by(env: Any) -> dict[str, str]:
+def unused_by(env: Environment) -> dict[str, str]:
     if not isinstance(env, PythonEnv):
         return dict.fromkeys(["workers", "overlap"], "this is a JAX environment")
     return {"workers": "a vector environment has its own"} if env.is_vector else {}
 
 
-def overlaps(algorithm: Algorithm, env: Any) -> bool:
+def overlaps(algorithm: Algorithm, env: Environment) -> bool:
     """Whether the environment is to step while the learner works. With replay that saves little, and can cost score."""
     config, allowed = algorithm.config, algorithm.tolerates_lag and not algorithm.rollout.whole_episodes
     if config.overlap and not allowed:

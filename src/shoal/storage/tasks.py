@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from shoal.settings.sections import CONVENTIONS, READING
+from shoal.settings.conventions import CONVENTIONS
+from shoal.settings.sections import READING
 
 
 def makes_the_task(key: str) -> bool:

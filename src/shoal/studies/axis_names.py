@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shoal.envs.in_python.python_wrappers import has, layers
+from shoal.envs.registry import Environment
 from shoal.storage.recording import Episode, Labels
 from shoal.support.errors import UsageError, unknown
 
@@ -12,7 +13,7 @@ _FORM = "{'observation': {'eye': ['left', 'right'], 'pixel': None}, 'info.positi
 
 
 class AxisNames:
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Environment) -> None:
         """`env` is under shoal's contract."""
         declared, self._units = _declared(env, "axis_names"), _declared(env, "variable_units")
         if not (isinstance(self._units, Mapping) and all(isinstance(each, str) for each in self._units.values())):
@@ -62,7 +63,7 @@ class AxisNames:
         return episode
 
 
-def _declared(env: Any, attribute: str) -> Any:
+def _declared(env: Environment, attribute: str) -> Any:
     return next((getattr(layer, attribute) for layer in layers(env.inner) if has(layer, attribute)), {})
 
 

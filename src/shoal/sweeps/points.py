@@ -80,7 +80,7 @@ class Points:
         cache.enable_cache()
         stages = schedules.of_section(config.schedule, "env")
         evaluated = [config.eval.env, config.eval.true_scores]
-        made_from = syntax.show([config.environment, request.env_settings, config.conventions, stages, evaluated])
+        made_from = syntax.show([config.environment, request.env_settings, config.format_1_adapters, stages, evaluated])
         if made_from not in self._environments:
             self._environments[made_from] = RunEnvironments(request, self.factory or config.environment)
             self._environments[made_from].training.close()

@@ -101,11 +101,14 @@ def lost_data_parallelism(kind: type[Algorithm]) -> Iterator[str]:
 
 
 def misspelt_methods(kind: type[Algorithm]) -> Iterator[str]:
-    """Notices of the user's methods that override nothing, but nearly do."""
+    """Notices of the user's methods that override nothing, but nearly do, or that belong on the settings class."""
     known = dir(next(base for base in kind.__mro__ if not _is_own(base) and issubclass(base, Algorithm)))
     for name in set(dir(kind)) - set(known):
         for meant in difflib.get_close_matches(name, known, 1, cutoff=0.9) if name[0] != "_" else ():
             yield f"Warning: shoal never calls {kind.__name__}.{name}. Did you mean `{meant}`?"
+        for rule in ("check_run", "unused_keys", "derived_values", "useful_devices"):
+            if name in (rule, rule.partition("_")[0]):
+                yield f"Warning: shoal never calls {kind.__name__}.{name}. Write `{rule}` on its Settings class."
 
 
 class Checked:

@@ -62,7 +62,7 @@ class JaxEnv:
 
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
         action = jax.ShapeDtypeStruct(
-            (env.spec.num_agents, *env.spec.action.action_shape), spaces.action_dtype(env.spec.action)
+            (env.spec.num_agents, *env.spec.action.action_shape), env.spec.action.action_dtype
         )
         start = _firm(jax.eval_shape(self._reset, key))
         self._arguments = start[0], action, key

@@ -81,9 +81,7 @@ class JaxMarl(Adapter):
         shared = []
 
         def step(key: Array, state: Tree) -> None:
-            action = jnp.zeros(
-                (self.spec.num_agents, *self.spec.action.action_shape), spaces.action_dtype(self.spec.action)
-            )
+            action = jnp.zeros((self.spec.num_agents, *self.spec.action.action_shape), self.spec.action.action_dtype)
             with jax.disable_jit():
                 rewards = self.task.step_env(key, state, self.own_actions(self.layout.unpack_action(action)))[2]
             shared.append(isinstance(rewards, dict) and len({id(rewards[a]) for a in self.players().values()}) == 1)
