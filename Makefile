@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo fish install test test-quick test-slow test-exhaustive test-newest lint marks kills census docs reference bench gpu scores games site
+.PHONY: demo fish install test test-quick test-slow test-exhaustive test-newest lint marks kills census docs reference bench gpu gpu-compile scores games site
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
@@ -64,13 +64,15 @@ games: .venv/.all ## Train on games and judge the results; ONLY="tag ..." picks 
 bench: .venv/.all ## Time the workloads; ONLY="a b" picks some
 	$(BIN)/python benchmarks/speed.py $(ONLY)
 
-gpu: .venv/.all ## Install JAX for CUDA, run the numeric tests and the benchmarks on a GPU, and write gpu.md
+gpu: .venv/.all ## Install JAX for CUDA, test and time shoal on a GPU, and write gpu.md; ONLY="part ..." picks some
 	$(INSTALL) 'jax[$(CUDA)]'
-	JAX_PLATFORMS=cuda $(BIN)/python -c "import jax; print('# On', jax.devices()[0].device_kind, 'with JAX', jax.__version__)" > gpu.md
-	JAX_PLATFORMS=cuda,cpu JAX_DEFAULT_MATMUL_PRECISION=highest XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(BIN)/pytest -q -m "not slow or numeric" tests/ops tests/networks tests/algorithms
-	JAX_PLATFORMS=cuda,cpu $(BIN)/python benchmarks/speed.py gpu >> gpu.md
-	cat gpu.md
+	$(BIN)/python benchmarks/gpu.py $(ONLY)
+
+gpu-compile: .venv/.all ## Compile each family for an H100, with no GPU, and report on the programs; ONLY="name ..." picks some
+	version=$$($(BIN)/python -c "import jax; print(jax.__version__)"); \
+	$(INSTALL) --target .venv/cuda --no-deps jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version \
+		nvidia-cuda-nvcc-cu12 nvidia-cuda-runtime-cu12
+	PYTHONPATH=.venv/cuda $(BIN)/python benchmarks/gpu_compile.py $(ONLY)
 
 site: .venv/.all ## Build the manual and the API reference in site/
 	$(BIN)/mkdocs build --strict

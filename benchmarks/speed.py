@@ -1,7 +1,6 @@
 """Speed and memory, each as a ratio taken within one run: python benchmarks/speed.py [NAME ...]
 
-`gpu` and `release` run only if they are named. The latter compares with the last release, or as `release=COMMIT` with
-any commit.
+`release` runs only if it is named. It compares with the last release, or as `release=COMMIT` with any commit.
 Each benchmark yields rows of (what, ours, reference, target for their ratio if any).
 """
 
@@ -315,18 +314,16 @@ def wait():
         yield f"Seconds to the first evaluation of {task} with a warm cache, against a cold one", *waits, None
 
 
-def gpu():
-    """On the accelerator that JAX finds, against the same machine's CPU."""
-    for workload in ("a", "b", "c", "d", "e_ppo", "g_pqn"):
-        here, on_cpu = train(workload=workload), train(workload=workload, JAX_PLATFORMS="cpu")
-        yield f"Workload {workload}: steps/s, against the CPU", here.speed, on_cpu.speed, None
-    wide = "ppo gymnax/Breakout-MinAtar num_envs=4096 net.hidden=[1024,1024] steps=1e7 eval.every=2e6 devices=1"
-    speeds = {
-        name: train(f"{wide} {QUICK} matmul_precision={name}").speed for name in ("float32", "default", "bfloat16")
-    }
-    for name in ("default", "bfloat16"):
-        what = f"ppo with 4,096 environments and layers of 1,024, at {name} precision: steps/s, against float32"
-        yield what, speeds[name], speeds["float32"], None
+def resets():
+    for task, count in (("playground/CheetahRun", 8), ("jumanji/Cleaner-v0", 256)):
+        found = json.loads(command(sys.executable, HERE / "collection.py", task, count).output.splitlines()[-1])
+        for method in ("counted", "timed"):
+            yield (
+                f"{task} on an accelerator's path: resets, {method}, against all collecting",
+                found[f"{method}_share"],
+                1,
+                "<= 0.2",
+            )
 
 
 def release(commit=LAST_RELEASE):
@@ -367,8 +364,9 @@ USUAL = (
     sweep,
     startup,
     wait,
+    resets,
 )
-BENCHMARKS = {f.__name__: f for f in (*USUAL, gpu, release)}
+BENCHMARKS = {f.__name__: f for f in (*USUAL, release)}
 
 
 def number(value):

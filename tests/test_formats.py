@@ -4,13 +4,15 @@
 `NAME.resumed.npz` holds each seed's last line and weights, after the release that wrote NAME resumed it for one update.
 """
 
+import json
 import shutil
 
 import jax
 import numpy as np
 import pytest
 import xarray
-from support import TESTS, lines, stored
+from support import PLUMBING, TESTS, lines, stored, train
+from trivial import Trivial
 
 import shoal
 from shoal.settings.catalogue import presets
@@ -59,6 +61,24 @@ def test_a_stored_run_scores_as_it_did_and_resumes_to_its_pinned_numbers(run, tm
     for name, pinned in np.load(run.with_suffix(".resumed.npz")).items():
         if not name.endswith("train/qd_score"):  # It was of the episodes that picked the elites, and is of fresh ones.
             np.testing.assert_allclose(found[name], pinned, rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+class Copied(Trivial):
+    """Like a copy of ppo.py, it has the fields by which a migration knows PPO, and none that came later."""
+
+    class Settings(Trivial.Settings):
+        gae_lambda: float = 0.95
+        scale_returns: bool = True
+
+
+def test_a_stored_run_of_a_copied_algorithm_is_not_given_the_built_ins_later_settings(tmp_path):
+    name = f"{TESTS / 'test_formats.py'}:Copied"
+    train(name, *PLUMBING[1:], tmp_path)
+    description = json.loads((tmp_path / "run.json").read_text())
+    (tmp_path / "run.json").write_text(json.dumps(description | {"format_version": 2}))
+
+    assert train(name, *PLUMBING[1:], tmp_path, resume=True).summary["final"]["step"] == 32
+    assert shoal.resume(tmp_path, {"steps": 48}).summary["final"]["step"] == 48
 
 
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: f"{path.parent.name}-{path.stem}")

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import counters
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -281,3 +282,10 @@ def test_overcooked_adds_its_shaped_reward_at_the_weight_given(task):
 
     (plain, shaped), (mixed, _) = rewards(0), rewards(0.5)
     assert shaped.any() and (mixed == plain + 0.5 * shaped).all()
+
+
+def test_playgrounds_warp_is_refused_by_id_and_from_a_factory():
+    with pytest.raises(shoal.UsageError, match=r"impl=warp.*env.impl=jax"):
+        shoal.make_env("playground/CartpoleBalance", impl="warp")
+    with pytest.raises(shoal.UsageError, match=r"impl=warp.*config_overrides"):
+        shoal.make_env(lambda: counters.playground_counter(impl="warp"))

@@ -223,7 +223,7 @@ def test_a_coefficient_that_an_algorithm_compiles_in_gets_programs_of_its_own(tm
 
 @pytest.mark.slow
 def test_what_does_not_fit_in_memory_is_split(tmp_path, loads, monkeypatch):
-    def check_state(shapes, replay, devices, seeds):
+    def check_state(shapes, replay, saved, devices, seeds):
         if seeds > 2:
             raise TooLarge
 

@@ -106,6 +106,13 @@ def test_a_rule_of_the_settings_on_the_algorithm_is_warned_of(method, rule):
     assert f"Write `{rule}` on its Settings class" in notice
 
 
+@pytest.mark.parametrize("method", ["unused_keys", "derived_values"])
+def test_a_rule_whose_key_lacks_its_section_is_refused(method):
+    settings = type("Short", (shoal.PPO.Settings,), {method: lambda self, config: {"clip": 0.1}})
+    with pytest.raises(shoal.UsageError, match=f"Short.{method} gives the key 'clip'.*'algo.clip'"):
+        shoal.make_algorithm(type("Own", (shoal.PPO,), {"Settings": settings}), toy("Counter"))
+
+
 def test_only_a_subclass_that_cannot_add_state_inherits_the_split_over_devices():
     class Mixin:
         def tell(self, *arguments):
@@ -142,7 +149,7 @@ def test_a_class_declares_which_of_its_hooks_keep_the_split_over_devices():
             return key
 
     assert Safe.data_parallel and not list(contract.lost_data_parallelism(Safe))
-    assert not Unsafe.data_parallel and "Unsafe is not data_parallel" in next(contract.lost_data_parallelism(Unsafe))
+    assert not Unsafe.data_parallel and "overrides init_intrinsic" in next(contract.lost_data_parallelism(Unsafe))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from .es import ESSettings as ESSettings
 from .es import PopulationSettings as PopulationSettings
 from .hasac import HASAC as HASAC
 from .hasac import HASACLearner as HASACLearner
-from .hasac import HASACSettings as HASACSettings
 from .hybrid import Generation as Generation
 from .hybrid import Hybrid as Hybrid
 from .hybrid import HybridSettings as HybridSettings

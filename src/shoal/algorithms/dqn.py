@@ -30,9 +30,11 @@ from shoal import (
 from shoal.algorithms import QLearning, QSettings
 from shoal.networks import QPolicy
 from shoal.ops import trees
-from shoal.settings import Code, Config, Count, Horizon, Positive, Whole, load_code
+from shoal.settings import Code, Config, Count, Horizon, NonNegative, Positive, Whole, load_code
 
 Errors = Float[Array, "time sequence agent"]
+_MOST_REPLAY_BYTES = 2**31
+"""The observations that a default buffer may grow to hold, as the budget grows."""
 _TRACE_OF_A_CORE = 8
 """A core learns what to remember only from gradients that run back in time."""
 
@@ -53,6 +55,8 @@ class DQNSettings(QSettings):
     """Steps between the starts of sequences, and in each environment in each iteration."""
     n_step: Count = 3
     """Rewards in a target before it bootstraps."""
+    cut_margin: NonNegative | None = 3.0
+    """End a return before an action that is worse than the best by this many typical TD errors. `null` never does."""
     double_q: bool = True
     """The online network picks the next action, and the target network values it. Else the target does both."""
     batch_size: Count = 64
@@ -90,6 +94,17 @@ class DQNSettings(QSettings):
             raise UsageError(
                 f"algo.buffer_size must hold the warm-up and a sequence from each environment. Raise it to {needed:,}."
             )
+
+    def gpu_factor(self, config: Config) -> int:
+        return 8
+
+    def widened_values(self, config: Config, spec: EnvSpec, wider: int, longer: int) -> dict[str, Any]:
+        affordable = _MOST_REPLAY_BYTES // (2 * spec.num_agents * trees.size_in_bytes(spec.observation))
+        return super().widened_values(config, spec, wider, longer) | {
+            "algo.batch_size": self.batch_size * longer,
+            "algo.updates_per_step": self.updates_per_step / longer,
+            "algo.buffer_size": max(self.buffer_size, min(self.buffer_size * longer, affordable)),
+        }
 
     def notices(self, config: Config) -> Iterator[str]:
         yield from super().notices(config)

@@ -104,6 +104,8 @@ class ESSettings(PopulationSettings, GradientSettings):
         'adamw'
     """
 
+    width_key: ClassVar[str] = "algo.population"
+
     strategy: Literal["canonical", "openes", "ars", "cma_es", "sep_cma_es"] = "canonical"
     """How the search distribution is updated."""
     lr: Positive = 0.02
@@ -146,6 +148,9 @@ class ESSettings(PopulationSettings, GradientSettings):
             self.strategy, [*gradient, "elites", "mirrored", "sigma_final", "sigma_decay"]
         )
         return reasons | {f"algo.{name}": f"the {self.strategy} strategy does not use it" for name in ignored}
+
+    def gpu_factor(self, config: Config) -> int:
+        return max(1, 1024 // (self.population * self.episodes))
 
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
         return max(1, min(available, self.population * self.episodes // 32))

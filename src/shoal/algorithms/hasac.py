@@ -7,26 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from shoal import EnvSpec, TimeStep, Tree, UsageError, Weights, ops
-from shoal.algorithms import SAC, SACLearner, SACSettings
+from shoal.algorithms import SAC, SACLearner
 from shoal.ops import trees
 from shoal.settings import Config
-
-
-class HASACSettings(SACSettings):
-    """The `algo.*` settings of HASAC.
-
-    Example:
-        >>> shoal.algorithms.HASACSettings(centralised=True).tune_alpha
-        True
-    """
-
-    def check_run(self, config: Config, spec: EnvSpec) -> None:
-        super().check_run(config, spec)
-        if spec.num_agents > 1 and (self.share_parameters or not self.centralised):
-            raise UsageError(
-                f"{config.algorithm} improves each agent's own actor against a centralised critic. Keep "
-                "algo.share_parameters=false and algo.centralised=true, or use masac or isac."
-            )
 
 
 class HASACLearner(SACLearner):
@@ -93,8 +76,15 @@ class HASAC(SAC):
         False
     """
 
-    Settings = HASACSettings
     defaults = SAC.defaults | {"algo.centralised": True, "algo.share_parameters": False}
+
+    def __init__(self, config: Config, spec: EnvSpec) -> None:
+        super().__init__(config, spec)
+        if spec.num_agents > 1 and (self.settings.share_parameters or not self.settings.centralised):
+            raise UsageError(
+                f"{config.algorithm} improves each agent's own actor against a centralised critic. Keep "
+                "algo.share_parameters=false and algo.centralised=true, or use masac or isac."
+            )
 
     def learner(self) -> SACLearner:
         kind = HASACLearner if self.spec.num_agents > 1 else SACLearner

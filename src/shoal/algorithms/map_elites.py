@@ -1,6 +1,6 @@
 """MAP-Elites (Mouret and Clune 2015): the fittest policy for each kind of behaviour, bred from one another."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,8 @@ class MAPElitesSettings(AlgoSettings):
         >>> shoal.algorithms.MAPElitesSettings(descriptors=["x", "y"], ranges=[[0, 1], [-5, 5]]).cells
         16
     """
+
+    width_key: ClassVar[str] = "algo.population"
 
     descriptors: tuple[str, ...] = ()
     """Keys of the environment's info, whose last values say what an episode did. `KEY.N` is entry N of an array."""
@@ -76,6 +78,9 @@ class MAPElitesSettings(AlgoSettings):
     def unused_keys(self, config: Config) -> dict[str, str]:
         playing = "a generation uses one environment for each episode of each child (see algo.population)"
         return super().unused_keys(config) | {"critic": "evolution has no critic", "num_envs": playing}
+
+    def gpu_factor(self, config: Config) -> int:
+        return max(1, 1024 // (self.population * self.episodes))
 
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
         return max(1, min(available, self.population * self.episodes // 32))

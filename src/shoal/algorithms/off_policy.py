@@ -102,6 +102,13 @@ class OffPolicySettings(LearnerSettings):
                 f"algo.buffer_size must hold the warm-up and one iteration's steps. Raise it to at least {needed:,}."
             )
 
+    def gpu_factor(self, config: Config) -> int:
+        return 8
+
+    def widened_values(self, config: Config, spec: EnvSpec, wider: int, longer: int) -> dict[str, Any]:
+        sizes = {"algo.batch_size": self.batch_size * longer, "algo.updates": self.updates * (wider // longer)}
+        return super().widened_values(config, spec, wider, longer) | sizes
+
     def replay_buffer(self, config: Config, spec: EnvSpec) -> ops.ReplayBuffer:
         """The buffer that these settings describe."""
         return ops.ReplayBuffer(
@@ -117,7 +124,8 @@ class OffPolicySettings(LearnerSettings):
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
         """Two, where a second core can take the actor's turns. That pays with large networks, but copies the replay."""
         divides = self.updates % self.actor_delay == 0 and config.num_envs % 2 == 0
-        if not (available > 1 and self.side_by_side and divides and jax.default_backend() == "cpu"):
+        suited = self.side_by_side and divides and spec.action.continuous
+        if not (available > 1 and suited and jax.default_backend() == "cpu"):
             return 1
 
         critic = QCritic(Architecture.of(config, "critic"), spec, self.centralised)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from shoal import Behaviour, Clock, EnvSpec, Metrics, Moments, Steps, Transition, Tree, Weights, ops, stored_as
 from shoal.algorithms import QLearning, QSettings, Unrolled
 from shoal.ops import trees
-from shoal.settings import Config, Fraction, MinibatchSettings
+from shoal.settings import Config, Fraction, MinibatchSettings, NonNegative
 
 Values = Float[Array, "time sequence agent"]
 
@@ -26,6 +26,8 @@ class PQNSettings(QSettings, MinibatchSettings):
 
     q_lambda: Fraction = 0.65
     """Decay of the return's trace. At 0, the target is one step long."""
+    cut_margin: NonNegative | None = 3.0
+    """End a return before an action that is worse than the best by this many typical TD errors. `null` never does."""
 
     def recurrent(self, config: Config) -> bool:
         return config.net.core != "none"

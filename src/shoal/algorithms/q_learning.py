@@ -24,7 +24,7 @@ from shoal import (
 )
 from shoal.networks import Architecture, Mixer, QMixer, QPolicy
 from shoal.ops import trees
-from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, NonNegative, Positive
+from shoal.settings import ActivitySettings, Config, Count, DecaySettings, Fraction, Horizon, Positive
 
 Values = Float[Array, "time sequence agent"]
 
@@ -47,8 +47,6 @@ class QSettings(ActivitySettings, DecaySettings):
     """Give the network the one-hot previous action and the tanh of the previous reward."""
     gamma: Fraction = 0.99
     """Discount factor."""
-    cut_margin: NonNegative | None = 3.0
-    """End a return before an action that is worse than the best by this many typical TD errors. `null` never does."""
     lr: Positive = 1e-3
     """The learning rate."""
     adam_epsilon: Positive = 1e-5
@@ -64,6 +62,9 @@ class QSettings(ActivitySettings, DecaySettings):
 
     def derived_values(self, config: Config) -> dict[str, Any]:
         return super().derived_values(config) | {"algo.epsilon_steps": self.epsilon_steps or max(1, config.steps // 5)}
+
+    def widened_values(self, config: Config, spec: EnvSpec, wider: int, longer: int) -> dict[str, Any]:
+        return super().widened_values(config, spec, wider, longer) | {"algo.epsilon_steps": self.epsilon_steps * longer}
 
     @model_validator(mode="before")
     @classmethod

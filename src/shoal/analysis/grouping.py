@@ -19,7 +19,7 @@ Tasks = dict[str, dict[str, list[LoggedRun]]]
 """Runs by task and then by method, one for each seed."""
 Condition = dict[str, str]
 """A run's settings as text, which is equal for two runs only if it means the same for both."""
-_INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "log", "checkpoint", "env.waive")
+_INCIDENTAL = ("seed", "num_seeds", "devices", "workers", "tuned", "sized_for", "log", "checkpoint", "env.waive")
 """Settings that do not make a different condition."""
 _DERIVED = ("eval.every", "eval.absolute_episodes", "algo.decay_steps", "algo.elites", "env.time_limit")
 """Settings that are derived from others, unless they are given."""

@@ -49,7 +49,8 @@ class Algorithm(ABC):
             behaviour, so that Python environments can step while `tell` works. A subclass that overrides `ask` or
             `tell` must declare it anew.
         data_parallel: `tell` sees only its device's environments, and keeps the devices alike with
-            `ops.sum_over_devices`. A subclass that overrides any method but the `safe_hooks` must declare it anew.
+            `ops.sum_over_devices`. A subclass that overrides more than `__init__` and the `safe_hooks` must declare
+            it anew.
         safe_hooks: The methods whose overrides cannot make the state differ between devices.
 
     Example:
@@ -92,7 +93,7 @@ class Algorithm(ABC):
     def __init_subclass__(cls, **keywords: Any) -> None:
         """A base class's `data_parallel` and `tolerates_lag` hold for its own methods, not for overrides of them."""
         super().__init_subclass__(**keywords)
-        if _overrides(cls, _declaring(cls, "data_parallel")) - set(cls.safe_hooks):
+        if unsafe_overrides(cls, _declaring(cls, "data_parallel")):
             cls.data_parallel = False
         if {"ask", "tell"} & _overrides(cls, _declaring(cls, "tolerates_lag")):
             cls.tolerates_lag = False
@@ -143,6 +144,11 @@ def all_layers(algorithm: Algorithm, weights: Weights, step: Transition) -> dict
     """Everything that an algorithm and its policy offer to record at one step."""
     of_policy = getattr(algorithm.policy, "recorded_layers", None)
     return (of_policy(weights, step) if of_policy else {}) | algorithm.recorded_layers(weights, step)
+
+
+def unsafe_overrides(kind: type[Algorithm], base: type) -> set[str]:
+    """The methods of a `data_parallel` base that `kind` replaces, other than its `safe_hooks`."""
+    return _overrides(kind, base) - set(kind.safe_hooks)
 
 
 def _declaring(kind: type[Algorithm], attribute: str) -> Any:

@@ -1,4 +1,4 @@
-"""Products in bfloat16, for networks alone. An environment's physics must not lose digits with them."""
+"""The precision of products on an accelerator. Networks may lose digits, and an environment's physics never does."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,4 +26,11 @@ def in_network() -> Iterator[None]:
     """A context for a network's layers, which may round a product's operands. Sums and weights stay float32."""
     lowered = _LOWERED.get() and not kernels.on_cpu()
     with jax.default_matmul_precision("BF16_BF16_F32") if lowered else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def in_environment() -> Iterator[None]:
+    """A context for an environment's reset and step. An accelerator would round their products to ten bits."""
+    with contextlib.nullcontext() if kernels.on_cpu() else jax.default_matmul_precision("highest"):
         yield

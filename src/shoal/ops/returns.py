@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from shoal.contracts.types import Metrics, TimeStep, Tree
-from shoal.ops import parallel, trees
+from shoal.ops import kernels, parallel, trees
 from shoal.ops.distributions import masked
 from shoal.ops.parallel import across_seeds
 
@@ -151,8 +151,8 @@ def next_values(
 ) -> Tree:
     """For each step, the value of the observation that followed it in the same episode.
 
-    That is the next row of `values`, except after a truncation and after the last row. Only those are evaluated, so
-    the cost grows with the truncations and not with the steps.
+    That is the next row of `values`, except after a truncation and after the last row. A CPU evaluates only those, so
+    its cost grows with the truncations. An accelerator evaluates every row, rather than wait for its host.
 
     Args:
         values: The values of the observation before each step, with axes `time env`.
@@ -171,13 +171,17 @@ def next_values(
     if len(truncated) == 1:  # `values` is then not needed, and so is never computed.
         return trees.take(evaluate((jnp.zeros_like(env), env)), None)
 
+    start = _Filling(jax.tree.map(lambda rows: jnp.roll(rows, -1, 0), values), truncated.at[-1].set(True))
+    if not kernels.on_cpu():
+        every_step = jax.vmap(lambda time: evaluate((jnp.full_like(env, time), env)))(jnp.arange(len(truncated)))
+        return trees.select(start.pending, every_step, start.values)
+
     def fill(loop: _Filling) -> _Filling:
         index = (loop.pending.argmax(0), env)
         found = trees.select(loop.pending[index], evaluate(index), trees.take(loop.values, index))
         filled = jax.tree.map(lambda rows, row: rows.at[index].set(row), loop.values, found)
         return _Filling(filled, loop.pending.at[index].set(False))
 
-    start = _Filling(jax.tree.map(lambda rows: jnp.roll(rows, -1, 0), values), truncated.at[-1].set(True))
     return jax.lax.while_loop(lambda loop: across_seeds(loop.pending.any()), fill, start).values
 
 

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from shoal.contracts.types import Mean, Metrics, Tree, counted
-from shoal.ops import parallel, trees
+from shoal.ops import kernels, parallel, trees
+
+_BLOCK = 8
+"""Updates in a loop of fixed length, after which an accelerator asks its host whether to go on."""
 
 
 class _Progress(NamedTuple):
@@ -47,4 +50,14 @@ def repeat_updates(
 
     wanted = jnp.int32(count)
     start = _Progress(state, trees.zeros(once.eval_shape(jnp.int32(0), state).metrics))
-    return jax.lax.fori_loop(jnp.int32(0), parallel.across_seeds(wanted), advance, start)
+    if kernels.on_cpu() or jnp.issubdtype(jnp.result_type(count), jnp.bool):
+        return jax.lax.fori_loop(jnp.int32(0), parallel.across_seeds(wanted), advance, start)
+    if isinstance(count, int):
+        return jax.lax.fori_loop(0, count, advance, start)
+
+    def block(number: Array, so_far: _Progress) -> _Progress:
+        return jax.lax.fori_loop(0, _BLOCK, lambda index, each: advance(number * _BLOCK + index, each), so_far)
+
+    most = parallel.across_seeds(wanted)
+    blocks = jax.lax.fori_loop(0, most // _BLOCK, block, start)
+    return jax.lax.fori_loop(most - most % _BLOCK, most, advance, blocks)

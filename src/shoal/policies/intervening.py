@@ -162,11 +162,6 @@ def hidden_widths(loaded: LoadedPolicy, agents: np.ndarray | bool = True) -> set
     return widths
 
 
-def _act(loaded: LoadedPolicy, control: Control) -> Any:
-    blank, key = blank_timestep(loaded.spec), jax.random.PRNGKey(0)
-    return loaded._policy.act(loaded.params, loaded.initial_carry(), blank, key, control)
-
-
 def _players(loaded: LoadedPolicy, agents: np.ndarray | bool) -> list[Player]:
     """The players under test that have `hidden` units, and move one of the marked agents."""
     return [player for player in loaded._under_test if np.any(player.team.members & agents) and _hidden_width(player)]
@@ -280,7 +275,8 @@ def _carries(loaded: LoadedPolicy) -> list[Shapes]:
         seen.append({name: jax.ShapeDtypeStruct(values.shape, values.dtype) for name, values in carry.items()})
         return carry
 
-    jax.eval_shape(lambda: _act(loaded, Control(intervene=note)))
+    blank, key, control = blank_timestep(loaded.spec), jax.random.PRNGKey(0), Control(intervene=note)
+    jax.eval_shape(lambda: loaded._policy.act(loaded.params, loaded.initial_carry(), blank, key, control))
     return list(seen)
 
 

@@ -1,15 +1,20 @@
 """When a run has ended, and how far it is to the next multiple of an interval."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from shoal.settings.sections import Config
 from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
 
 
-def has_ended(config: Config, step: int, episodes: int) -> bool:
-    """Whether a seed that has come this far is to train no more. The loop and `resume` both ask here."""
-    return step >= config.steps or episodes >= (config.episodes or math.inf)
+def has_ended(config: Config, standing: Mapping[str, Any]) -> bool:
+    """Whether one seed is to train no more. The loop asks after each chunk and its evaluation, and `resume` asks too.
+
+    `standing` has the seed's `step` and `episodes`, and once it has been evaluated its `return` and `eval.metric`.
+    """
+    return standing["step"] >= config.steps or standing["episodes"] >= (config.episodes or math.inf)
 
 
 def is_complete(folder: RunFolder, config: Config) -> bool:
@@ -19,7 +24,7 @@ def is_complete(folder: RunFolder, config: Config) -> bool:
         return False
     if not isinstance(summary.get("final"), dict) or not {"step", "episodes"} <= summary["final"].keys():
         raise UsageError(f"{folder.path / 'summary.json'} is damaged. Remove it, and resume the run to write another.")
-    return has_ended(config, summary["final"]["step"], summary["final"]["episodes"])
+    return all(has_ended(config, standing) for standing in summary["final"].get("seeds", [summary["final"]]))
 
 
 def next_multiple(count: int, interval: int | None) -> int:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import jax
+
 from shoal.runs.tracking.journal import Journal
 from shoal.runs.tracking.progress import Progress
 from shoal.storage.checkpoints import Damaged
@@ -46,7 +48,7 @@ class Cohort:
         wanted = [journal for journal in slots if journal in waiting]
         if not any(journal.has_checkpoint() for journal in wanted):
             trainer.prepare(placement, 0)
-        states = {journal: starting_state(journal, trainer) for journal in wanted}
+        states = {each: starting_state(each, trainer, placement.home(slots.index(each))) for each in wanted}
 
         start, *ahead = sorted({journal.progress.step for journal in wanted})
         seeds = {slot: each for slot, each in enumerate(slots) if each in states and each.progress.step == start}
@@ -88,11 +90,11 @@ def run_in_parallel(action: Callable[[int, Journal], Value], seeds: Mapping[int,
         return dict(zip(seeds, threads.map(action, seeds, seeds.values()), strict=True))
 
 
-def starting_state(journal: Journal, trainer: Trainer) -> State:
-    """The state in a seed's newest sound checkpoint, or a new state if it has no checkpoint."""
+def starting_state(journal: Journal, trainer: Trainer, device: jax.Device | None = None) -> State:
+    """The state in a seed's newest sound checkpoint, or a new state on `device` if it has no checkpoint."""
     steps = checkpoint_steps(journal.folder.path)
     if not steps:
-        return trainer.fresh(journal.config)
+        return trainer.fresh(journal.config, device)
     for step in reversed(steps):
         try:
             return journal.restore(step, trainer.shapes(step), trainer.weights)

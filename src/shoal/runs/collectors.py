@@ -29,7 +29,8 @@ class Collectors:
         )
         self.stages = self._for_stages() or {0: self._for_training()}
         """The collector that takes over training at each of these steps."""
-        self._played_at_random = False
+        self.unchecked = self._evaluation.compiled
+        """Whether `check_jax_environment` is still to be called."""
 
     def _for_training(self) -> Collector:
         algorithm, environments = self._algorithm, self._environments
@@ -61,10 +62,10 @@ class Collectors:
         return Evaluator.of(self._evaluation, algorithm.config, algorithm.rollout, audit, **options)
 
     def check_jax_environment(self, weights: Weights) -> None:
-        """Plays a JAX environment at random, once, with the program of evaluation, which takes a policy's weights."""
-        if isinstance(self._evaluation, CompiledCollector) and not self._played_at_random:
-            self.random_play.in_jax(self._evaluation, self.evaluator.behaviour(weights))
-            self._played_at_random = True
+        """Plays the environment at random, with the program of evaluation, which takes a policy's weights."""
+        assert isinstance(self._evaluation, CompiledCollector)
+        self.random_play.in_jax(self._evaluation, self.evaluator.behaviour(weights))
+        self.unchecked = False
 
     def close(self) -> None:
         """Closes any Python environments. They are built again when they are next needed."""

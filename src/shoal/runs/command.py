@@ -16,10 +16,10 @@ from shoal.runs.results import MAY_CHANGE, Result
 from shoal.runs.run import Run
 from shoal.runs.runner import Runner
 from shoal.settings import schema, syntax
-from shoal.settings.sections import Config
+from shoal.settings.sections import AlgoSettings, Config
 from shoal.setup import extending, requests, warm_start
 from shoal.setup.trust import require_trust
-from shoal.storage import code, files
+from shoal.storage import code, files, migrations
 from shoal.storage.loggers import Listener
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.support import imports
@@ -85,7 +85,7 @@ def train(
     with contextlib.closing(Runner(request, saved, env if callable(env) else None, opponents=opponents)) as runner:
         if continuing:
             runner.check_continuation(folder)
-            _refuse_changes(folder, runner.plan.settings)
+            _refuse_changes(folder, runner.plan.settings, request.kind.Settings)
         if request.tuned:
             values = syntax.as_words(
                 {key: value for key, value in request.tuned.items() if key in runner.plan.settings}
@@ -197,8 +197,8 @@ def _with_its_defaults(request: requests.Request, folder: RunFolder, trust: bool
     return dataclasses.replace(kept, given=request.given)
 
 
-def _refuse_changes(folder: RunFolder, settings: dict[str, Any]) -> None:
-    saved = syntax.without(folder.settings(), *MAY_CHANGE)
+def _refuse_changes(folder: RunFolder, settings: dict[str, Any], algo: type[AlgoSettings]) -> None:
+    saved = syntax.without(migrations.without_inapplicable(folder.settings(), algo.model_fields), *MAY_CHANGE)
     # A setting that the folder lacks was added by a later release, or belongs to the environment.
     keys = [
         *saved,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from shoal.contracts.types import EnvSpec
@@ -9,6 +10,7 @@ from shoal.envs import registry, true_scores
 from shoal.envs.registry import Environment, Source
 from shoal.settings import schedules, schema, syntax
 from shoal.settings.sections import Config
+from shoal.setup import sizing
 from shoal.setup.requests import Request
 from shoal.support.errors import UsageError
 
@@ -24,11 +26,11 @@ class Stage(NamedTuple):
 class RunEnvironments:
     """Every environment that a run's settings describe. Only `training` is left open, for the caller to close."""
 
-    def __init__(self, request: Request, source: Source) -> None:
+    def __init__(self, request: Request, source: Source, saved: Collection[str] = ()) -> None:
         config, self.source = request.config, source
         self.training = registry.make(source, request.env_settings, config.format_1_adapters)
         try:
-            changes = schedules.stages(config.schedule)
+            changes = schedules.stages(sizing.sized(request, self.training, saved).config.schedule)
             self.stages = {step: self._stage(config, source, step, values) for step, values in changes.items()}
             """By the step at which each begins. There are none without a schedule."""
             whole_games = true_scores.settings_for(self.training, source, config) if config.eval.true_scores else {}

@@ -10,14 +10,14 @@ from shoal.ops.archive import Archive, archives_in
 from shoal.runs import finishing
 from shoal.runs.budget import has_ended, next_multiple
 from shoal.runs.cohort import Cohort, run_in_parallel
-from shoal.runs.tracking import divergence, scoring
+from shoal.runs.tracking import divergence, scoring, snapshot
 from shoal.runs.tracking.display import Display
 from shoal.runs.tracking.journal import Journal
 from shoal.runs.tracking.progress import Progress
 from shoal.storage.log import Line
 from shoal.support.console import say
 from shoal.support.errors import Interrupted, TrainingError
-from shoal.training.cycle import MOST_ITERATIONS
+from shoal.training.cycle import MOST_ITERATIONS, State
 from shoal.training.machine import cluster
 from shoal.training.machine.signals import StopRequest
 from shoal.training.playing.elites import qd_metric
@@ -41,14 +41,15 @@ class Loop:
         """Each slot's policies at step 0, if the cohort starts there."""
 
         self._chunk_iterations = 1
-        self._unsaved, self._saved_step, self._saved_at = False, cohort.start, time.monotonic()
+        self._unsaved, self._saved_step, self._saved_at = set[int](), cohort.start, time.monotonic()
         self._listener_error: BaseException | None = None
         self._has_archives = bool(archives_in(trainer.shapes().algorithm))
 
     @property
-    def ended(self) -> bool:
-        """Whether the seeds have reached the end of their run, and not only a pause."""
-        return has_ended(self._config, self.cohort.progress.step, self.cohort.progress.episodes)
+    def ended(self) -> list[int]:
+        """The slots of the live seeds that have reached the end of their run, and not only a pause."""
+        live = self.cohort.live.items()
+        return [slot for slot, each in live if has_ended(each.config, scoring.standing(each.progress, each.config))]
 
     @property
     def will_write(self) -> bool:
@@ -58,23 +59,24 @@ class Loop:
     def first_iteration(self) -> None:
         """Trains one iteration and writes nothing. A resumed run skips it if an evaluation or its end comes first."""
         if not (self.will_write or self.cohort.start >= self._last_step):
+            if signal := cluster.largest(self._stop.signal)[0]:
+                raise Interrupted(signal)
             self._train_chunk(droppable=True)  # With a Python environment, this is when its programs compile.
 
     def run(self) -> None:
-        """Trains to the end or the pause, and saves. A signal saves too, and then raises `Interrupted`."""
+        """Trains until any seed ends, or to the pause, and saves. A signal saves too, and then raises `Interrupted`."""
         try:
             while self.cohort.live:
-                ended, step = self.ended, self.cohort.progress.step
                 self._evaluate(self._due_for_evaluation())
-                if ended:
-                    self._evaluate(self._logged_before(step), between_intervals=True)
+                ended, step = self.ended, self.cohort.progress.step
+                self._evaluate([slot for slot in self._logged_before(step) if slot in ended], between_intervals=True)
 
                 # Processes must take the same turns, so anything that depends on a clock or a signal is agreed.
                 overdue = time.monotonic() - self._saved_at > 60 * self._config.checkpoint.minutes
                 signal, raised, overdue_anywhere, self._chunk_iterations = cluster.largest(
                     self._stop.signal, self._listener_error is not None, overdue, self._chunk_iterations
                 )
-                over = ended or step >= self._last_step
+                over = bool(ended) or step >= self._last_step
                 if over or raised or overdue_anywhere or self._due_for_checkpoint():
                     self._save()
 
@@ -90,13 +92,10 @@ class Loop:
             raise
 
     def finish(self) -> None:
-        """Writes each seed's summary and pictures, if the run has ended."""
-        if not (self.cohort.live and self.ended):
-            return
-
-        archives = self._scored_archives(list(self.cohort.live), at_the_end=True)
-        self.cohort.each(lambda slot, journal: finishing.finish(journal, self._evaluator, archives.get(slot, [])))
-        for journal in self.cohort.live.values():
+        """Writes the summary and the pictures of each seed that has ended."""
+        archives = self._scored_archives(self.ended, at_the_end=True)
+        self.cohort.each(lambda slot, own: finishing.finish(own, self._evaluator, archives.get(slot, [])), self.ended)
+        for journal in (self.cohort.live[slot] for slot in self.ended):
             assert journal.progress.latest and journal.progress.best
             self._warn(journal, journal.health.at_the_end(journal.progress.latest, journal.progress.best))
 
@@ -117,7 +116,7 @@ class Loop:
         except TrainingError as error:
             cohort.drop(dict.fromkeys(cohort.live, error))
             return
-        seconds, self._unsaved = Program.working_clock() - started, True
+        seconds, self._unsaved = Program.working_clock() - started, set(cohort.live)
 
         cohort.each(lambda slot, journal: self._count(journal.progress, reports[slot], seconds))
         self.display.advanced(cohort.progress, (cohort.progress.step - step) / seconds)
@@ -162,7 +161,7 @@ class Loop:
         if not slots:
             return
 
-        policies, states, lines = self._finite_policies(), functools.cache(self._trainer.states), []
+        policies, states, lines = self._finite_policies(), functools.cache(self._states), []
         archives = self._scored_archives(slots)
 
         def score(slot: int, journal: Journal) -> scoring.Scored:
@@ -175,7 +174,7 @@ class Loop:
             lines.append(journal.log(policies[slot], scored, states()[slot] if between_intervals else None))
             self._warn(journal, journal.health.see(lines[-1]))
             self._tell_listener(journal, lines[-1])
-        self._unsaved = not between_intervals
+        self._unsaved = self._unsaved - set(slots) if between_intervals else self._unsaved | set(slots)
 
         if lines:
             mean = np.array([line["eval/return"] for line in lines], float).mean()
@@ -183,9 +182,9 @@ class Loop:
 
     def _scored_archives(self, slots: list[int], at_the_end: bool = False) -> dict[int, list[Archive]]:
         """Each seed's archives, with the fitness of fresh episodes. At the end, elites play more of those."""
-        if not self._has_archives:
+        if not (self._has_archives and slots):
             return {}
-        states, policies = self._trainer.states(), self._trainer.policies()
+        states, policies = self._states(), self._trainer.policies()
 
         def scored(slot: int, journal: Journal) -> list[Archive]:
             policy, step = next(iter(policies[slot].values())), journal.progress.step
@@ -206,13 +205,17 @@ class Loop:
                 self._listener_error = error
 
     def _save(self) -> None:
-        if self._unsaved and self.cohort.live:
-            policies, states = self._finite_policies(), self._trainer.states()
-            run_in_parallel(lambda slot, journal: journal.save(states[slot], policies[slot]), self.cohort.live)
-            self._unsaved, self._saved_step, self._saved_at = False, self.cohort.progress.step, time.monotonic()
+        if self._unsaved & self.cohort.live.keys():
+            policies, states = self._finite_policies(), self._states()
+            seeds = {slot: journal for slot, journal in self.cohort.live.items() if slot in self._unsaved}
+            run_in_parallel(lambda slot, journal: journal.save(states[slot], policies[slot]), seeds)
+            self._unsaved, self._saved_step, self._saved_at = set(), self.cohort.progress.step, time.monotonic()
 
     def _warn(self, journal: Journal, warnings: dict[str, str]) -> None:
         self.display.warn(warnings, journal.config.seed if journal.folder.path.name.startswith("seed-") else None)
+
+    def _states(self) -> list[State]:
+        return self._trainer.states(functools.partial(snapshot.worth_saving, replay=self._config.checkpoint.replay))
 
     def _finite_policies(self) -> list[dict[str, Weights]]:
         """Each slot's policies. A seed whose weights hold NaN or inf drops out."""

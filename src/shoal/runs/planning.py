@@ -6,22 +6,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from shoal.contracts.algorithm import Algorithm
 from shoal.contracts.types import EnvSpec
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.envs.registry import Environment, Source
 from shoal.networks import images
+from shoal.ops import kernels
 from shoal.policies.opponents import Opponents
 from shoal.runs.environments import RunEnvironments
 from shoal.settings import completing, rosters, schema
 from shoal.settings.sections import Config
-from shoal.setup import requests, suitability
+from shoal.setup import requests, sizing, suitability
 from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
 from shoal.teams import building, rules
 from shoal.training.machine.placement import Placement
+
+_FEWEST_ENVS_ON_A_GPU = 4096
+"""With fewer on each, a step's time is that of launching its kernels, which a second GPU does not shorten."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def plan(
     saved: Mapping[str, Any] = {},
     vectorise: bool = False,
     opponents: Opponents | None = None,
+    processes: int = 1,
 ) -> Plan:
     """Completes and checks the settings, builds the algorithm, and chooses among the `available` devices.
 
@@ -76,20 +79,22 @@ def plan(
     env, opponents = environments.training, opponents or Opponents()
     # What a run has stored stays, even if a later release knows that it has no effect.
     given = {key: value for key, value in request.given.items() if key not in saved}
+    request = sizing.sized(request, environments.training, saved)
     config, spec = _for_environment(request, environments)
 
     unused = rosters.unused_keys(config) | suitability.unused_by(env) | rules.unused_keys(config, spec)
     completing.refuse_unused(given, unused)
     config = _completed(config, spec, environments, _counts_steps(request))
-    rules.check_run(config.model_copy(update={"devices": 1}), spec)
+    together = vectorise or config.num_seeds > 1
+    # The algorithm is built only from valid settings. They are checked again once its devices are known.
+    rules.check_run(config.model_copy(update={"devices": 1 if together else config.devices or 1}), spec)
 
     algorithm = building.build(request.kind, config, spec, opponents)
     unused |= _unused_by(algorithm)
     completing.refuse_unused(given, unused)
 
-    together = vectorise or config.num_seeds > 1
     vectorised = together and not algorithm.rollout.whole_episodes and not isinstance(env, PythonEnv)
-    devices = _devices(algorithm, env, vectorised, available, saved.get("devices"))
+    devices = _devices(algorithm, env, vectorised, available, saved.get("devices"), processes)
     chosen = {"devices": 1 if vectorised else devices, "overlap": suitability.overlaps(algorithm, env)}
     building.settle(algorithm, chosen)
     for each in (algorithm.config, *schema.along_schedules(algorithm.config)):
@@ -162,16 +167,20 @@ def _unused_by(algorithm: Algorithm) -> dict[str, str]:
     return unused
 
 
-def _devices(algorithm: Algorithm, env: Environment, vectorised: bool, available: int, earlier: int | None) -> int:
+def _devices(
+    algorithm: Algorithm, env: Environment, vectorised: bool, available: int, earlier: int | None, processes: int
+) -> int:
     """How many devices to use: those asked for, or as many as the run used `earlier`, or as many as pay."""
-    config, processes = algorithm.config, jax.process_count()
+    config = algorithm.config
     if isinstance(env, PythonEnv):
         if processes > 1:
             raise UsageError("Several processes can train only on a JAX environment. For a Python one, use `workers`.")
         if (config.devices or 1) > 1:
             raise UsageError("A Python environment trains on one device. Use `workers` to step it in parallel.")
         return 1
-    useful = available if vectorised else rules.useful_devices(algorithm, available)
+    envs = algorithm.rollout.environments(config.num_envs)
+    worth_trying = available if kernels.on_cpu() else max(1, min(available, envs // _FEWEST_ENVS_ON_A_GPU))
+    useful = available if vectorised else rules.useful_devices(algorithm, worth_trying)
     usual = earlier if earlier and earlier <= available else useful
     devices = available if processes > 1 else config.devices or usual
     if not (algorithm.rollout.whole_episodes or vectorised) and config.num_envs % devices:

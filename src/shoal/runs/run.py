@@ -101,7 +101,7 @@ def _versions() -> dict[str, str]:
 
 
 def _pooled(summaries: list[Any]) -> dict[str, Any]:
-    """The mean return over seeds, at the step that all of them reached."""
+    """The mean return over seeds, at the step that all of them reached, and where each of them ended."""
 
     def pool(entries: list[Any]) -> dict[str, Any] | None:
         if None in entries:
@@ -111,4 +111,6 @@ def _pooled(summaries: list[Any]) -> dict[str, Any]:
         reached = {key: min(entry[key] for entry in entries) for key in ("step", "episodes") if key in entries[0]}
         return {**reached, "return": mean, "returns": returns}
 
-    return {name: pool([summary[name] for summary in summaries]) for name in ("final", "best", "absolute")}
+    pooled: dict[str, Any] = {name: pool([each[name] for each in summaries]) for name in ("final", "best", "absolute")}
+    pooled["final"]["seeds"] = [summary["final"] for summary in summaries]
+    return pooled

@@ -23,7 +23,7 @@ from shoal.runs.tracking import snapshot
 from shoal.runs.tracking.journal import Journal
 from shoal.settings import rosters, schedules, syntax
 from shoal.settings.algo import DECAY_HORIZONS
-from shoal.setup import suitability
+from shoal.setup import sizing, suitability
 from shoal.setup.environments import check_fit
 from shoal.setup.random_play import check_descriptors
 from shoal.setup.requests import Request
@@ -62,11 +62,11 @@ class Runner:
         loggers.check(request.config.log)
         self._available = find_devices(request.config.devices, saved.get("devices"))
         cache.enable_cache()
-        self._given, self._saved, self._opponents = request.given, saved, opponents or Opponents()
+        self._request, self._saved, self._opponents = request, saved, opponents or Opponents()
         self._vectorise, self.stop = vectorise or request.config.num_seeds > 1, StopRequest()
         self._parent: Parent | None = None
 
-        self._environments = RunEnvironments(request, factory or request.config.environment)
+        self._environments = RunEnvironments(request, factory or request.config.environment, saved)
         self._env = self._environments.training
         try:
             self.plan = self.plan_for(request)
@@ -85,6 +85,7 @@ class Runner:
     def train(self, runs: Sequence[Run], until: int | None = None, shown: bool = True) -> Failures:
         """Trains runs that are `locked`, to their end or to the step `until`. Returns the seeds that failed."""
         waiting, failures = [journal for run in runs for journal in run.pending()], Failures()
+        self._fit_in_memory(sum(len(run.journals) for run in runs))
         while waiting:
             slots = self._slots_beside(waiting[0], runs)
             try:
@@ -101,7 +102,8 @@ class Runner:
             if loop.cohort.failures:
                 self._collectors.close()  # An environment may be broken, or a worker dead.
             failures |= loop.cohort.failures
-            arrived = loop.cohort.seeds.values() if loop.ended or loop.cohort.pause == until else ()
+            paused = until is not None and loop.cohort.progress.step >= until
+            arrived = [journal for slot, journal in loop.cohort.live.items() if paused or slot in loop.ended]
             waiting = [journal for journal in waiting if journal not in failures and journal not in arrived]
 
         for run in runs:
@@ -111,8 +113,6 @@ class Runner:
     def _prepare(self, slots: list[Journal], waiting: list[Journal], until: int | None, shown: bool) -> Loop:
         """Loads or makes the seeds' states, and checks the environment while the training program compiles."""
         evaluator = self._collectors.evaluator
-        if len(slots) > 1:
-            self._check_memory(len(slots))
         with self.stop.at_once():
             cohort = Cohort.load(slots, waiting, self._trainer, self._placement(len(slots)), until)
 
@@ -170,7 +170,13 @@ class Runner:
     def plan_for(self, request: Request) -> planning.Plan:
         """The plan of a run that differs from the first only in what reaches the program as data."""
         return planning.plan(
-            request, self._environments, self._available, self._saved, self._vectorise, self._opponents
+            request,
+            self._environments,
+            self._available,
+            self._saved,
+            self._vectorise,
+            self._opponents,
+            jax.process_count(),
         )
 
     def check_continuation(self, folder: RunFolder) -> None:
@@ -183,13 +189,18 @@ class Runner:
 
     def notices(self) -> Iterator[str]:
         """What to tell the user before training starts."""
+        yield from sizing.notices(self._request, sizing.sized(self._request, self._env, self._saved))
         yield from images.notices(Architecture.of(self.config), self._env.spec.observation)
         kind = type(building.learners(self._algorithm)[0])
         yield from [rosters.describe(self.config)] if self._algorithm.spec.teams else ()
         yield from contract.misspelt_methods(kind)
-        if self._available > 1 and self._trainer.compiled and not self.plan.vectorised:
+        if (
+            (self._request.config.devices or self._available) > 1
+            and self._trainer.compiled
+            and not self.plan.vectorised
+        ):
             yield from contract.lost_data_parallelism(kind)
-        yield from schedules.notices(self.config.schedule, self._given, self.config.steps)
+        yield from schedules.notices(self.config.schedule, self._request.given, self.config.steps)
         yield from self.config.algo.notices(self.config)
 
     def copy_learner(self, source: Journal, target: Journal) -> None:
@@ -211,10 +222,10 @@ class Runner:
         return Trainer(self._algorithm, self._collectors.stages)
 
     def _check_environment(self) -> None:
-        if self._trainer.compiled:
+        if self._collectors.unchecked:
             self._collectors.check_jax_environment(next(iter(self._trainer.policies()[0].values())))
         audit = self._collectors.random_play.audit
-        if "env.team_reward" in self._given and self._env.team_reward and not audit.largest_reward:
+        if "env.team_reward" in self._request.given and self._env.team_reward and not audit.largest_reward:
             cancelled = "env.team_reward has given only zeros so far. It cancels rewards that oppose each other."
             audit.warn("team", cancelled)
 
@@ -224,6 +235,14 @@ class Runner:
         size = int(min(len(journals), self._most_slots))
         first = journals.index(journal) // size * size
         return journals[first : first + size]
+
+    def _fit_in_memory(self, seeds: int) -> None:
+        """Lowers the number of slots until their states fit. Finished seeds count, so that a resume groups alike."""
+        while (slots := int(min(seeds, self._most_slots))) > 1:
+            try:
+                return self._check_memory(slots)
+            except TooLarge as refusal:
+                self._halve(slots, refusal)
 
     def _halve(self, slots: int, refusal: TooLarge) -> None:
         if slots == 1:
@@ -237,4 +256,6 @@ class Runner:
     def _check_memory(self, seeds: int) -> None:
         trainer, placement = self._trainer, self._placement(seeds)
         memory.check_experience(self._algorithm, trainer.weights, trainer.compiled, placement.devices, placement.seeds)
-        memory.check_state(trainer.shapes(), snapshot.rings(trainer.shapes()), placement.devices, placement.seeds)
+        shapes = trainer.shapes()
+        saved = snapshot.worth_saving(shapes, self.config.checkpoint.replay)
+        memory.check_state(shapes, snapshot.rings(shapes), saved, placement.devices, placement.seeds)

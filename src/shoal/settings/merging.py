@@ -13,6 +13,8 @@ class Merged(NamedTuple):
     config: Config
     tuned: dict[str, Any]
     """The tuned values that took effect."""
+    defaults: dict[str, Any]
+    """The values of the class, the preset and the tuning, also where the user's replace them."""
 
 
 def references(settings: dict[str, Any]) -> dict[str, str]:
@@ -53,7 +55,7 @@ def merge(
     config = validated({})
     tuned = catalogue.tuned(name or given["algorithm"], given["environment"]) if tune and config.tuned else {}
     tuned = {key: tuned[key] for key in tuned if key in given or key.removeprefix("schedule.") not in given}
-    return Merged(validated(tuned) if tuned else config, syntax.without(tuned, *given, *of_parent))
+    return Merged(validated(tuned) if tuned else config, syntax.without(tuned, *given, *of_parent), preset | tuned)
 
 
 def _refuse_foreign(values: dict[str, Any], algo: type[AlgoSettings], given: dict[str, Any]) -> None:

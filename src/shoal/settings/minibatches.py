@@ -1,6 +1,6 @@
 """The `algo.*` settings of an algorithm that learns from each rollout in shuffled minibatches, and then drops it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from shoal.settings.fields import Count
 from shoal.settings.sections import AlgoSettings, Config
@@ -9,6 +9,7 @@ from shoal.support.errors import UsageError
 if TYPE_CHECKING:
     from shoal.contracts.types import EnvSpec
 
+_ENVS_ON_A_GPU = 1024
 _FEWEST_ROWS = 128
 """The fewest rows of a minibatch on each device. With fewer, the exchange costs more than the split saves."""
 
@@ -57,6 +58,15 @@ class MinibatchSettings(AlgoSettings):
     def unused_keys(self, config: Config) -> dict[str, str]:
         reasons = {} if self.recurrent(config) else {"algo.chunk_length": "no network is recurrent"}
         return super().unused_keys(config) | reasons
+
+    def gpu_factor(self, config: Config) -> int:
+        return max(1, _ENVS_ON_A_GPU // config.num_envs)
+
+    def widened_values(self, config: Config, spec: "EnvSpec", wider: int, longer: int) -> dict[str, Any]:
+        # Twice, so that they still divide the seats of a side whose rivals are sometimes its past versions.
+        unit = 2 * self.minibatches * (config.devices or 1)
+        more = max((n for n in range(1, wider // longer + 1) if config.num_envs % (n * unit) == 0), default=1)
+        return super().widened_values(config, spec, wider, longer) | {"algo.minibatches": more * self.minibatches}
 
     def useful_devices(self, config: Config, spec: "EnvSpec", available: int) -> int:
         per_minibatch = self._sequences(config) // self.minibatches

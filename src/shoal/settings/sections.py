@@ -1,7 +1,7 @@
 """The settings that every run has, each declared once with its type, default, range and meaning."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, SerializeAsAny
 
@@ -18,7 +18,8 @@ class AlgoSettings(Section):
     """The `algo.*` settings that every algorithm has. Subclass it, and each new field is a setting.
 
     It is a pydantic model, and the text under a field is that setting's help. The methods say what the values mean for
-    a run, so that the algorithm has only to learn. Call `super()` in those that you override.
+    a run, so that the algorithm has only to learn. Call `super()` in those that you override. Their keys
+    are dotted, such as `algo.clip`.
 
     Example:
         >>> class MySettings(shoal.settings.AlgoSettings):
@@ -30,6 +31,9 @@ class AlgoSettings(Section):
         >>> MySettings(batch_size=8).batch_size
         8
     """
+
+    width_key: ClassVar[str] = "num_envs"
+    """The setting that says how many environments play at once."""
 
     share_parameters: bool = True
     """One set of parameters for the whole team, rather than one for each agent."""
@@ -56,9 +60,20 @@ class AlgoSettings(Section):
     def useful_devices(self, config: "Config", spec: "EnvSpec", available: int) -> int:
         """Over how many devices it pays to split the work, if the user does not say.
 
-        It is asked only where devices can share work: with `data_parallel`, whole episodes or replay.
+        It is asked only where devices can share work: with `data_parallel`, whole episodes or `algo.side_by_side`.
         """
         return 1
+
+    def gpu_factor(self, config: "Config") -> int:
+        """How many times the default width, batches and budget suit a GPU."""
+        return 1
+
+    def widened_values(self, config: "Config", spec: "EnvSpec", wider: int, longer: int) -> dict[str, Any]:
+        """Defaults that keep learning as it is, with `wider` times the environments and `longer` times the budget.
+
+        A batch should grow by `longer`, and the updates in an iteration by what remains of `wider`.
+        """
+        return {}
 
 
 class NetSettings(Section):
@@ -204,6 +219,9 @@ class Config(Conventions, Section):
     """A name for this condition in reports."""
     tuned: bool = True
     """Apply the values that shoal has tuned for this algorithm and environment."""
+    sized_for: Literal["cpu", "gpu", "none"] | None = None
+    """`gpu` widens the default batches and budget. With it or `cpu`, other defaults follow a raised `num_envs`.
+    Default: `gpu` for a JAX environment on an accelerator, else `cpu`."""
     conventions: Annotated[Count, Field(le=CONVENTIONS)] = CONVENTIONS
     """How shoal reads and scales an environment. Runs in format 1 have 1, and so keep what they were trained with."""
     steps: StepCount = 1_000_000

@@ -6,13 +6,14 @@ from typing import Any
 from shoal.settings import schema, syntax
 from shoal.settings.algo import DECAY_HORIZONS
 from shoal.settings.sections import AlgoSettings
+from shoal.storage import migrations
 from shoal.storage.run import RunFolder, checkpoint_steps
 from shoal.support.errors import UsageError
 
 
 def with_budget(folder: RunFolder, asked: dict[str, Any], algo: type[AlgoSettings]) -> dict[str, Any]:
     """The changes to its settings that were `asked` for, and those that end its decay where the budget does."""
-    saved = folder.settings()
+    saved = migrations.without_inapplicable(folder.settings(), algo.model_fields)
     if asked.keys() & {"steps", "episodes"} and "episodes" in saved:
         # A new budget replaces the old one, whichever unit that was in.
         longest = (asked.get("episodes") or 0) * saved["env.time_limit"]

@@ -28,6 +28,7 @@ class Request:
     config: Config
     given: dict[str, Any]
     tuned: dict[str, Any]
+    defaults: dict[str, Any]
 
     @property
     def env_settings(self) -> dict[str, Any]:
@@ -101,8 +102,8 @@ def further_request(given: dict[str, Any], tune: bool = True, new: bool = True) 
     if kind.actions == (Box,):
         defaults |= registry.continuous_settings(given["environment"])
     pinned, form = warm_start.pinned(given, kind.Settings) if tune and new else ({}, {})
-    config, tuned = merging.merge(given | pinned, kind.Settings, defaults, preset, tune, form)
-    return Request(kind, config, given, tuned)
+    config, tuned, defaults = merging.merge(given | pinned, kind.Settings, defaults, preset, tune, form)
+    return Request(kind, config, given, tuned, defaults)
 
 
 def _preset(given: dict[str, Any], tune: bool) -> str | None:

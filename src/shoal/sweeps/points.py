@@ -24,6 +24,7 @@ from shoal.training.coefficients import coefficients_of
 from shoal.training.machine.devices import find_devices
 from shoal.training.programs import cache
 
+_WIDTHS = ("num_envs", "algo.population", "algo.episodes", "algo.rollout_length", "sized_for")
 _MOST_RUNS_IN_A_BATCH = 128
 """Each holds a lock, and so an open file."""
 
@@ -56,9 +57,12 @@ class Points:
         self._available: int | None = None
 
     def request(self, values: Values) -> Request:
-        return requests.further_request(
-            self._old_defaults | self._sweep.given | self._parent() | syntax.flatten(values)
-        )
+        given = self._old_defaults | self._sweep.given | self._parent() | syntax.flatten(values)
+        request = requests.further_request(given)
+        if any(key in self._sweep.vary for key in _WIDTHS) and not given.keys() & {"steps", "episodes"}:
+            # A default budget may follow the width, and trials must have the same one.
+            return requests.further_request(given | {"steps": request.config.steps})
+        return request
 
     def _parent(self) -> dict[str, Any]:
         """The very weights that the first trial began with, so that all do, even if `init.run` trains on meanwhile."""
@@ -79,6 +83,8 @@ class Points:
         self._available = self._available or find_devices(config.devices)
         cache.enable_cache()
         stages = schedules.of_section(config.schedule, "env")
+        if stages:  # Their steps may follow the sizes.
+            stages |= {"sizes": [[config.steps, config.num_envs, config.sized_for]]}
         evaluated = [config.eval.env, config.eval.true_scores]
         made_from = syntax.show([config.environment, request.env_settings, config.format_1_adapters, stages, evaluated])
         if made_from not in self._environments:
@@ -112,9 +118,10 @@ class Points:
     def keep_defaults(self) -> None:
         """Where a default is no longer what the sweep began with, the old value stays."""
         then, first = self._sweep.resolved, self._sweep.trials[0].values
+        self._old_defaults = {"sized_for": then["sized_for"]}  # First, since other defaults follow it.
         now = self.plan(first).settings
         changed = [key for key in then if key in now and syntax.show(then[key]) != syntax.show(now[key])]
-        self._old_defaults = {key: then[key] for key in changed if key != "devices"}
+        self._old_defaults |= {key: then[key] for key in changed if key != "devices"}
         self._old_defaults |= {key: None for key in now if key.startswith("schedule.") and key not in then}
 
     def kind(self, plan: Plan) -> int:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from shoal.contracts.algorithm import Algorithm
+from shoal.contracts.algorithm import Algorithm, unsafe_overrides
 from shoal.contracts.stored import stored_paths
 from shoal.contracts.types import (
     Behaviour,
@@ -92,11 +92,12 @@ def build(kind: type[Algorithm], config: Config, spec: EnvSpec) -> Algorithm:
 
 
 def lost_data_parallelism(kind: type[Algorithm]) -> Iterator[str]:
-    """A notice for a subclass that is not `data_parallel`, though its base is."""
-    if not kind.data_parallel and any(vars(base).get("data_parallel") for base in kind.__mro__):
+    """A notice for a subclass whose overrides have cost it the `data_parallel` of its base."""
+    base = next((base for base in kind.__mro__ if vars(base).get("data_parallel")), None)
+    if base and not kind.data_parallel and (unsafe := unsafe_overrides(kind, base)):
         yield (
-            f"{kind.__name__} is not data_parallel as its base is, so every device would repeat its learning. "
-            f"Overrides of {', '.join(kind.safe_hooks)} keep that, and any other must declare it anew."
+            f"{kind.__name__} overrides {', '.join(sorted(unsafe))}, so each device would repeat all its learning. "
+            "If that keeps the devices alike, set data_parallel = True."
         )
 
 

@@ -123,6 +123,7 @@ class Cycle:
         state, behaviour = self._learn(Checked.ask, state, _clock(state, Purpose.ASK))
         return state, behaviour, _clock(state, Purpose.ENVIRONMENTS).key
 
+    @jax.named_scope("tell")
     def tell(self, state: State, behaviour: Behaviour, experience: Any) -> tuple[State, Report]:
         if state.episode_totals is None:
             totals, report, experience = None, report_episodes(*experience), experience.episodes

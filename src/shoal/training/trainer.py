@@ -1,7 +1,7 @@
 """Holds the training state of seeds that advance together, and runs the cycle on it a chunk at a time."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -58,6 +58,7 @@ class Trainer:
         self._stages = [_Stage(algorithm, each, large) for each in collectors.values()]
         self._stage = self._stages[0]
         self._policies: dict[Placement, Program] = {}
+        self._inits: dict[jax.Device, Program] = {}
         self._state: State | None = None
 
     @property
@@ -78,9 +79,13 @@ class Trainer:
         coefficients = coefficients_of(config.algo, config.schedule)
         return self._stage_at(step).init.shapes(keys.base_keys(0), self.borrowed, coefficients)
 
-    def fresh(self, config: Config) -> State:
-        coefficients = coefficients_of(config.algo, config.schedule)
-        return self._stages[0].init(keys.base_keys(config.seed), self.borrowed, coefficients)
+    def fresh(self, config: Config, device: jax.Device | None = None) -> State:
+        """A new state for the seed of `config`, built on `device` or else on the first."""
+        base_keys, coefficients = keys.base_keys(config.seed), coefficients_of(config.algo, config.schedule)
+        if device is None:
+            return self._stages[0].init(base_keys, self.borrowed, coefficients)
+        init = self._inits.setdefault(device, Program(self._stages[0].cycle.init))
+        return init(jax.device_put(base_keys, device), self.borrowed, coefficients)
 
     def load(self, placement: Placement, states: Sequence[State], step: int) -> None:
         """Takes up other seeds, which stand at `step`. If any were placed so before, nothing is compiled again."""
@@ -126,9 +131,11 @@ class Trainer:
                 "data_parallel = False."
             )
 
-    def states(self) -> list[State]:
+    def states(self, part: Callable[[State], State]) -> list[State]:
+        """That `part` of each seed's state, on the host."""
+        assert self._state is not None
         self._check_devices_agree()
-        return self._placement.fetch(self._state)
+        return self._placement.fetch(part(self._state))
 
     def policies(self) -> list[dict[str, Weights]]:
         assert self._state is not None
@@ -182,6 +189,7 @@ class Trainer:
             return
         self._enter(self._stage_at(step))
         if self._state.environments is not None:
-            shapes, ended = self.shapes(step).environments, self._placement.fetch(self._state.environments)
+            shapes = self.shapes(step).environments
+            ended = self._placement.fetch(compiled_collector.without_next_starts(self._state.environments))
             restarted = [compiled_collector.restarted(environments, shapes) for environments in ended]
             self._state = self._state._replace(environments=self._placement.put(restarted))

@@ -16,7 +16,7 @@ from shoal.contracts.types import Env, EnvSpec, TimeStep, Tree
 from shoal.envs import masks
 from shoal.envs.in_jax.jax_adapter import Adapter, has_wide_integers
 from shoal.envs.reading import Reading
-from shoal.ops import trees
+from shoal.ops import precision, trees
 from shoal.support.errors import UsageError
 
 
@@ -56,9 +56,12 @@ class JaxEnv:
         def step(state: Tree, action: Array, key: Array) -> tuple[Tree, TimeStep]:
             return completed("step", *env.step(state, action + first_choice if shifted else action, key))
 
+        def reset(key: Array) -> tuple[Tree, TimeStep]:
+            return completed("reset", *env.reset(key))
+
         # Under `jit`, the environment's Python runs once however many programs include it.
-        self._reset = jax.jit(lambda key: completed("reset", *env.reset(key)))
-        self._step = jax.jit(step)
+        self._reset = jax.jit(precision.in_environment()(jax.named_scope("env_reset")(reset)))
+        self._step = jax.jit(precision.in_environment()(jax.named_scope("env_step")(step)))
 
         key = jax.ShapeDtypeStruct((2,), jnp.uint32)
         action = jax.ShapeDtypeStruct(

@@ -16,7 +16,7 @@ from shoal.envs.in_jax.brax import Physics, single_episode
 from shoal.envs.reading import Reading
 from shoal.envs.registry import downloading, refuse_unknown
 from shoal.settings import syntax
-from shoal.support.errors import unknown
+from shoal.support.errors import UsageError, unknown
 
 
 def make_playground(task: str, options: dict[str, Any]) -> Any:
@@ -24,9 +24,9 @@ def make_playground(task: str, options: dict[str, Any]) -> Any:
         raise unknown("Playground environment", task, registry.ALL_ENVS)
     options = syntax.flatten(options)
     refuse_unknown(options, syntax.flatten(registry.get_default_config(task).to_dict()))
+    _refuse_warp(options)
     has_robot = task not in dm_control_suite.ALL_ENVS
     with downloading("MuJoCo Menagerie's robots") if has_robot else contextlib.nullcontext():
-        # The default implementation runs only on a GPU.
         return registry.load(task, config_overrides={"impl": "jax"} | options)
 
 
@@ -37,6 +37,7 @@ class Playground(Physics):
 
 def adapt(native: Any, time_limit: int | None, reading: Reading) -> Playground:
     config = config_of(native)
+    _refuse_warp(config)
     length, repeat = config.get("episode_length"), config.get("action_repeat", 1)
     timer = next((layer for layer in wrappers.layers(native) if isinstance(layer, EpisodeWrapper)), None)
     if timer:
@@ -48,6 +49,14 @@ def adapt(native: Any, time_limit: int | None, reading: Reading) -> Playground:
         native = _with_length(native, time_limit * repeat)
     env, limit = single_episode(native, time_limit)
     return Playground(env, limit or own_limit, reading)
+
+
+def _refuse_warp(config: Any) -> None:
+    if config.get("impl") == "warp":
+        raise UsageError(
+            "Playground's impl=warp keeps the contacts of all environments in shared arrays, so one of them cannot be "
+            "reset, saved or recorded by itself. Use env.impl=jax, or in a factory config_overrides={'impl': 'jax'}."
+        )
 
 
 def config_of(env: Any) -> Any:

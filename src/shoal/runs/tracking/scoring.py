@@ -38,16 +38,25 @@ def _standard_error(scores: np.ndarray) -> float:
     return float(known.std() / np.sqrt(len(known))) if len(known) else 0.0
 
 
+def standing(progress: Progress, config: Config) -> dict[str, Any]:
+    """How far a seed has come, and its latest scores. At its end this is the summary's `final`."""
+    return _entry(progress.latest, config) | {"step": progress.step, "episodes": progress.episodes}
+
+
+def _entry(evaluation: Evaluation | None, config: Config) -> dict[str, Any]:
+    if evaluation is None:
+        return {}
+    scores = {"return": evaluation["return"], str(config.eval.metric): evaluation["score"]}
+    return {"step": evaluation["step"], **scores, "policy": evaluation["policy"]}
+
+
 def summarise(
     progress: Progress, best_policies: dict[str, Weights], evaluator: Evaluator, config: Config
 ) -> dict[str, Any]:
-    latest, best, metric = progress.latest, progress.best, str(config.eval.metric)
-    assert latest and best
-    summary: dict[str, Any] = {
-        name: {"step": entry["step"], "return": entry["return"], metric: entry["score"], "policy": entry["policy"]}
-        for name, entry in (("final", latest), ("best", best))
-    }
-    summary["final"]["episodes"], summary["absolute"] = progress.episodes, None
+    best = progress.best
+    assert best
+    summary: dict[str, Any] = {"final": standing(progress, config), "best": _entry(best, config), "absolute": None}
+
     if episodes := config.eval.absolute_episodes:
         seeds = keys.episode_seeds(config.seed, episodes, keys.Purpose.ABSOLUTE)
         scores = evaluator.means(evaluator.scores(best_policies[best["policy"]], seeds))

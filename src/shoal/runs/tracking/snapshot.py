@@ -34,14 +34,22 @@ def _map_rings(function: Callable[..., Ring], state: State, *others: State) -> S
     )
 
 
+def worth_saving(state: State, replay: bool) -> State:
+    """The parts that must be fetched from the devices. Unless the `replay` is saved, its rows are not among them."""
+    environments = state.environments and compiled_collector.without_next_starts(state.environments)
+    state = state._replace(environments=environments, coefficients={})
+    return state if replay else _map_rings(lambda ring: ring._replace(rows=None), state)
+
+
 def saved(state: State, replay: bool) -> State:
+    """One seed's state on the host, as it is stored."""
+
     def trimmed(ring: Ring) -> Ring:
         if not replay:
-            ring = jax.tree.map(np.zeros_like, ring._replace(rows=None))._replace(rows=ring.rows)
+            return jax.tree.map(np.zeros_like, ring)
         return ring._replace(rows=trees.take(ring.rows, slice(int(ring.size))))
 
-    environments = state.environments and compiled_collector.without_spares(state.environments)
-    return _map_rings(trimmed, state._replace(environments=environments, coefficients={}))
+    return _map_rings(trimmed, worth_saving(state, replay))
 
 
 def restore(checkpoint: checkpoints.Checkpoint, shapes: State, coefficients: Coefficients) -> State:
@@ -54,10 +62,13 @@ def _environments(shapes: Tree, arrays: dict[str, np.ndarray], origin: str) -> T
     def read(shapes: Tree) -> Tree:
         return checkpoints.fill({"environments": shapes}, arrays, origin)["environments"]
 
+    if shapes is None:
+        return None
+    stored = compiled_collector.without_next_starts(shapes)
     try:
-        return read(shapes)
+        return compiled_collector.with_no_start_ready(read(stored), shapes)
     except UsageError:
-        others = read(compiled_collector.without_suite_state(shapes))
+        others = read(compiled_collector.without_suite_state(stored))
         say(f"The environment's own state has changed its form since {origin}, so its episodes start again.")
         return compiled_collector.restarted(others, shapes)
 

@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 
 from shoal.support.errors import UsageError
 from shoal.training.machine import slurm
-from shoal.training.machine.devices import offer_cpu_devices
+from shoal.training.machine.devices import nvidia_gpus, offer_cpu_devices
 
 _SILENCE_SECONDS = 30
 """A process that has been silent for this long is taken for dead, and the others end."""
@@ -62,11 +62,28 @@ class Cluster:
             coordinator,
             self.processes,
             index,
-            local_device_ids=None if self.coordinator else slurm.devices(self.processes),
+            local_device_ids=self._own_gpus(index) if self.coordinator else slurm.devices(self.processes),
             coordinator_bind_address=bind_address,
             cluster_detection_method="deactivate" if self.coordinator else "slurm",
             heartbeat_timeout_seconds=_SILENCE_SECONDS,
         )
+
+    def _own_gpus(self, index: int) -> list[int] | None:
+        """This process's share of the GPUs, if a coordinator on loopback shows that all processes are on one machine.
+
+        With `None` it takes all that it can see, or those in `JAX_LOCAL_DEVICE_IDS`.
+        """
+        on_one_machine = re.fullmatch(r"(localhost|127\.[\d.]+|\[?::1\]?):\d+", str(self.coordinator))
+        chosen = os.environ.get("JAX_LOCAL_DEVICE_IDS") or "CUDA_VISIBLE_DEVICES" in os.environ
+        if not on_one_machine or chosen or jax.config.values["jax_platforms"] == "cpu" or not (gpus := nvidia_gpus()):
+            return None
+        if gpus < self.processes:
+            raise UsageError(
+                f"{self.processes} processes on this machine need a GPU each, but it has {gpus}. Use one process, or "
+                "set JAX_PLATFORMS=cpu."
+            )
+        share = gpus // self.processes
+        return list(range(index * share, (index + 1) * share))
 
     def _bind_address(self, coordinator: str) -> str:
         """The one address that process 0 listens on."""

@@ -1,12 +1,17 @@
 """How many devices a run can use."""
 
 import contextlib
+import functools
 import os
+from importlib import metadata
+from pathlib import Path
 
 import jax
 
 from shoal.support.console import say
 from shoal.support.errors import UsageError
+
+_DEVICE_FILES = Path("/dev")
 
 
 def cores() -> int:
@@ -24,10 +29,28 @@ def offer_cpu_devices(count: int) -> None:
             jax.config.update("jax_num_cpu_devices", count)
 
 
+def nvidia_gpus() -> int:
+    """How many NVIDIA GPUs this process may use, found without starting JAX."""
+    present, listed = len(list(_DEVICE_FILES.glob("nvidia[0-9]*"))), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return present
+    return min(present, len([name for name in listed.split(",") if name.strip() not in ("", "-1")]))
+
+
+@functools.cache
+def _point_out_idle_gpu() -> None:
+    has_plugin = any(entry.name.startswith("xla_cuda") for entry in metadata.entry_points(group="jax_plugins"))
+    if not has_plugin:
+        install = f"pip install 'jax[cuda12]=={jax.__version__}'"
+        say(f"This machine has a GPU, but JAX lacks the plugin for it, and so uses the CPU. To use it: {install}")
+
+
 def find_devices(wanted: int | None, earlier: int | None = None) -> int:
     """How many devices are worth using: those `wanted`, or as many as a resumed run had `earlier`, or all."""
     offer_cpu_devices(max(cores(), wanted or earlier or 1))
     present = jax.device_count()
+    if jax.default_backend() == "cpu" and not jax.config.values["jax_platforms"] and nvidia_gpus():
+        _point_out_idle_gpu()
     if jax.process_count() > 1:
         if wanted not in (None, present):
             raise UsageError(f"Several processes use all of their {present} devices. Leave out devices={wanted}.")

@@ -17,7 +17,7 @@ from shoal.support.errors import TooLarge
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _COPIES_WHILE_STACKING = 3
-"""How many copies there are of the states of seeds that train together: apart, stacked, and on the devices."""
+"""How many copies a CPU holds of the states of seeds that train together: apart, stacked, and on the devices."""
 _FEW_BYTES = 2**28
 _PYTHON_ENV_BYTES = 10_000
 """The least that an instance of a Python environment takes."""
@@ -47,9 +47,15 @@ def release_freed() -> None:
         library.malloc_trim(0)
 
 
+def _free_on_each_accelerator(devices: int) -> int | None:
+    """The least that any of the first `devices` has free, or `None` if they share the host's memory."""
+    each = [device.memory_stats() or {} for device in jax.local_devices()[:devices]]
+    return min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in each) if "bytes_limit" in each[0] else None
+
+
 def _free_on_devices(devices: int) -> int:
-    status = jax.local_devices()[0].memory_stats() or {}
-    return (status["bytes_limit"] - status["bytes_in_use"]) * devices if "bytes_limit" in status else free_on_host()
+    free = _free_on_each_accelerator(devices)
+    return free_on_host() if free is None else free * devices
 
 
 def _require(needed: int, free: int, what: str, remedy: str) -> None:
@@ -88,14 +94,23 @@ def _members_own_bytes(algorithm: Algorithm) -> int:
     return trees.size_in_bytes(jax.eval_shape(own, jax.random.PRNGKey(0)))
 
 
-def check_state(shapes: Tree, replay: Tree, devices: int, seeds: int) -> None:
-    """Refuses a training state that does not fit. `replay` is the part of it that is replay buffers."""
-    copies = _COPIES_WHILE_STACKING * seeds if seeds > 1 else devices
-    needed, buffers = (trees.size_in_bytes(part) * copies for part in (shapes, replay))
+def check_state(shapes: Tree, replay: Tree, saved: Tree, devices: int, seeds: int) -> None:
+    """Refuses a training state that does not fit. `replay` is its buffers, and `saved` what a checkpoint takes."""
+    size = trees.size_in_bytes(shapes)
     what, remedy = "The training state", "num_envs or the size of the networks"
-    if buffers > needed / 2:
+    if trees.size_in_bytes(replay) > size / 2:
         what, remedy = "The replay buffer", "algo.buffer_size"
-    _require(needed, _free_on_devices(devices), what, remedy)
+
+    free = _free_on_each_accelerator(devices)
+    if free is None:
+        _require(size * (_COPIES_WHILE_STACKING * seeds if seeds > 1 else devices), free_on_host(), what, remedy)
+        return
+
+    # Seeds are built apart and then stacked. One seed is built whole on the first device, and then shared out.
+    copies = 2 * seeds // devices if seeds > 1 else min(devices, 2)
+    _require(size * copies, free, f"{what}, on one device,", remedy)
+    on_host = trees.size_in_bytes(saved) * seeds
+    _require(on_host, free_on_host(), f"{what}, copied to the host for a checkpoint,", remedy)
 
 
 def check_program(compiled: Any) -> None:

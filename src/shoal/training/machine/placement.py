@@ -13,9 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 
 from shoal.contracts.stored import stored_paths
 from shoal.contracts.types import PerEnv, Tree
-from shoal.ops import parallel, trees
+from shoal.ops import kernels, parallel, trees
 
 _SAMPLE_SIZE = 256
+_stack = jax.jit(trees.stack)
 
 
 def _sample(array: jax.Array) -> np.ndarray:
@@ -32,7 +33,7 @@ class Placement:
 
     @classmethod
     def spread(cls, seeds: int, devices: int) -> "Placement":
-        """The fewest places that share the seeds equally among at most `devices`. Some may be left over."""
+        """The fewest slots that share the seeds equally among at most `devices`. Some may be left over."""
         each = math.ceil(seeds / devices)
         used = math.ceil(seeds / each)
         return cls(used, used * each)
@@ -90,8 +91,14 @@ class Placement:
 
         return jax.tree.map(placed, one_seed, self._specs(one_seed))
 
+    def home(self, slot: int) -> jax.Device | None:
+        """The accelerator that holds the seed in that slot, if there are several seeds. CPUs share one memory."""
+        return None if self.seeds == 1 or kernels.on_cpu() else self._mesh.devices[slot * self.devices // self.seeds]
+
     def put(self, states: Sequence[Tree]) -> Tree:
         """One state for each seed, placed on the devices."""
+        if self.home(0) is not None:
+            return self._stacked_at_home(states)
         state = jax.tree.map(lambda *leaves: np.stack(leaves), *states) if self.seeds > 1 else states[0]
 
         def place(leaf: Any, spec: PartitionSpec) -> Any:
@@ -101,6 +108,22 @@ class Placement:
             return jax.make_array_from_callback(leaf.shape, sharding, lambda at: np.array(np.asarray(leaf)[at]))
 
         return jax.tree.map(place, state, self._specs(state))
+
+    def _stacked_at_home(self, states: Sequence[Tree]) -> Tree:
+        """Each device stacks its own seeds, so that neither the host nor one device ever holds them all."""
+        each = self.seeds // self.devices
+        shards = [
+            _stack(jax.device_put(list(states[first : first + each]), self.home(first)))
+            for first in range(0, self.seeds, each)
+        ]
+
+        def joined(*parts: jax.Array) -> jax.Array:
+            shape, sharding = (self.seeds, *parts[0].shape[1:]), self._sharding(parts[0], PartitionSpec(self._axis))
+            if not parts[0].size:
+                return jax.device_put(np.zeros(shape, parts[0].dtype), sharding)
+            return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
+        return jax.tree.map(joined, *shards)
 
     def differing(self, state: Tree) -> str | None:
         """The name of an array that should be the same on every device, and by a sample of its numbers is not."""

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +18,13 @@ from shoal.ops import kernels, parallel, population, trees
 from shoal.training import keys
 from shoal.training.playing import collector
 from shoal.training.playing.collector import PlayedEpisodes, Totals
+from shoal.training.playing.starts import Queue, Spare
 from shoal.training.programs.compiling import Program
 
 _LONGEST_STRETCH = 128
 _MOST_STRETCH_BYTES = 2**26
+_STEPS_BETWEEN_DECISIONS = 25
+"""The steps of whole episodes that an accelerator takes before its host asks whether any is still running."""
 _FEW_OPTIONS = 128
 """Up to this many options in a team's mask, random play gets a number for each, in each row of a stretch."""
 
@@ -36,21 +39,17 @@ class _Episode(NamedTuple):
     time: Array
 
 
-@stored_as("episode", "carry", "ended", "spare", "has_spare", "started", "key")
+@stored_as("episode", "carry", "ended", "started", "key")
 class _Stream(NamedTuple):
-    """Environments whose episodes follow one another.
-
-    Under `vmap` a conditional reset would be computed for every environment at every step. Instead each holds its
-    next start ready, and all are renewed only when one is needed and missing. Start n of an environment depends on
-    nothing but its index and n, so when it is computed makes no difference.
-    """
+    """Environments whose episodes follow one another."""
 
     episode: _Episode
     carry: Carry
     ended: Array
-    spare: _Episode
-    has_spare: Array
+    ahead: Any
+    """The `Spare` or `Queue` of next starts. It is never stored, and all zeros is an empty one."""
     started: Array
+    """How many episodes each has begun."""
     key: Array
 
 
@@ -83,30 +82,36 @@ def _with_row(rows: Transition, index: Array, row: Transition) -> Transition:
     return jax.tree.map(lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, index, 0), rows, row)
 
 
+def _repeated(advance: Callable[[Tree], Tree], times: int) -> Callable[[Tree], Tree]:
+    """A loop of fixed length, in which an accelerator does not wait for its host."""
+    return advance if times == 1 else partial(jax.lax.fori_loop, 0, times, lambda _, state: advance(state))
+
+
 def without_suite_state(environments: PerEnv) -> PerEnv:
     """What `CompiledCollector.init` gave, less the part whose form is the environment's own."""
     stream = environments.value
-    return PerEnv(stream._replace(episode=stream.episode._replace(state=None), spare=stream.spare._replace(state=None)))
+    return PerEnv(stream._replace(episode=stream.episode._replace(state=None)))
 
 
-def without_spares(environments: PerEnv) -> PerEnv:
-    """Which starts are held ready depends on the seeds that train beside this one, and changes no episode."""
-    stream = environments.value
-    spare, has_spare = jax.tree.map(np.zeros_like, (stream.spare, stream.has_spare))
-    return PerEnv(stream._replace(spare=spare, has_spare=has_spare))
+def without_next_starts(environments: PerEnv) -> PerEnv:
+    """Leaves out the starts that are held ready, which depend on the device and change no episode."""
+    return PerEnv(environments.value._replace(ahead=None))
+
+
+def with_no_start_ready(environments: PerEnv, shapes: PerEnv) -> PerEnv:
+    """Puts back the place that `shapes` has for the next starts, empty."""
+    return PerEnv(environments.value._replace(ahead=_host_zeros(shapes.value.ahead)))
 
 
 def restarted(environments: PerEnv, shapes: PerEnv) -> PerEnv:
     """Every episode has ended, and each environment goes on to its next start, with a state like that of `shapes`."""
-    stream = environments.value
-    blank = stream.episode._replace(
-        state=jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes.value.episode.state)
-    )
-    return PerEnv(
-        stream._replace(
-            episode=blank, spare=blank, ended=np.ones_like(stream.ended), has_spare=np.zeros_like(stream.ended)
-        )
-    )
+    stream = with_no_start_ready(environments, shapes).value
+    blank = stream.episode._replace(state=_host_zeros(shapes.value.episode.state))
+    return PerEnv(stream._replace(episode=blank, ended=np.ones_like(stream.ended)))
+
+
+def _host_zeros(shapes: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
 
 
 class CompiledCollector:
@@ -125,17 +130,42 @@ class CompiledCollector:
         state, timestep = trees.zeros(self.env.shapes, (count,))
         zeros, false = jnp.zeros(count, jnp.int32), jnp.zeros(count, bool)
         blank = _Episode(state, timestep._replace(info=None), jnp.zeros((count, 2), jnp.uint32), zeros)
-        return PerEnv(
-            _Stream(blank, self._fresh_carry(count), ~false, blank, false, zeros, keys.each(key, jnp.arange(count)))
-        )
+        # Dropping episodes takes a branch in the step anyway, and any number of starts.
+        ahead = (Spare if kernels.on_cpu() or self._drops else Queue).empty(blank, count)
+        return PerEnv(_Stream(blank, self._fresh_carry(count), ~false, ahead, zeros, keys.each(key, jnp.arange(count))))
 
     def steps(self, state: PerEnv, behaviour: Behaviour, key: Array, length: int) -> tuple[PerEnv, Transition]:
         control = jax.tree.map(lambda value: parallel.local(value) if jnp.ndim(value) else value, behaviour.control)
         behaviour = behaviour._replace(control=control)
 
-        step = self._finite_step if self._drops else self._stream_step
-        stream, transitions = jax.lax.scan(lambda stream, _: step(stream, behaviour), state.value, length=length)
+        if isinstance(state.value.ahead, Queue):
+            stream, transitions = self._queued_steps(state.value, behaviour, length)
+        else:
+            step = self._finite_step if self._drops else self._stream_step
+            stream, transitions = jax.lax.scan(lambda stream, _: step(stream, behaviour), state.value, length=length)
         return PerEnv(stream), transitions
+
+    def _queued_steps(self, stream: _Stream, behaviour: Behaviour, length: int) -> tuple[_Stream, Transition]:
+        """Steps in runs that are as long as the queue of starts is deep. Unless states are huge, there is one run."""
+        each = max(steps for steps in range(1, stream.ahead.depth + 1) if length % steps == 0)
+
+        def one_run(stream: _Stream, _: None) -> tuple[_Stream, Transition]:
+            @jax.jit  # So that finding its shapes does not trace it a second time.
+            def run(queue: Queue) -> tuple[tuple[_Stream, Transition], Array]:
+                def step(stream: _Stream, _: None) -> tuple[_Stream, Transition]:
+                    stream, transition = self._stream_step(stream._replace(ahead=queue), behaviour)
+                    return stream._replace(ahead=None), transition
+
+                after, transitions = jax.lax.scan(step, stream._replace(ahead=None), length=each)
+                return (after, transitions), after.started
+
+            queue, (after, transitions) = stream.ahead.play(
+                run, each, stream.started, partial(self._starts, stream.key)
+            )
+            return after._replace(ahead=queue), transitions
+
+        stream, transitions = jax.lax.scan(one_run, stream, length=length // each)
+        return stream, trees.merge_axes(transitions, 2)
 
     def _stream_step(self, stream: _Stream, behaviour: Behaviour) -> tuple[_Stream, Transition]:
         stream = self._renew(stream)
@@ -183,11 +213,17 @@ class CompiledCollector:
             return _Generation(playing, totals.add(transition, described), kept)
 
         playing = _Playing(self._reset(key, info=bool(rollout.descriptors)), self._fresh_carry(len(key)))
-        kept = trees.zeros(jax.eval_shape(step, playing)[1], (self.spec.time_limit,)) if rollout.transitions else None
+        limit = self.spec.time_limit
+        stretch = 1 if kernels.on_cpu() else math.ceil(limit / math.ceil(limit / _STEPS_BETWEEN_DECISIONS))
+        rows = math.ceil(limit / stretch) * stretch
+        kept = trees.zeros(jax.eval_shape(step, playing)[1], (rows,)) if rollout.transitions else None
         start = _Generation(playing, Totals.start(self.spec, len(key), rollout), kept)
-        _, totals, kept = jax.lax.while_loop(lambda generation: generation.totals.running.any(), advance, start)
+        _, totals, kept = jax.lax.while_loop(
+            lambda generation: generation.totals.running.any(), _repeated(advance, stretch), start
+        )
+
         totals = trees.take(parallel.gathered(totals), slice(count))
-        kept = trees.take(parallel.gathered(kept, axis=1), (slice(None), slice(count)))
+        kept = trees.take(parallel.gathered(kept, axis=1), (slice(limit), slice(count)))
         return totals.outcome(self.spec, kept)
 
     def play(
@@ -223,7 +259,7 @@ class CompiledCollector:
         return _Playing(self._reset(key, info=True), self._fresh_carry(self.width))
 
     def _play_stretch(self, playing: _Playing, running: Array, behaviour: Behaviour, uniform: Array) -> _Stretch:
-        """Plays a fixed number of steps, or until no episode is `running`, leaving the other rows blank."""
+        """Plays a fixed number of steps. A CPU stops once no episode is `running`, and leaves the other rows blank."""
         limit = self.spec.time_limit
         step_bytes = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(playing.episode.timestep))
         longest = max(1, min(_LONGEST_STRETCH, _MOST_STRETCH_BYTES // step_bytes))
@@ -238,6 +274,8 @@ class CompiledCollector:
         start = _Stretch(
             playing, running, jnp.int32(0), trees.zeros(step.eval_shape(playing, uniform[0])[1], (length,))
         )
+        if not kernels.on_cpu():
+            return _repeated(advance, length)(start)
         return jax.lax.while_loop(lambda stretch: (stretch.length < length) & stretch.running.any(), advance, start)
 
     def _fresh_carry(self, count: int) -> Carry:
@@ -247,25 +285,20 @@ class CompiledCollector:
         state, timestep = jax.vmap(lambda key: self.env.reset(keys.for_reset(key)))(key)
         return _Episode(state, timestep if info else timestep._replace(info=None), key, jnp.zeros(len(key), jnp.int32))
 
+    def _starts(self, key: Array, numbers: Array) -> _Episode:
+        return self._reset(jax.vmap(jax.random.fold_in)(key, numbers))
+
     def _renew(self, stream: _Stream) -> _Stream:
         """Starts the next episode wherever one has ended."""
-
-        def next_starts() -> _Episode:
-            return self._reset(jax.vmap(jax.random.fold_in)(stream.key, stream.started))
-
-        if kernels.on_cpu():
-            missing = parallel.across_seeds((stream.ended & ~stream.has_spare).any())
-            spare = jax.lax.cond(missing, next_starts, lambda: stream.spare)
-        else:  # A branch would make it wait for the host at every step.
-            missing, spare = jnp.bool_(True), next_starts()
+        ahead, start = stream.ahead.take(stream.ended, stream.started, partial(self._starts, stream.key))
         return stream._replace(
-            episode=trees.select(stream.ended, spare, stream.episode),
+            episode=trees.select(stream.ended, start, stream.episode),
             carry=trees.select(stream.ended, self._fresh_carry(len(stream.ended)), stream.carry),
-            spare=spare,
-            has_spare=(stream.has_spare | missing) & ~stream.ended,
+            ahead=ahead,
             started=stream.started + stream.ended,
         )
 
+    @jax.named_scope("step")
     def _step(
         self, playing: _Playing, behaviour: Behaviour, members: int | None = None, uniform: Any = None
     ) -> tuple[_Playing, Transition]:

@@ -41,8 +41,13 @@ def _in_background(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
 
 
 def gpu_options() -> dict[str, Any]:
-    """XLA's GPU options. Deterministic kernels rule out autotuning, by which two processes could round differently."""
-    return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0} if _DETERMINISTIC.get() else {}
+    """XLA's options for a GPU.
+
+    Deterministic kernels rule out autotuning, by which two processes could round differently. Processes do not share
+    out the autotuning, since one that finds the program in its cache would never do its share.
+    """
+    deterministic = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0} if _DETERMINISTIC.get() else {}
+    return deterministic | ({"xla_gpu_shard_autotuning": False} if jax.process_count() > 1 else {})
 
 
 def _quick_to_compile() -> dict[str, Any]:
