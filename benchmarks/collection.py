@@ -45,11 +45,15 @@ rollouts = max(20, 2 * env.spec.time_limit // LENGTH)
 
 
 def bare_loop(states):
-    def step(states, _):
-        action = jnp.zeros((count, env.spec.num_agents, *env.spec.action.action_shape), env.spec.action.action_dtype)
-        return jax.vmap(env.step)(states, action, keys)[0], None
+    """With random actions, and no resets."""
 
-    return jax.lax.scan(step, states, length=LENGTH)[0]
+    def step(states, key):
+        mask = jnp.broadcast_to(env.spec.full_mask, (count, *env.spec.full_mask.shape))
+        action = env.spec.action.random_action(mask, jax.random.uniform(key, mask.shape))
+        states, after = jax.vmap(env.step)(states, action, jax.random.split(key, count))
+        return states, (after.observation, after.reward, after.done)
+
+    return jax.lax.scan(step, states, jax.random.split(key, LENGTH))
 
 
 def collect(state):

@@ -19,6 +19,7 @@ from measure import HERE, command, scratch, shoal, train
 PART_SECONDS = 480
 REHEARSAL = bool(os.environ.get("REHEARSE"))
 WIDTHS = (128,) if REHEARSAL else (256, 1024, 4096)
+LBF = "lbf/2s-8x8-2p-2f-coop"
 QUICK = "eval.absolute_episodes=0 eval.episodes=8 devices=1"
 SPEEDS = {  # The command, and the steps of one environment in each of four intervals.
     "ppo": ("ppo gymnax/CartPole-v1 num_envs={0}", 2048),
@@ -49,8 +50,9 @@ def resume():
     def log(run):
         return [{key: line[key] for key in line if "second" not in key} for line in run.metrics]
 
-    for name, task in (("rec_ippo", "lbf/2s-8x8-2p-2f-coop"), ("sac", "gymnax/Pendulum-v1"))[REHEARSAL:]:
-        settings = f"{name} {task} deterministic_kernels=true eval.every=4096 {QUICK}"
+    for name, task in (("rec_ippo", LBF), ("dqn", LBF))[REHEARSAL:]:
+        settings = f"{name} {task} deterministic_kernels=true algo.lr_decay=false eval.every=4096 {QUICK}"
+        settings += " algo.epsilon_steps=4096" * (name == "dqn")
         whole, halves = train(f"{settings} steps=8192"), train(f"{settings} steps=4096")
         shoal("resume", halves.run, "steps=8192")
         yield f"`{name}` resumes to the log of an uninterrupted run", "yes" if log(whole) == log(halves) else "**no**"
@@ -112,7 +114,7 @@ def fish():
 PARTS = {  # Each with the packages that it needs beyond shoal's core.
     "numeric": (numeric, ["pytest"]),
     "default": (default, []),
-    "resume": (resume, ["gymnax"]),
+    "resume": (resume, []),
     **{name: (lambda name=name: speed(name), ["gymnax"]) for name in SPEEDS},
     "collection": (collection, ["gymnax"]),
     "rejax": (rejax, ["gymnax", "rejax"]),

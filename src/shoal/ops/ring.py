@@ -32,9 +32,8 @@ class Ring(NamedTuple):
 
     def add(self, rows: Tree, valid: Bool[Array, " row"] | None = None) -> "Ring":
         """Appends the rows that are `valid`, of which there must be at most `capacity`."""
-        valid = jnp.ones(len(jax.tree.leaves(rows)[0]), bool) if valid is None else valid
-        count = jnp.cumsum(valid)
-        indices = jnp.where(valid, (self.head + count - 1) % self.capacity, self.capacity)
+        count = 1 + jnp.arange(len(jax.tree.leaves(rows)[0])) if valid is None else jnp.cumsum(valid)
+        indices = jnp.where(True if valid is None else valid, (self.head + count - 1) % self.capacity, self.capacity)
         stored = jax.tree.map(lambda old, new: old.at[indices].set(new, mode="drop"), self.rows, rows)
         size = jnp.minimum(self.size + count[-1], self.capacity)
         return Ring(stored, (self.head + count[-1]) % self.capacity, size, self.additions + 1)

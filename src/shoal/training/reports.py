@@ -45,7 +45,9 @@ def report_steps(totals: PerEnv, rollout: Transition) -> tuple[PerEnv, Report]:
     last, running = running_totals(totals.value, rollout.first, jnp.stack([reward, jnp.ones_like(reward)], -1))
     done = rollout.after.done
     # An environment is to blame only if it went wrong before the policy did.
-    policy_finite = jnp.cumprod(finite(rollout.action, done.shape), 0).astype(bool)
+    policy_finite = finite(rollout.action, done.shape)
+    if jnp.issubdtype(rollout.action.dtype, jnp.floating):  # Else XLA would spend seconds on a product of constants.
+        policy_finite = jnp.cumprod(policy_finite, 0).astype(bool)
     faulty = (~finite(from_environment(rollout), done.shape) & policy_finite) | (
         ~finite(rollout.before.observation, done.shape) & rollout.first
     )
