@@ -20,12 +20,17 @@ PART_SECONDS = 480
 REHEARSAL = bool(os.environ.get("REHEARSE"))
 WIDTHS = (128,) if REHEARSAL else (256, 1024, 4096)
 LBF = "lbf/2s-8x8-2p-2f-coop"
+DISCRETE, CONTINUOUS = (
+    ("gymnax/CartPole-v1", "gymnax/Pendulum-v1")
+    if importlib.util.find_spec("gymnax")
+    else (f"{HERE.parent}/examples/corridor.py:Corridor", f"{HERE.parent}/examples/maze.py:Maze")
+)
 QUICK = "eval.absolute_episodes=0 eval.episodes=8 devices=1"
-SPEEDS = {  # The command, and the steps of one environment in each of four intervals.
-    "ppo": ("ppo gymnax/CartPole-v1 num_envs={0}", 2048),
-    "pqn": ("pqn gymnax/CartPole-v1 num_envs={0}", 2048),
-    "sac": ("sac gymnax/Pendulum-v1 num_envs={0} algo.updates=8 algo.batch_size=1024", 256),
-    "openes": ("openes gymnax/Pendulum-v1 algo.population={0}", 8000),
+SPEEDS = {  # The task, the settings, and the steps of one environment in each of four intervals.
+    "ppo": (DISCRETE, "num_envs={}", 2048),
+    "pqn": (DISCRETE, "num_envs={}", 2048),
+    "sac": (CONTINUOUS, "num_envs={} algo.updates=8 algo.batch_size=1024", 256),
+    "openes": (CONTINUOUS, "algo.population={}", 8000),
 }
 
 
@@ -59,19 +64,19 @@ def resume():
 
 
 def speed(name):
-    settings, steps = SPEEDS[name]
+    task, settings, steps = SPEEDS[name]
     for width in WIDTHS:
-        every = width * steps // (8 if REHEARSAL else 1)
-        run = train(f"{settings.format(width)} eval.every={every} steps={4 * every} {QUICK}")
-        yield f"`{settings.format(width)}`: steps/s", f"{run.speed:,.0f}"
+        every, sizes = width * steps // (8 if REHEARSAL else 1), settings.format(width)
+        run = train(f"{name} {task} {sizes} sized_for=none eval.every={every} steps={4 * every} {QUICK}")
+        yield f"`{name} {Path(task).name} {sizes}`: steps/s", f"{run.speed:,.0f}"
 
 
 def collection():
-    for task in ("gymnax/CartPole-v1", "gymnax/Pendulum-v1")[REHEARSAL:]:
+    for task in (DISCRETE, CONTINUOUS)[REHEARSAL:]:
         for width in WIDTHS:
             found = json.loads(command(sys.executable, HERE / "collection.py", task, width).output.splitlines()[-1])
             speeds = f"{found['speed']:,.0f} and {found['bare']:,.0f}"
-            yield f"Steps/s of {width} of `{task}`, collected with a policy and in a bare loop", speeds
+            yield f"Steps/s of {width} of `{Path(task).name}`, collected with a policy and in a bare loop", speeds
 
 
 def rejax():
@@ -94,7 +99,7 @@ def profile():
     actions = iter([lambda: jax.profiler.start_trace(folder, create_perfetto_trace=True), jax.profiler.stop_trace])
     folder, every = scratch(), 64 * WIDTHS[-1]
     settings = {"num_envs": WIDTHS[-1], "steps": 8 * every, "eval.every": 4 * every, "eval.episodes": 8, "devices": 1}
-    shoal.train("ppo", "gymnax/CartPole-v1", settings, out=scratch("run"), on_metrics=lambda line: next(actions)())
+    shoal.train("ppo", DISCRETE, settings, out=scratch("run"), on_metrics=lambda line: next(actions)())
 
     events = json.loads(gzip.decompress(next(folder.rglob("perfetto_trace.json.gz")).read_bytes()))["traceEvents"]
     spent = collections.Counter()
@@ -115,10 +120,10 @@ PARTS = {  # Each with the packages that it needs beyond shoal's core.
     "numeric": (numeric, ["pytest"]),
     "default": (default, []),
     "resume": (resume, []),
-    **{name: (lambda name=name: speed(name), ["gymnax"]) for name in SPEEDS},
-    "collection": (collection, ["gymnax"]),
+    **{name: (lambda name=name: speed(name), []) for name in SPEEDS},
+    "collection": (collection, []),
     "rejax": (rejax, ["gymnax", "rejax"]),
-    "profile": (profile, ["gymnax"]),
+    "profile": (profile, []),
     "fish": (fish, []),
 }
 
