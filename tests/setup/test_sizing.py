@@ -1,7 +1,8 @@
 """Defaults follow the device and a raised `num_envs`, and keep the proportions that learning depends on."""
 
 import pytest
-from support import toy, train, words
+from support import TRIVIAL, cli, game, toy, train, words
+from trivial import Trivial
 
 import shoal
 from shoal.ops import kernels
@@ -28,14 +29,25 @@ def gpu(monkeypatch):
     ("algorithm", "env", "settings", "expected"),
     [
         ("sac", PENDULUM, "num_envs=256", "algo.updates=256 algo.batch_size=128 steps=100000"),
-        ("sac", PENDULUM, "num_envs=256 steps=4e5", "algo.updates=64 algo.batch_size=512"),
+        ("sac", PENDULUM, "num_envs=256 steps=4e5", "algo.updates=64 algo.batch_size=512 algo.warmup_steps=8000"),
+        ("sac", PENDULUM, "num_envs=1024 steps=1e7", "algo.updates=128 algo.batch_size=1024"),
+        ("sac", PENDULUM, "num_envs=1024 steps=1e7 algo.batch_size=128", "algo.updates=1024"),
+        ("sac", PENDULUM, "num_envs=12", "algo.updates=12"),
+        ("dqn", POLE, "sized_for=gpu algo.batch_size=64", "algo.updates_per_step=0.125"),
+        ("dqn", POLE, "sized_for=gpu algo.buffer_size=2000", "num_envs=16"),
+        ("ppo", POLE, "sized_for=gpu schedule.algo.lr=[[0,1e-3],[1e6,0]]", "steps=1e6 num_envs=32"),
+        ("ppo", POLE, "num_envs=500", "algo.minibatches=25 steps=2e6"),
+        ("ppo", POLE, "num_envs=256 devices=2", "algo.minibatches=32"),
+        ("rec_ppo", game("Duel"), "num_envs=80 selfplay.pool=2 selfplay.shared=false", "algo.minibatches=10"),
+        ("ppo", "gymnasium/CartPole-v1", "sized_for=gpu", "num_envs=32"),
+        (TRIVIAL, POLE, "num_envs=4096", "steps=1e6"),
         ("sac", PENDULUM, "num_envs=256 algo.updates=3", "algo.updates=3"),
         ("sac", PENDULUM, "num_envs=256 sized_for=none", "algo.updates=8"),
         ("sac", PENDULUM, "num_envs=2", "algo.updates=8"),
         ("td3", "gymnasium/Pendulum-v1", "num_envs=16", "algo.updates=16 sized_for=cpu"),
         ("ppo", POLE, "num_envs=64", "algo.minibatches=8 steps=1e6"),
         ("ppo", POLE, "num_envs=4096", "algo.minibatches=32 steps=16e6"),
-        ("ppo", POLE, "num_envs=100", "algo.minibatches=4 steps=1e6"),
+        ("ppo", POLE, "num_envs=100", "algo.minibatches=10 steps=1e6"),
         ("ppo", POLE, "num_envs=256 algo.rollout_length=8", "algo.minibatches=4"),
         ("dqn", POLE, "num_envs=4096", "algo.updates_per_step=0.125 steps=500000"),
         ("ppo", POLE, "sized_for=gpu", "num_envs=1024 steps=32e6 algo.minibatches=4"),
@@ -75,7 +87,7 @@ def test_a_tuned_schedule_stretches_with_the_budget_and_a_given_one_stays():
         return max(environments.stages) / stored["steps"]
 
     assert switch("sized_for=gpu num_envs=1024") == switch("sized_for=cpu") == 0.4
-    assert switch("sized_for=gpu num_envs=1024 schedule.env.shaped_reward=[[0,1],[2e6,0]]") == 0.05
+    assert switch("sized_for=gpu num_envs=1024 schedule.env.shaped_reward=[[0,1],[1e6,0]]") == 0.2
 
 
 def test_a_second_gpu_is_used_only_for_thousands_of_environments_each(gpu):
@@ -105,3 +117,32 @@ def test_trials_of_different_widths_get_one_budget(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         shoal.sweep("ppo", toy("Cue"), settings, {"num_envs": [1024, 32]}, out=tmp_path, on_metrics=stop)
     assert RunFolder(tmp_path / "trial-0").settings()["steps"] == 1_000_000
+
+
+@pytest.mark.parametrize("length", [0, None])
+def test_an_algorithm_with_unusual_defaults_of_its_own_is_sized_without_a_fault(length, gpu):
+    class Own(Trivial):
+        class Settings(Trivial.Settings):
+            rollout_length: int | None = length
+
+        defaults = Trivial.defaults | {"steps": 1e6}
+
+    for settings in ({}, {"steps": 2e6}, {"num_envs": 128, "steps": 2e6}):
+        config = shoal.make_algorithm(Own, toy("Cue"), settings).config
+        assert (config.steps, config.num_envs) == (settings.get("steps", 1e6), settings.get("num_envs", 2))
+
+
+def test_a_file_of_every_setting_repeats_its_sizes_and_says_that_it_fixes_them(tmp_path):
+    printed = cli("config", "ppo", POLE, "sized_for=gpu").out
+    assert printed.startswith("# Sized for a GPU (sized_for=none skips this): steps=32000000 num_envs=1024\n")
+    (file := tmp_path / "gpu.yaml").write_text(printed)
+
+    assert cli("config", "--config", file).out == printed.partition("\n")[2]
+    assert "fixes the sizes" in cli("config", "--config", file, "sized_for=cpu").err
+    assert "do not follow num_envs" in cli("config", "--config", file, "num_envs=4096").err
+
+
+@pytest.mark.slow
+def test_a_sweeps_best_settings_say_what_they_were_sized_for(tmp_path, gpu):
+    shoal.sweep(TRIVIAL, toy("Cue"), {"steps": 8}, {"algo.lr": [0.1, 0.2]}, out=tmp_path, fresh_seeds=0)
+    assert "sized_for: gpu" in (tmp_path / "best.yaml").read_text()

@@ -18,9 +18,10 @@ from support import PLUMBING, TRIVIAL, Rig, assert_close, assert_close_weights, 
 import shoal
 from shoal.ops import kernels, precision, trees
 from shoal.runs.tracking import snapshot
-from shoal.training.machine import devices, memory
+from shoal.training.machine import cluster, devices, memory
 from shoal.training.machine.cluster import Cluster
 from shoal.training.playing import starts
+from shoal.training.playing.compiled_collector import CompiledCollector
 from shoal.training.playing.evaluation import Evaluator
 from shoal.training.programs import compiling
 
@@ -90,6 +91,23 @@ def test_queued_starts_give_the_episodes_that_a_cpu_plays(lengths, most_bytes, m
     assert len(set(draws)) == len(draws) > 300
 
 
+def test_an_environment_is_never_stepped_from_a_state_that_no_reset_gave(gpu):
+    seen = []
+
+    class Watched(toys.Counter):
+        def step(self, state, action, key):
+            jax.debug.callback(seen.append, state[1])
+            return super().step(state, action, key)
+
+    played = CompiledCollector(
+        shoal.make_env(Watched, length=1), policy := Rig(TRIVIAL, toy("Counter")).algorithm.policy
+    )
+    behaviour = shoal.Behaviour(policy.init(key := jax.random.PRNGKey(0)))
+    jax.block_until_ready(played.steps(played.init(key, 2), behaviour, None, 4))
+    jax.effects_barrier()
+    assert len(seen) > 8 and all(draw > 0 for draw in seen)
+
+
 def test_an_accelerator_computes_about_one_reset_for_each_episode(gpu):
     played = Rig(TRIVIAL, toy("Counter"), "num_envs=64 env.length=20 env.other=60")
     behaviour, rounds = shoal.Behaviour(played.learner, shoal.Control(noise=1.0)), []
@@ -153,6 +171,14 @@ def test_at_a_gpus_defaults_the_host_decides_nothing_inside_a_step_or_an_update(
     assert not [scope for kind, scope, loops in every if "/tell/" in scope and kind in ("while", "cond") and loops]
     resets = [scope for _, scope, loops in every if "env_reset" in scope and loops[-1:] == ("scan",)]
     assert not resets
+
+
+@pytest.mark.parametrize("count", [-3, 0, 5, 8, 19])
+def test_an_accelerator_makes_as_many_updates_as_are_due(count, gpu):
+    def update(index, total):
+        return total + index + 1, {}
+
+    assert jax.jit(lambda count: shoal.ops.repeat_updates(update, count, 0)[0])(count) == sum(range(count + 1))
 
 
 def test_an_environments_products_keep_their_precision_whatever_the_networks_have(gpu):
@@ -242,6 +268,10 @@ def test_a_gpu_without_its_plugin_gets_one_line_that_says_what_to_install(four_g
 def test_processes_on_one_machine_share_out_its_gpus(four_gpus, monkeypatch):
     given = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: given.append(options["local_device_ids"]))
+    Cluster("127.0.0.1:29500", 5, 0).join(None)
+    assert given.pop() is None  # Without the plugin, they train on the CPU.
+
+    monkeypatch.setattr(cluster, "has_cuda_plugin", lambda: True)
     for coordinator, index in (("127.0.0.1:29500", 0), ("127.0.0.1:29500", 1), ("10.0.0.1:29500", 1)):
         Cluster(coordinator, 2, index).join(None)
     assert given == [[0, 1], [2, 3], None]

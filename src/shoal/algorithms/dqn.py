@@ -96,14 +96,17 @@ class DQNSettings(QSettings):
             )
 
     def gpu_factor(self, config: Config) -> int:
-        return 8
+        """Eight, unless the buffer is too small for that many times the warm-up."""
+        sequences = config.num_envs * (self.burn_in + max(self.trace, self.period, _TRACE_OF_A_CORE) + self.n_step)
+        return max(1, min(8, self.buffer_size // (4 * max(self.warmup_steps, sequences))))
 
-    def widened_values(self, config: Config, spec: EnvSpec, wider: int, longer: int) -> dict[str, Any]:
+    def widened_values(self, config: Config, spec: EnvSpec, wider: float, larger: int) -> dict[str, Any]:
         affordable = _MOST_REPLAY_BYTES // (2 * spec.num_agents * trees.size_in_bytes(spec.observation))
-        return super().widened_values(config, spec, wider, longer) | {
-            "algo.batch_size": self.batch_size * longer,
-            "algo.updates_per_step": self.updates_per_step / longer,
-            "algo.buffer_size": max(self.buffer_size, min(self.buffer_size * longer, affordable)),
+        return super().widened_values(config, spec, wider, larger) | {
+            "algo.batch_size": self.batch_size * larger,
+            "algo.updates_per_step": self.updates_per_step / larger,
+            "algo.warmup_steps": self.warmup_steps * larger,
+            "algo.buffer_size": max(self.buffer_size, min(self.buffer_size * larger, affordable)),
         }
 
     def notices(self, config: Config) -> Iterator[str]:

@@ -103,11 +103,16 @@ class OffPolicySettings(LearnerSettings):
             )
 
     def gpu_factor(self, config: Config) -> int:
-        return 8
+        """Eight, unless the buffer is too small for that many times the warm-up."""
+        return max(1, min(8, self.buffer_size // (4 * max(self.warmup_steps, config.num_envs * self.rollout_length))))
 
-    def widened_values(self, config: Config, spec: EnvSpec, wider: int, longer: int) -> dict[str, Any]:
-        sizes = {"algo.batch_size": self.batch_size * longer, "algo.updates": self.updates * (wider // longer)}
-        return super().widened_values(config, spec, wider, longer) | sizes
+    def widened_values(self, config: Config, spec: EnvSpec, wider: float, larger: int) -> dict[str, Any]:
+        turns = round(self.updates * wider / larger / self.actor_delay)
+        return super().widened_values(config, spec, wider, larger) | {
+            "algo.batch_size": self.batch_size * larger,
+            "algo.updates": max(self.updates, turns * self.actor_delay),
+            "algo.warmup_steps": self.warmup_steps * larger,
+        }
 
     def replay_buffer(self, config: Config, spec: EnvSpec) -> ops.ReplayBuffer:
         """The buffer that these settings describe."""

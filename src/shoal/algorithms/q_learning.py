@@ -63,8 +63,8 @@ class QSettings(ActivitySettings, DecaySettings):
     def derived_values(self, config: Config) -> dict[str, Any]:
         return super().derived_values(config) | {"algo.epsilon_steps": self.epsilon_steps or max(1, config.steps // 5)}
 
-    def widened_values(self, config: Config, spec: EnvSpec, wider: int, longer: int) -> dict[str, Any]:
-        return super().widened_values(config, spec, wider, longer) | {"algo.epsilon_steps": self.epsilon_steps * longer}
+    def widened_values(self, config: Config, spec: EnvSpec, wider: float, larger: int) -> dict[str, Any]:
+        return super().widened_values(config, spec, wider, larger) | {"algo.epsilon_steps": self.epsilon_steps * larger}
 
     @model_validator(mode="before")
     @classmethod

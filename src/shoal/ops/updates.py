@@ -58,6 +58,6 @@ def repeat_updates(
     def block(number: Array, so_far: _Progress) -> _Progress:
         return jax.lax.fori_loop(0, _BLOCK, lambda index, each: advance(number * _BLOCK + index, each), so_far)
 
-    most = parallel.across_seeds(wanted)
+    most = jnp.maximum(parallel.across_seeds(wanted), 0)
     blocks = jax.lax.fori_loop(0, most // _BLOCK, block, start)
     return jax.lax.fori_loop(most - most % _BLOCK, most, advance, blocks)

@@ -129,7 +129,8 @@ def explain(
     """The settings that `train` would use, as a settings file with comments."""
     request = requests.request(requests.gather(algorithm, env, settings, config, trust))
     with contextlib.closing(Runner(request, opponents=Opponents(trust))) as runner:
-        return schema.explain(runner.plan.settings, request.kind.Settings)
+        comments = [f"# {line}" for line in runner.plan.resized]
+        return "\n".join([*comments, schema.explain(runner.plan.settings, request.kind.Settings)])
 
 
 @contextlib.contextmanager

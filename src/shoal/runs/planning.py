@@ -39,6 +39,8 @@ class Plan:
     opponents: Opponents
     source: Source
     """The environment's id, or its factory."""
+    resized: list[str]
+    """A line that says which defaults were sized for the device or for `num_envs`, if any were."""
 
 
 def make_algorithm(algorithm: str | type, env: Source, settings: Mapping[str, Any] | None = None) -> Any:
@@ -79,7 +81,9 @@ def plan(
     env, opponents = environments.training, opponents or Opponents()
     # What a run has stored stays, even if a later release knows that it has no effect.
     given = {key: value for key, value in request.given.items() if key not in saved}
-    request = sizing.sized(request, environments.training, saved)
+    if processes > 1:  # They use every device, and the sizes must divide over those.
+        request = dataclasses.replace(request, config=schema.updated(request.config, {"devices": available}))
+    asked, request = request, sizing.sized(request, environments.training, saved)
     config, spec = _for_environment(request, environments)
 
     unused = rosters.unused_keys(config) | suitability.unused_by(env) | rules.unused_keys(config, spec)
@@ -103,7 +107,9 @@ def plan(
     in_use = Placement.spread(config.num_seeds, devices).devices if vectorised else devices
     stored = schema.flat(algorithm.config) | {"devices": in_use}
     settings = {key: stored[key] for key in stored if key in saved or not completing.reason_unused(key, unused)}
-    return Plan(algorithm, vectorised, devices, settings, opponents, environments.source)
+    return Plan(
+        algorithm, vectorised, devices, settings, opponents, environments.source, [*sizing.notices(asked, request)]
+    )
 
 
 def _counts_steps(request: requests.Request) -> bool:

@@ -23,7 +23,7 @@ from shoal.runs.tracking import snapshot
 from shoal.runs.tracking.journal import Journal
 from shoal.settings import rosters, schedules, syntax
 from shoal.settings.algo import DECAY_HORIZONS
-from shoal.setup import sizing, suitability
+from shoal.setup import suitability
 from shoal.setup.environments import check_fit
 from shoal.setup.random_play import check_descriptors
 from shoal.setup.requests import Request
@@ -189,7 +189,7 @@ class Runner:
 
     def notices(self) -> Iterator[str]:
         """What to tell the user before training starts."""
-        yield from sizing.notices(self._request, sizing.sized(self._request, self._env, self._saved))
+        yield from self.plan.resized
         yield from images.notices(Architecture.of(self.config), self._env.spec.observation)
         kind = type(building.learners(self._algorithm)[0])
         yield from [rosters.describe(self.config)] if self._algorithm.spec.teams else ()

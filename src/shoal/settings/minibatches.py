@@ -1,5 +1,6 @@
 """The `algo.*` settings of an algorithm that learns from each rollout in shuffled minibatches, and then drops it."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from shoal.settings.fields import Count
@@ -62,11 +63,16 @@ class MinibatchSettings(AlgoSettings):
     def gpu_factor(self, config: Config) -> int:
         return max(1, _ENVS_ON_A_GPU // config.num_envs)
 
-    def widened_values(self, config: Config, spec: "EnvSpec", wider: int, longer: int) -> dict[str, Any]:
-        # Twice, so that they still divide the seats of a side whose rivals are sometimes its past versions.
-        unit = 2 * self.minibatches * (config.devices or 1)
-        more = max((n for n in range(1, wider // longer + 1) if config.num_envs % (n * unit) == 0), default=1)
-        return super().widened_values(config, spec, wider, longer) | {"algo.minibatches": more * self.minibatches}
+    def widened_values(self, config: Config, spec: "EnvSpec", wider: float, larger: int) -> dict[str, Any]:
+        teams = len(spec.teams or config.teams)
+        # A side has a whole number of environments for each of its seatings, whichever of the teams learn.
+        parts = 2 * math.lcm(*range(1, teams + 1)) if config.selfplay.pool else 1
+        parts *= (config.devices or 1) if config.num_seeds == 1 else 1
+        pieces = config.num_envs if teams else self._sequences(config)
+
+        wanted = range(self.minibatches, int(self.minibatches * wider / larger) + 1)
+        count = max((each for each in wanted if pieces % (each * parts) == 0), default=self.minibatches)
+        return super().widened_values(config, spec, wider, larger) | {"algo.minibatches": count}
 
     def useful_devices(self, config: Config, spec: "EnvSpec", available: int) -> int:
         per_minibatch = self._sequences(config) // self.minibatches

@@ -68,10 +68,10 @@ class AlgoSettings(Section):
         """How many times the default width, batches and budget suit a GPU."""
         return 1
 
-    def widened_values(self, config: "Config", spec: "EnvSpec", wider: int, longer: int) -> dict[str, Any]:
-        """Defaults that keep learning as it is, with `wider` times the environments and `longer` times the budget.
+    def widened_values(self, config: "Config", spec: "EnvSpec", wider: float, larger: int) -> dict[str, Any]:
+        """Defaults that keep learning as it is, where an iteration has `wider` times the usual steps.
 
-        A batch should grow by `longer`, and the updates in an iteration by what remains of `wider`.
+        A batch is to grow `larger` times, and the updates in an iteration `wider / larger` times.
         """
         return {}
 
@@ -220,8 +220,8 @@ class Config(Conventions, Section):
     tuned: bool = True
     """Apply the values that shoal has tuned for this algorithm and environment."""
     sized_for: Literal["cpu", "gpu", "none"] | None = None
-    """`gpu` widens the default batches and budget. With it or `cpu`, other defaults follow a raised `num_envs`.
-    Default: `gpu` for a JAX environment on an accelerator, else `cpu`."""
+    """`gpu` widens a JAX environment's default batches and budget.
+    With it or `cpu`, other defaults follow a raised `num_envs`. Default: what the run trains on."""
     conventions: Annotated[Count, Field(le=CONVENTIONS)] = CONVENTIONS
     """How shoal reads and scales an environment. Runs in format 1 have 1, and so keep what they were trained with."""
     steps: StepCount = 1_000_000

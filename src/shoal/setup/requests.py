@@ -19,6 +19,7 @@ from shoal.setup.trust import named_code, require_trust
 from shoal.storage import migrations
 from shoal.storage.run import SWEEP_FILE, RunFolder
 from shoal.support import imports
+from shoal.support.console import say
 from shoal.support.errors import UsageError, unknown
 
 
@@ -61,9 +62,25 @@ def gather(
         from_file = RunFolder(Path(config).parent).completed(from_file)
     if config and any((Path(config).parent / name).exists() for name in ("run.json", SWEEP_FILE)):
         require_trust(syntax.without(from_file, *typed), Path(config), trust)
+    if config and (Path(config).parent / SWEEP_FILE).exists():
+        from_file = {"sized_for": "none"} | from_file  # A sweep of format 1 sized nothing, and did not say so.
     if config:
+        _point_out_fixed_sizes(from_file, typed, config)
         from_file = warm_start.repeated(extending.without_old_decay(from_file, typed), typed, Path(config).parent)
     return from_file | typed
+
+
+def _point_out_fixed_sizes(from_file: dict[str, Any], typed: dict[str, Any], path: str | Path) -> None:
+    """A file that shoal wrote has every size in it, and sizing changes nothing that is given."""
+    if not {"sized_for", "steps"} <= from_file.keys() or not from_file.keys() & {"num_envs", "algo.population"}:
+        return
+    if typed.get("sized_for") in ("cpu", "gpu") and typed["sized_for"] != from_file["sized_for"]:
+        raise UsageError(
+            f"sized_for={typed['sized_for']} has no effect here, because {path} fixes the sizes. Remove it, or name "
+            "the algorithm and the environment in place of the file."
+        )
+    if typed.get("num_envs", from_file.get("num_envs")) != from_file.get("num_envs"):
+        say(f"Note: {path} fixes the budget and the updates in an iteration, so they do not follow num_envs.")
 
 
 def algorithm_class(name: str) -> type[Algorithm]:

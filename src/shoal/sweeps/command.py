@@ -147,6 +147,7 @@ def resume_sweep(
 
 def _begin(sweep: Sweep, points: Points) -> None:
     """Checks everything that can be checked, and lists the first trials."""
+    points.size_for_this_machine()
     starting = _METHODS[sweep.method].starting_points(sweep, points)
     plans = [points.plan(values) for values in starting]
     if sweep.method != "grid":

@@ -13,7 +13,7 @@ from shoal.runs import planning
 from shoal.runs.environments import RunEnvironments
 from shoal.runs.planning import Plan
 from shoal.settings import schedules, syntax
-from shoal.setup import requests
+from shoal.setup import requests, sizing
 from shoal.setup.requests import Request
 from shoal.storage import loggers
 from shoal.storage.sweeps import Sweep, Trial, Values
@@ -24,7 +24,16 @@ from shoal.training.coefficients import coefficients_of
 from shoal.training.machine.devices import find_devices
 from shoal.training.programs import cache
 
-_WIDTHS = ("num_envs", "algo.population", "algo.episodes", "algo.rollout_length", "sized_for")
+_RESIZING = (
+    "num_envs",
+    "algorithm",
+    "env",
+    "algo.population",
+    "algo.episodes",
+    "algo.rollout_length",
+    "algo.buffer_size",
+)
+"""The beginnings of the keys on which a GPU's default budget depends."""
 _MOST_RUNS_IN_A_BATCH = 128
 """Each holds a lock, and so an open file."""
 
@@ -59,10 +68,18 @@ class Points:
     def request(self, values: Values) -> Request:
         given = self._old_defaults | self._sweep.given | self._parent() | syntax.flatten(values)
         request = requests.further_request(given)
-        if any(key in self._sweep.vary for key in _WIDTHS) and not given.keys() & {"steps", "episodes"}:
-            # A default budget may follow the width, and trials must have the same one.
+        resized = _RESIZING if given.get("sized_for") == "gpu" else ("num_envs",)
+        if any(key.startswith(resized) for key in self._sweep.vary) and not given.keys() & {"steps", "episodes"}:
+            # A default budget would grow for some trials more than for others.
             return requests.further_request(given | {"steps": request.config.steps})
         return request
+
+    def size_for_this_machine(self) -> None:
+        """Gives every trial of a new sweep one `sized_for`, which `keep_defaults` restores wherever it goes on."""
+        if "sized_for" in self._sweep.vary and "steps" not in self._sweep.given:
+            raise UsageError("Trials must have one budget, which sized_for would change. To vary it, give steps.")
+        self._available = find_devices(self.first_request().config.devices)
+        self._old_defaults = {"sized_for": sizing.this_machine()}
 
     def _parent(self) -> dict[str, Any]:
         """The very weights that the first trial began with, so that all do, even if `init.run` trains on meanwhile."""

@@ -17,7 +17,7 @@ from jax.experimental import multihost_utils
 
 from shoal.support.errors import UsageError
 from shoal.training.machine import slurm
-from shoal.training.machine.devices import nvidia_gpus, offer_cpu_devices
+from shoal.training.machine.devices import has_cuda_plugin, nvidia_gpus, offer_cpu_devices
 
 _SILENCE_SECONDS = 30
 """A process that has been silent for this long is taken for dead, and the others end."""
@@ -75,7 +75,8 @@ class Cluster:
         """
         on_one_machine = re.fullmatch(r"(localhost|127\.[\d.]+|\[?::1\]?):\d+", str(self.coordinator))
         chosen = os.environ.get("JAX_LOCAL_DEVICE_IDS") or "CUDA_VISIBLE_DEVICES" in os.environ
-        if not on_one_machine or chosen or jax.config.values["jax_platforms"] == "cpu" or not (gpus := nvidia_gpus()):
+        gpus = nvidia_gpus() if jax.config.values["jax_platforms"] != "cpu" else 0
+        if chosen or not (on_one_machine and gpus and has_cuda_plugin()):
             return None
         if gpus < self.processes:
             raise UsageError(

@@ -37,19 +37,26 @@ def nvidia_gpus() -> int:
     return min(present, len([name for name in listed.split(",") if name.strip() not in ("", "-1")]))
 
 
+def has_cuda_plugin() -> bool:
+    return any(entry.name.startswith("xla_cuda") for entry in metadata.entry_points(group="jax_plugins"))
+
+
 @functools.cache
 def _point_out_idle_gpu() -> None:
-    has_plugin = any(entry.name.startswith("xla_cuda") for entry in metadata.entry_points(group="jax_plugins"))
-    if not has_plugin:
-        install = f"pip install 'jax[cuda12]=={jax.__version__}'"
-        say(f"This machine has a GPU, but JAX lacks the plugin for it, and so uses the CPU. To use it: {install}")
+    install = f"pip install 'jax[cuda12]=={jax.__version__}'"
+    say(f"This machine has a GPU, but JAX lacks the plugin for it, and so uses the CPU. To use it: {install}")
 
 
 def find_devices(wanted: int | None, earlier: int | None = None) -> int:
     """How many devices are worth using: those `wanted`, or as many as a resumed run had `earlier`, or all."""
     offer_cpu_devices(max(cores(), wanted or earlier or 1))
     present = jax.device_count()
-    if jax.default_backend() == "cpu" and not jax.config.values["jax_platforms"] and nvidia_gpus():
+    if (
+        jax.default_backend() == "cpu"
+        and not jax.config.values["jax_platforms"]
+        and nvidia_gpus()
+        and not has_cuda_plugin()
+    ):
         _point_out_idle_gpu()
     if jax.process_count() > 1:
         if wanted not in (None, present):

@@ -63,8 +63,12 @@ class Queue(NamedTuple):
         return jax.tree.leaves(self.starts)[0].shape[1]
 
     def take(self, wanted: Array, started: Array, compute: Compute) -> tuple["Queue", Tree]:
-        """The queue itself, and everyone's next start, which is stale unless it has been stocked."""
-        return self, trees.take(self.starts, (jnp.arange(len(started)), started % self.depth))
+        """The queue itself, and everyone's next start.
+
+        One that has not been stocked is the last that has. A blank state could make a loop in `step` run for ever.
+        """
+        slot = jnp.minimum(started, self.computed - 1) % self.depth
+        return self, trees.take(self.starts, (jnp.arange(len(started)), slot))
 
     def play(
         self, run: Callable[["Queue"], tuple[Tree, Array]], length: int, started: Array, compute: Compute
