@@ -34,15 +34,14 @@ SPEEDS = {  # The task, the settings, and the steps of one environment in each o
 }
 
 
-def numeric():
+def numeric(marker, *folders):
     """With the precision that users get."""
-    tests = [HERE.parent / "tests" / name for name in ("ops", "networks", "algorithms/test_ppo.py")]
-    chosen = ["-k", "maths"] if REHEARSAL else []
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "not slow or numeric", *chosen, *tests]
-    platforms = {} if REHEARSAL else {"JAX_PLATFORMS": "cuda,cpu"}
+    tests, chosen = [HERE.parent / "tests" / name for name in folders], ["-k", "maths or gae"] * REHEARSAL
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", marker, *chosen, *tests]
+    platforms = {} if REHEARSAL else {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     lines = subprocess.run(pytest, env=os.environ | platforms, capture_output=True, text=True).stdout.splitlines()
     yield from (("A numeric test", line) for line in lines if line.startswith(("FAILED", "ERROR")))
-    yield "The numeric tests", lines[-1]
+    yield f"The tests of {' and '.join(folders)}", lines[-1]
 
 
 def default():
@@ -61,6 +60,23 @@ def resume():
         whole, halves = train(f"{settings} steps=8192"), train(f"{settings} steps=4096")
         shoal("resume", halves.run, "steps=8192")
         yield f"`{name}` resumes to the log of an uninterrupted run", "yes" if log(whole) == log(halves) else "**no**"
+
+
+def devices():
+    count = command(sys.executable, "-c", "import jax; print(jax.device_count())").output.split()[-1]
+    if count == "1" and not REHEARSAL:
+        yield "Several GPUs", "skipped: there is one"
+        return
+
+    every = 128 * WIDTHS[-1]
+    settings = f"ppo {DISCRETE} sized_for=none eval.every={every} steps={4 * every} eval.absolute_episodes=0"
+    for used in (1, 2):
+        run = train(f"{settings} num_envs={2 * WIDTHS[-1]} devices={used}")
+        outcome = f"{run.speed:,.0f} and {run.metrics[-1]['eval/return']:.3g}"
+        yield f"`ppo` with {2 * WIDTHS[-1]} environments on {used} device(s): steps/s and return", outcome
+    seeds = train(f"{settings} num_seeds=4 devices=2").run
+    returns = json.loads((seeds / "summary.json").read_text())["final"]["returns"]
+    yield "Four seeds on two devices: returns", ", ".join(f"{each:.3g}" for each in returns)
 
 
 def speed(name):
@@ -117,9 +133,11 @@ def fish():
 
 
 PARTS = {  # Each with the packages that it needs beyond shoal's core.
-    "numeric": (numeric, ["pytest"]),
+    "numeric": (lambda: numeric("not slow or numeric", "ops", "networks"), ["pytest", "gymnax"]),
+    "equations": (lambda: numeric("numeric", "algorithms"), ["pytest", "gymnax"]),
     "default": (default, []),
     "resume": (resume, []),
+    "devices": (devices, []),
     **{name: (lambda name=name: speed(name), []) for name in SPEEDS},
     "collection": (collection, []),
     "rejax": (rejax, ["gymnax", "rejax"]),

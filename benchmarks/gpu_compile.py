@@ -63,6 +63,7 @@ LARGE_BYTES = 2**20
 
 
 class Instruction(NamedTuple):
+    name: str
     kind: str
     scope: str
     shapes: list[tuple[int, tuple[int, ...]]]
@@ -78,15 +79,15 @@ def instructions(text):
 
     def walk(name, loops):
         for line in bodies[name].splitlines():
-            if not (found := re.match(r"\s*(?:ROOT )?%\S+ = (.*?) ([a-z][\w-]*)\(", line)):
+            if not (found := re.match(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(", line)):
                 continue
-            kind, scope = found[2], "".join(re.findall(r'op_name="([^"]*)"', line))
+            kind, scope = found[3], "".join(re.findall(r'op_name="([^"]*)"', line))
             shapes = [
                 (max(1, int(bits or 8) // 8), tuple(map(int, filter(None, sizes.split(",")))))
-                for bits, sizes in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", found[1])
+                for bits, sizes in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", found[2])
             ]
             decides = kind == "conditional" or (kind == "while" and "known_trip_count" not in line)
-            yield Instruction(kind, scope, shapes, decides, loops)
+            yield Instruction(found[1], kind, scope, shapes, decides, loops)
             if kind == "while":
                 body = re.search(r"body=%([\w.-]+)", line)[1]
                 yield from walk(body, (*loops, body))
@@ -137,7 +138,7 @@ def report(name):
         if (each not in own or "env_reset" in each.scope)
         and ("/step/" in each.scope or ("/tell/" in each.scope and len(each.loops) > 1))
     ]
-    copies = [each.shapes[0] for each in launches if each.kind == "copy" or "copy" in each.scope.split("/")[-1:]]
+    copies = [each.shapes[0] for each in launches if "copy" in each.name]  # Plain, or as a fused kernel.
     large = [size * math.prod(shape) for size, shape in copies if size * math.prod(shape) >= LARGE_BYTES]
     of_replay = [shape for _, shape in copies if capacities & set(shape)]
     memory = compiled.memory_analysis()
