@@ -21,6 +21,8 @@ from shoal.storage.run import RunFolder
 
 RUNS = sorted(path.parent for path in TESTS.glob("fixtures/v*/*/run.json"))
 QUICK = ("es",)
+ROUNDING = {"pqn": 2e-5}
+"""It normalises two channels, which magnifies rounding: its own release misses by 8e-6 on another processor."""
 RECORDINGS = sorted(TESTS.glob("fixtures/v*/*.h5"))
 
 
@@ -60,7 +62,7 @@ def test_a_stored_run_scores_as_it_did_and_resumes_to_its_pinned_numbers(run, tm
     found = numbers(copy)
     for name, pinned in np.load(run.with_suffix(".resumed.npz")).items():
         if not name.endswith("train/qd_score"):  # It was of the episodes that picked the elites, and is of fresh ones.
-            np.testing.assert_allclose(found[name], pinned, rtol=1e-4, atol=1e-6, err_msg=name)
+            np.testing.assert_allclose(found[name], pinned, rtol=1e-4, atol=ROUNDING.get(run.name, 1e-6), err_msg=name)
 
 
 class Copied(Trivial):
