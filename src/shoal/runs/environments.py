@@ -50,9 +50,8 @@ class RunEnvironments:
         words = syntax.as_words(syntax.flatten({"eval.env": config.eval.env}))
         values = syntax.flatten({"env": config.eval.env})
         stage = self._variant(config, source, values, f"The environment for evaluation, with {words}")
-        if (
-            stage.env.spec.time_limit != self.training.spec.time_limit
-        ):  # The stored `env.time_limit` must not replace it.
+        if stage.env.spec.time_limit != self.training.spec.time_limit:
+            # The stored `env.time_limit` must not replace it.
             self._for_evaluation["eval.env.time_limit"] = stage.env.spec.time_limit
         return stage
 

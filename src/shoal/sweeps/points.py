@@ -60,13 +60,13 @@ def point_at(sweep: Sweep, shares: np.ndarray) -> Values:
 class Points:
     def __init__(self, sweep: Sweep, factory: Source | None, opponents: Opponents | None = None) -> None:
         self._sweep, self.factory, self.opponents = sweep, factory, opponents or Opponents()
-        self._old_defaults: dict[str, Any] = {}
+        self._pinned_defaults: dict[str, Any] = {}
         self._environments: dict[str, RunEnvironments] = {}
         self._kinds: list[_Kind] = []
         self._available: int | None = None
 
     def request(self, values: Values) -> Request:
-        given = self._old_defaults | self._sweep.given | self._parent() | syntax.flatten(values)
+        given = self._pinned_defaults | self._sweep.given | self._parent() | syntax.flatten(values)
         request = requests.further_request(given)
         resized = _RESIZING if given.get("sized_for") == "gpu" else ("num_envs",)
         if any(key.startswith(resized) for key in self._sweep.vary) and not given.keys() & {"steps", "episodes"}:
@@ -79,7 +79,7 @@ class Points:
         if "sized_for" in self._sweep.vary and "steps" not in self._sweep.given:
             raise UsageError("Trials must have one budget, which sized_for would change. To vary it, give steps.")
         self._available = find_devices(self.first_request().config.devices)
-        self._old_defaults = {"sized_for": sizing.this_machine()}
+        self._pinned_defaults = {"sized_for": sizing.this_machine()}
 
     def _parent(self) -> dict[str, Any]:
         """The very weights that the first trial began with, so that all do, even if `init.run` trains on meanwhile."""
@@ -135,11 +135,11 @@ class Points:
     def keep_defaults(self) -> None:
         """Where a default is no longer what the sweep began with, the old value stays."""
         then, first = self._sweep.resolved, self._sweep.trials[0].values
-        self._old_defaults = {"sized_for": then["sized_for"]}  # First, since other defaults follow it.
+        self._pinned_defaults = {"sized_for": then["sized_for"]}  # First, since other defaults follow it.
         now = self.plan(first).settings
         changed = [key for key in then if key in now and syntax.show(then[key]) != syntax.show(now[key])]
-        self._old_defaults |= {key: then[key] for key in changed if key != "devices"}
-        self._old_defaults |= {key: None for key in now if key.startswith("schedule.") and key not in then}
+        self._pinned_defaults |= {key: then[key] for key in changed if key != "devices"}
+        self._pinned_defaults |= {key: None for key in now if key.startswith("schedule.") and key not in then}
 
     def kind(self, plan: Plan) -> int:
         """A number that is the same for runs that differ only in what reaches the program as data."""
