@@ -96,9 +96,8 @@ class DQNSettings(QSettings):
             )
 
     def gpu_factor(self, config: Config) -> int:
-        """Eight, unless the buffer is too small for that many times the warm-up."""
         sequences = config.num_envs * (self.burn_in + max(self.trace, self.period, _TRACE_OF_A_CORE) + self.n_step)
-        return max(1, min(8, self.buffer_size // (4 * max(self.warmup_steps, sequences))))
+        return self.gpu_factor_for_replay(self.buffer_size, max(self.warmup_steps, sequences))
 
     def widened_values(self, config: Config, spec: EnvSpec, wider: float, larger: int) -> dict[str, Any]:
         affordable = _MOST_REPLAY_BYTES // (2 * spec.num_agents * trees.size_in_bytes(spec.observation))

@@ -150,7 +150,7 @@ class ESSettings(PopulationSettings, GradientSettings):
         return reasons | {f"algo.{name}": f"the {self.strategy} strategy does not use it" for name in ignored}
 
     def gpu_factor(self, config: Config) -> int:
-        return max(1, 1024 // (self.population * self.episodes))
+        return self.gpu_factor_for_width(self.population * self.episodes)
 
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
         return max(1, min(available, self.population * self.episodes // 32))

@@ -80,7 +80,7 @@ class MAPElitesSettings(AlgoSettings):
         return super().unused_keys(config) | {"critic": "evolution has no critic", "num_envs": playing}
 
     def gpu_factor(self, config: Config) -> int:
-        return max(1, 1024 // (self.population * self.episodes))
+        return self.gpu_factor_for_width(self.population * self.episodes)
 
     def useful_devices(self, config: Config, spec: EnvSpec, available: int) -> int:
         return max(1, min(available, self.population * self.episodes // 32))

@@ -103,8 +103,8 @@ class OffPolicySettings(LearnerSettings):
             )
 
     def gpu_factor(self, config: Config) -> int:
-        """Eight, unless the buffer is too small for that many times the warm-up."""
-        return max(1, min(8, self.buffer_size // (4 * max(self.warmup_steps, config.num_envs * self.rollout_length))))
+        rollout = config.num_envs * self.rollout_length
+        return self.gpu_factor_for_replay(self.buffer_size, max(self.warmup_steps, rollout))
 
     def widened_values(self, config: Config, spec: EnvSpec, wider: float, larger: int) -> dict[str, Any]:
         turns = round(self.updates * wider / larger / self.actor_delay)

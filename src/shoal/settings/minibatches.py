@@ -10,7 +10,6 @@ from shoal.support.errors import UsageError
 if TYPE_CHECKING:
     from shoal.contracts.types import EnvSpec
 
-_ENVS_ON_A_GPU = 1024
 _FEWEST_ROWS = 128
 """The fewest rows of a minibatch on each device. With fewer, the exchange costs more than the split saves."""
 
@@ -61,7 +60,7 @@ class MinibatchSettings(AlgoSettings):
         return super().unused_keys(config) | reasons
 
     def gpu_factor(self, config: Config) -> int:
-        return max(1, _ENVS_ON_A_GPU // config.num_envs)
+        return self.gpu_factor_for_width(config.num_envs)
 
     def widened_values(self, config: Config, spec: "EnvSpec", wider: float, larger: int) -> dict[str, Any]:
         teams = len(spec.teams or config.teams)

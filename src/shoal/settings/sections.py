@@ -68,6 +68,14 @@ class AlgoSettings(Section):
         """How many times the default width, batches and budget suit a GPU."""
         return 1
 
+    def gpu_factor_for_width(self, environments: int) -> int:
+        """The `gpu_factor` that brings so many environments up to 1,024."""
+        return max(1, 1024 // environments)
+
+    def gpu_factor_for_replay(self, buffer_size: int, steps_before_learning: int) -> int:
+        """The `gpu_factor` of a learner with replay: 8, or less if the warm-up would fill a quarter of the buffer."""
+        return max(1, min(8, buffer_size // (4 * steps_before_learning)))
+
     def widened_values(self, config: "Config", spec: "EnvSpec", wider: float, larger: int) -> dict[str, Any]:
         """Defaults that keep learning as it is, where an iteration has `wider` times the usual steps.
 
