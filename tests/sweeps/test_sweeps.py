@@ -38,6 +38,7 @@ from shoal.settings import axes
 from shoal.storage.checkpoints import Checkpoint
 from shoal.storage.run import RunFolder
 from shoal.storage.sweeps import Copy, Sweep, SweepFolder, Trial
+from shoal.support import imports
 from shoal.support.errors import TooLarge
 from shoal.sweeps import pbt
 from shoal.training.machine import memory
@@ -248,6 +249,10 @@ class Idle(Trivial):
         return state, {}
 
 
+class Other(Idle):
+    defaults = Idle.defaults | {"algo.lr": 0.2}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [exhaustive(0), 1])
 def test_a_trial_whose_environment_crashes_fails_alone(workers, tmp_path):
@@ -350,6 +355,28 @@ def test_trials_that_have_not_begun_keep_the_defaults_that_the_sweep_began_with(
     assert shoal.make_algorithm(Idle, toy("Cue")).settings.lr == 0.5
     shoal.resume(tmp_path)
     assert RunFolder(tmp_path / "trial-1").settings()["algo.lr"] == 0.1
+
+
+@pytest.mark.slow
+def test_each_algorithm_of_a_sweep_keeps_its_own_defaults(tmp_path, monkeypatch):
+    def interrupt_the_second(line):
+        if line["trial"] == 1 and RunFolder(tmp_path / "trial-1").exists():
+            raise KeyboardInterrupt
+
+    algorithms = [imports.reference_to(Idle), imports.reference_to(Other)]
+    with pytest.raises(KeyboardInterrupt):
+        sweep(
+            None,
+            toy("Cue"),
+            "steps=16 eval.every=8",
+            {"algorithm": algorithms},
+            tmp_path,
+            on_metrics=interrupt_the_second,
+        )
+    for kind in (Idle, Other):
+        monkeypatch.setattr(kind, "defaults", kind.defaults | {"algo.lr": 0.5})
+    assert [trial["status"] for trial in shoal.resume(tmp_path).trials] == ["done", "done"]
+    assert [RunFolder(tmp_path / f"trial-{number}").settings()["algo.lr"] for number in (0, 1)] == [0.1, 0.2]
 
 
 @pytest.mark.slow

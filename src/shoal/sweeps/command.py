@@ -174,7 +174,7 @@ def _continue(
     with folder.locked():
         sweep = load()  # Another process may have gone on with it until now.
         points = Points(sweep, factory, Opponents(trust, folder.path))
-        points.keep_defaults()
+        points.keep_defaults(folder)
         points.check_again(sweep.waiting())
         _retry_failures(sweep, folder, points)
         _carry_out(sweep, folder, points, on_metrics)

@@ -12,11 +12,14 @@ from shoal.policies.opponents import Opponents
 from shoal.runs import planning
 from shoal.runs.environments import RunEnvironments
 from shoal.runs.planning import Plan
+from shoal.runs.results import MAY_CHANGE
 from shoal.settings import schedules, syntax
+from shoal.settings.algo import DECAY_HORIZONS
 from shoal.setup import requests, sizing
 from shoal.setup.requests import Request
 from shoal.storage import loggers
-from shoal.storage.sweeps import Sweep, Trial, Values
+from shoal.storage.run import RunFolder
+from shoal.storage.sweeps import Sweep, SweepFolder, Trial, Values
 from shoal.support.errors import UsageError
 from shoal.teams import building
 from shoal.training import tracing
@@ -34,6 +37,14 @@ _RESIZING = (
     "algo.buffer_size",
 )
 """The beginnings of the keys on which a GPU's default budget depends."""
+_CHANGED_BY_RESUMING = (
+    "steps",
+    "episodes",
+    *MAY_CHANGE,
+    *DECAY_HORIZONS,
+    *(f"schedule.{key}" for key in DECAY_HORIZONS),
+)
+"""What a trial's folder may hold because its user has resumed it alone."""
 _MOST_RUNS_IN_A_BATCH = 128
 """Each holds a lock, and so an open file."""
 
@@ -61,12 +72,16 @@ class Points:
     def __init__(self, sweep: Sweep, factory: Source | None, opponents: Opponents | None = None) -> None:
         self._sweep, self.factory, self.opponents = sweep, factory, opponents or Opponents()
         self._pinned_defaults: dict[str, Any] = {}
+        self._kept_defaults: dict[str, dict[str, dict[str, Any]]] = {}
+        """By the varied values that choose the algorithm, and then by those that choose the environment."""
         self._environments: dict[str, RunEnvironments] = {}
         self._kinds: list[_Kind] = []
         self._available: int | None = None
 
     def request(self, values: Values) -> Request:
-        given = self._pinned_defaults | self._sweep.given | self._parent() | syntax.flatten(values)
+        given = (
+            self._pinned_defaults | self._kept_for(values) | self._sweep.given | self._parent() | syntax.flatten(values)
+        )
         request = requests.further_request(given)
         resized = _RESIZING if given.get("sized_for") == "gpu" else ("num_envs",)
         if any(key.startswith(resized) for key in self._sweep.vary) and not given.keys() & {"steps", "episodes"}:
@@ -132,14 +147,31 @@ class Points:
         if len(self._sweep.trials) < self._sweep.count:
             self.check_limits(first.values)
 
-    def keep_defaults(self) -> None:
-        """Where a default is no longer what the sweep began with, the old value stays."""
-        then, first = self._sweep.resolved, self._sweep.trials[0].values
-        self._pinned_defaults = {"sized_for": then["sized_for"]}  # First, since other defaults follow it.
-        now = self.plan(first).settings
-        changed = [key for key in then if key in now and syntax.show(then[key]) != syntax.show(now[key])]
-        self._pinned_defaults |= {key: then[key] for key in changed if key != "devices"}
-        self._pinned_defaults |= {key: None for key in now if key.startswith("schedule.") and key not in then}
+    def keep_defaults(self, folder: SweepFolder) -> None:
+        """Where a default is no longer what the sweep began with, the old value stays.
+
+        Each algorithm and environment has defaults of its own, which the first of its trials to begin has stored.
+        """
+        first, resolved = self._sweep.trials[0], self._sweep.resolved
+        self._pinned_defaults = {"sized_for": resolved["sized_for"]}  # First, since other defaults follow it.
+        kept: dict[str, dict[str, dict[str, Any]]] = {}
+        for trial in self._sweep.trials:
+            (algorithm, environment), run = _choices(trial.values), RunFolder(folder.path / trial.folder)
+            if environment not in kept.setdefault(algorithm, {}) and (trial is first or run.exists()):
+                then = resolved if trial is first else syntax.without(run.settings(), *_CHANGED_BY_RESUMING)
+                kept[algorithm][environment] = self._changed_since(then, trial.values)
+        self._kept_defaults = kept
+
+    def _changed_since(self, then: dict[str, Any], values: Values) -> dict[str, Any]:
+        now = syntax.without(self.plan(values).settings, "devices")
+        changed = {key: then[key] for key in then if key in now and syntax.show(then[key]) != syntax.show(now[key])}
+        return changed | {key: None for key in now if key.startswith("schedule.") and key not in then}
+
+    def _kept_for(self, values: Values) -> dict[str, Any]:
+        """In an environment that no trial has begun, an algorithm keeps the defaults that it had in its first."""
+        algorithm, environment = _choices(values)
+        kept = self._kept_defaults.get(algorithm, {})
+        return kept.get(environment, next(iter(kept.values()), {}))
 
     def kind(self, plan: Plan) -> int:
         """A number that is the same for runs that differ only in what reaches the program as data."""
@@ -167,6 +199,15 @@ class Points:
             raise UsageError(
                 f"The trials would be scored by {' and '.join(sorted(metrics))}. Choose one with eval.metric."
             )
+
+
+def _choices(values: Values) -> tuple[str, str]:
+    """As text, the values that decide a trial's defaults: those for its algorithm, and those for its environment."""
+
+    def starting_with(*prefixes: str) -> str:
+        return syntax.as_words({key: values[key] for key in sorted(values) if key.startswith(prefixes)})
+
+    return starting_with("algorithm", "preset", "tuned"), starting_with("env")
 
 
 @contextlib.contextmanager
