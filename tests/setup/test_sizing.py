@@ -39,7 +39,7 @@ def gpu(monkeypatch):
         ("ppo", POLE, "num_envs=500", "algo.minibatches=25 steps=2e6"),
         ("ppo", POLE, "num_envs=256 devices=2", "algo.minibatches=32"),
         ("rec_ppo", game("Duel"), "num_envs=80 selfplay.pool=2 selfplay.shared=false", "algo.minibatches=10"),
-        ("ppo", "gymnasium/CartPole-v1", "sized_for=gpu", "num_envs=32"),
+        ("ppo", "gymnasium/CartPole-v1", "sized_for=gpu", "num_envs=16"),
         (TRIVIAL, POLE, "num_envs=4096", "steps=1e6"),
         ("sac", PENDULUM, "num_envs=256 algo.updates=3", "algo.updates=3"),
         ("sac", PENDULUM, "num_envs=256 sized_for=none", "algo.updates=8"),
@@ -75,7 +75,7 @@ def test_every_preset_is_valid_at_a_gpus_sizes_and_keeps_its_iterations(algorith
 
 def test_only_a_jax_environment_is_widened_on_an_accelerator(gpu):
     assert words("sized_for=gpu num_envs=1024").items() <= planned("ppo", POLE).items()
-    assert words("sized_for=cpu num_envs=32").items() <= planned("ppo", "gymnasium/CartPole-v1").items()
+    assert words("sized_for=cpu num_envs=16").items() <= planned("ppo", "gymnasium/CartPole-v1").items()
 
 
 def test_a_tuned_schedule_stretches_with_the_budget_and_a_given_one_stays():

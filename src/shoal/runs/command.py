@@ -86,11 +86,6 @@ def train(
         if continuing:
             runner.check_continuation(folder)
             _refuse_changes(folder, runner.plan.settings, request.kind.Settings)
-        if request.tuned:
-            values = syntax.as_words(
-                {key: value for key, value in request.tuned.items() if key in runner.plan.settings}
-            )
-            say(f"Tuned for this environment (tuned=false skips them): {values}")
         if not (continuing and _says_complete(folder, runner.config)):
             run = Run(runner.plan, request.given, folder.path, continuing, on_metrics)
             with _in_charge_of(run, runner, revision):
@@ -129,7 +124,7 @@ def explain(
     """The settings that `train` would use, as a settings file with comments."""
     request = requests.request(requests.gather(algorithm, env, settings, config, trust))
     with contextlib.closing(Runner(request, opponents=Opponents(trust))) as runner:
-        comments = [f"# {line}" for line in runner.plan.resized]
+        comments = [f"# {line}" for line in runner.plan.notices]
         return "\n".join([*comments, schema.explain(runner.plan.settings, request.kind.Settings)])
 
 

@@ -10,7 +10,7 @@ from shoal.envs import registry, true_scores
 from shoal.envs.registry import Environment, Source
 from shoal.settings import schedules, schema, syntax
 from shoal.settings.sections import Config
-from shoal.setup import sizing
+from shoal.setup import recipes, sizing
 from shoal.setup.requests import Request
 from shoal.support.errors import UsageError
 
@@ -30,7 +30,8 @@ class RunEnvironments:
         config, self.source = request.config, source
         self.training = registry.make(source, request.env_settings, config.format_1_adapters)
         try:
-            changes = schedules.stages(sizing.sized(request, self.training, saved).config.schedule)
+            sized = sizing.sized(recipes.applied(request, self.training), self.training, saved)
+            changes = schedules.stages(sized.config.schedule)
             self.stages = {step: self._stage(config, source, step, values) for step, values in changes.items()}
             """By the step at which each begins. There are none without a schedule."""
             whole_games = true_scores.settings_for(self.training, source, config) if config.eval.true_scores else {}

@@ -16,7 +16,7 @@ from shoal.policies.opponents import Opponents
 from shoal.runs.environments import RunEnvironments
 from shoal.settings import completing, rosters, schema
 from shoal.settings.sections import Config
-from shoal.setup import requests, sizing, suitability
+from shoal.setup import recipes, requests, sizing, suitability
 from shoal.storage.run import RunFolder
 from shoal.support.errors import UsageError
 from shoal.teams import building, rules
@@ -39,8 +39,8 @@ class Plan:
     opponents: Opponents
     source: Source
     """The environment's id, or its factory."""
-    resized: list[str]
-    """A line that says which defaults were sized for the device or for `num_envs`, if any were."""
+    notices: list[str]
+    """Lines that say which defaults were chosen for the task, and which were sized for the device or `num_envs`."""
 
 
 def make_algorithm(algorithm: str | type, env: Source, settings: Mapping[str, Any] | None = None) -> Any:
@@ -81,6 +81,7 @@ def plan(
     env, opponents = environments.training, opponents or Opponents()
     # What a run has stored stays, even if a later release knows that it has no effect.
     given = {key: value for key, value in request.given.items() if key not in saved}
+    request = recipes.applied(request, env)
     if processes > 1:  # They use every device, and the sizes must divide over those.
         request = dataclasses.replace(request, config=schema.updated(request.config, {"devices": available}))
     asked, request = request, sizing.sized(request, environments.training, saved)
@@ -107,9 +108,8 @@ def plan(
     in_use = Placement.spread(config.num_seeds, devices).devices if vectorised else devices
     stored = schema.flat(algorithm.config) | {"devices": in_use}
     settings = {key: stored[key] for key in stored if key in saved or not completing.reason_unused(key, unused)}
-    return Plan(
-        algorithm, vectorised, devices, settings, opponents, environments.source, [*sizing.notices(asked, request)]
-    )
+    notices = [*recipes.notices(asked, settings), *sizing.notices(asked, request)]
+    return Plan(algorithm, vectorised, devices, settings, opponents, environments.source, notices)
 
 
 def _counts_steps(request: requests.Request) -> bool:

@@ -189,7 +189,7 @@ class Runner:
 
     def notices(self) -> Iterator[str]:
         """What to tell the user before training starts."""
-        yield from self.plan.resized
+        yield from self.plan.notices
         yield from images.notices(Architecture.of(self.config), self._env.spec.observation)
         kind = type(building.learners(self._algorithm)[0])
         yield from [rosters.describe(self.config)] if self._algorithm.spec.teams else ()

@@ -1,5 +1,6 @@
-"""The named algorithms and their tuned values. Reading them imports no algorithm."""
+"""The named algorithms, their recipes and their tuned values. Reading them imports no algorithm."""
 
+from collections.abc import Set
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib.resources import files
@@ -30,10 +31,26 @@ def presets() -> dict[str, Preset]:
     return found
 
 
+def recipes() -> list[dict[str, Any]]:
+    return _read("recipes.yaml")
+
+
+def recipe(algorithm: str, traits: Set[str]) -> dict[str, Any]:
+    """The values for any task that has these traits."""
+    return _values([entry for entry in recipes() if set(entry["traits"]) <= traits], algorithm)
+
+
 def tuned(algorithm: str, environment: str) -> dict[str, Any]:
+    """The values for the task of this name."""
+    return _values([entry for entry in _read("tuned.yaml") if _matches(environment, entry["environments"])], algorithm)
+
+
+def _values(entries: list[dict[str, Any]], algorithm: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for entry in _read("tuned.yaml"):
-        names = ((algorithm, entry["algorithms"]), (environment, entry["environments"]))
-        if all(any(fnmatchcase(name, pattern) for pattern in patterns) for name, patterns in names):
-            values |= syntax.flatten(entry["settings"])
+    for entry in entries:
+        values |= syntax.flatten(entry["settings"]) if _matches(algorithm, entry["algorithms"]) else {}
     return values
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,5 +1,6 @@
 """From the sources of settings to one validated `Config`."""
 
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 from shoal.settings import catalogue, rosters, schema, syntax
@@ -9,12 +10,25 @@ from shoal.support import imports
 from shoal.support.errors import UsageError
 
 
+class Sources(NamedTuple):
+    """What a run's settings are made from."""
+
+    given: dict[str, Any]
+    algo: type[AlgoSettings]
+    defaults: dict[str, Any]
+    """Those of the algorithm's class."""
+    preset: str | None
+    tune: bool
+    of_parent: dict[str, Any]
+    """The form of `init.run`'s network."""
+
+
 class Merged(NamedTuple):
     config: Config
     tuned: dict[str, Any]
-    """The tuned values that took effect."""
+    """The values of the recipe and the tuning that took effect."""
     defaults: dict[str, Any]
-    """The values of the class, the preset and the tuning, also where the user's replace them."""
+    """The values of the class, the preset, the recipe and the tuning, also where the user's replace them."""
 
 
 def references(settings: dict[str, Any]) -> dict[str, str]:
@@ -34,15 +48,12 @@ def references(settings: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def merge(
-    given: dict[str, Any],
-    algo: type[AlgoSettings],
-    defaults: dict[str, Any],
-    name: str | None,
-    tune: bool,
-    of_parent: dict[str, Any],
-) -> Merged:
-    """Later sources win: `defaults`, the preset called `name`, its tuned values, `init.run`'s, and the user's."""
+def merge(sources: Sources, traits: Set[str] | None = None) -> Merged:
+    """Later sources win: the defaults, the preset, its recipe, its tuned values, `init.run`'s, and the user's.
+
+    There is no recipe until the task's `traits` are known.
+    """
+    given, algo, defaults, name, tune, of_parent = sources
     preset = defaults | (catalogue.presets()[name].settings if name else {})
 
     def validated(tuned: dict[str, Any]) -> Config:
@@ -53,7 +64,10 @@ def merge(
         return schema.validate(inherited | values, algo)
 
     config = validated({})
-    tuned = catalogue.tuned(name or given["algorithm"], given["environment"]) if tune and config.tuned else {}
+    tuned: dict[str, Any] = {}
+    if tune and config.tuned and name:
+        tuned = catalogue.recipe(name, traits) if traits else {}
+        tuned |= catalogue.tuned(name, given["environment"])
     tuned = {key: tuned[key] for key in tuned if key in given or key.removeprefix("schedule.") not in given}
     return Merged(validated(tuned) if tuned else config, syntax.without(tuned, *given, *of_parent), preset | tuned)
 

@@ -226,7 +226,7 @@ class Config(Conventions, Section):
     label: str | None = None
     """A name for this condition in reports."""
     tuned: bool = True
-    """Apply the values that shoal has tuned for this algorithm and environment."""
+    """Apply the algorithm's recipe for this kind of task, and any values that are tuned for the task by its name."""
     sized_for: Literal["cpu", "gpu", "none"] | None = None
     """`gpu` widens a JAX environment's default batches and budget.
     With it or `cpu`, other defaults follow a raised `num_envs`. Default: what the run trains on."""

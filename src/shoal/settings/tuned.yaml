@@ -1,25 +1,15 @@
-# Values that suit particular environments. Names are matched as shell patterns, and later entries win.
+# Values for particular environments, which lie over those of recipes.yaml. Names are matched as shell patterns, and later entries win.
 - algorithms: ["*ppo"]
   environments: ["smax/*"]
   settings:
     num_envs: 64
     algo: {epochs: 4, entropy: 0.03, gae_lambda: 0.9, lr_decay: true}
 - algorithms: ["*ppo"]
-  environments: ["rware/*"]
-  settings:
-    net: {hidden: [128, 128]}
-    algo: {rollout_length: 64, epochs: 2, lr: 1.5e-3, lr_decay: true}
-- algorithms: ["*ppo"]
   environments: [jaxmarl/overcooked, jaxmarl/overcooked_v2]
   settings:
     steps: 5_000_000
     algo: {lr: 1e-3, lr_decay: true}
     schedule: {env.shaped_reward: [[0, 1], [2_000_000, 0]]}
-- algorithms: [ppo]
-  environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
-  settings:
-    num_envs: 16
-    algo: {rollout_length: 128, epochs: 10, minibatches: 8, lr: 1e-3, lr_decay: true, entropy: 0.005, gamma: 0.995, gae_lambda: 0.97}
 - algorithms: [ppo]
   environments: ["gymnax/*-MinAtar"]
   settings:
@@ -45,8 +35,6 @@
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
     steps: 250_000
-    net: {hidden: [128, 128]}
-    algo: {lr: 1.5e-3, critic_lr: 3e-3, lr_decay: true, gamma: 0.995, n_step: 2, tau: 0.02, warmup_steps: 5000, normalise_observations: true}
 - algorithms: [erl_es]
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
@@ -82,21 +70,23 @@
   environments: [gymnax/MemoryChain-bsuite]
   settings:
     algo: {episodes: 4}
+# What these games show is scaled already.
 - algorithms: ["*ppo"]
   environments:
     [pgx/tic_tac_toe, pgx/connect_four, pgx/othello, pgx/hex, "pgx/go_*", "pgx/*chess", "pgx/*shogi", pgx/backgammon, pgx/kuhn_poker, pgx/leduc_holdem]
   settings:
-    num_envs: 128
-    net: {hidden: [128, 128], activation: relu}
-    algo: {rollout_length: 32, epochs: 2, lr: 2e-3, lr_decay: true, entropy: 0.2, normalise_observations: false}
-    selfplay: {pool: 8}
-    eval: {episodes: 256, greedy: true}
+    algo: {normalise_observations: false}
+# Backgammon hides nothing, though its board is a vector.
+- algorithms: ["*ppo"]
+  environments: [pgx/backgammon]
+  settings:
+    eval: {greedy: true}
+# These are tiny, and their best play is a mixture, which past versions do not help to find.
 - algorithms: ["*ppo"]
   environments: [pgx/kuhn_poker, pgx/leduc_holdem]
   settings:
     net: {hidden: [64, 64]}
     selfplay: {pool: 0}
-    eval: {greedy: false}
 - algorithms: ["*ppo", r2d2, es, openes, ars, sep_cma_es]
   environments: ["zebrafish/*"]
   settings:

@@ -30,6 +30,7 @@ class Request:
     given: dict[str, Any]
     tuned: dict[str, Any]
     defaults: dict[str, Any]
+    sources: merging.Sources
 
     @property
     def env_settings(self) -> dict[str, Any]:
@@ -119,8 +120,9 @@ def further_request(given: dict[str, Any], tune: bool = True, new: bool = True) 
     if kind.actions == (Box,):
         defaults |= registry.continuous_settings(given["environment"])
     pinned, form = warm_start.pinned(given, kind.Settings) if tune and new else ({}, {})
-    config, tuned, defaults = merging.merge(given | pinned, kind.Settings, defaults, preset, tune, form)
-    return Request(kind, config, given, tuned, defaults)
+    sources = merging.Sources(given | pinned, kind.Settings, defaults, preset, tune, form)
+    config, tuned, defaults = merging.merge(sources)
+    return Request(kind, config, given, tuned, defaults, sources)
 
 
 def _preset(given: dict[str, Any], tune: bool) -> str | None:

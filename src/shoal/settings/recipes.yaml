@@ -1,0 +1,58 @@
+# Values for any task that has all of an entry's traits, which setup/recipes.py defines. Later entries win.
+
+# A Python environment's steps are slow, so a learner can afford to get more from each.
+- algorithms: [ppo]
+  traits: [python, one agent, vectors]
+  settings:
+    num_envs: 16
+    algo: {rollout_length: 128, epochs: 10, minibatches: 8, lr_decay: true, entropy: 0.005}
+- algorithms: [sac, td3]
+  traits: [python, one agent, vectors]
+  settings:
+    net: {hidden: [128, 128]}
+    algo: {lr: 1.5e-3, critic_lr: 3e-3, lr_decay: true, tau: 0.02, normalise_observations: true}
+- algorithms: [dqn]
+  traits: [python, one agent, vectors]
+  settings:
+    net: {hidden: [128, 128]}
+    algo: {updates_per_step: 0.25, duelling: true}
+
+# The horizon follows the episode. One that reaches far beyond it makes values feed on their own guesses.
+- algorithms: [ppo, sac, td3]
+  traits: [python, one agent, vectors, continuous, short episodes]
+  settings:
+    algo: {gamma: 0.95}
+- algorithms: [ppo, sac, td3, dqn]
+  traits: [python, one agent, vectors, long episodes]
+  settings:
+    algo: {gamma: 0.995}
+- algorithms: [ppo]
+  traits: [python, one agent, vectors, long episodes]
+  settings:
+    algo: {gae_lambda: 0.97}
+# A second reward in the target carries credit sooner. It also adds the noise of an old action, which slows short tasks.
+- algorithms: [sac, td3]
+  traits: [python, one agent, vectors, long episodes]
+  settings:
+    algo: {n_step: 2, warmup_steps: 5000}
+
+- algorithms: ["*ppo"]
+  traits: [jax, team, discrete, long episodes]
+  settings:
+    net: {hidden: [128, 128]}
+    algo: {rollout_length: 64, epochs: 2, lr: 1.5e-3, lr_decay: true}
+
+# Self-play forgets how to punish bad moves, unless it keeps making them and meets its past selves.
+- algorithms: ["*ppo"]
+  traits: [jax, game]
+  settings:
+    num_envs: 128
+    net: {hidden: [128, 128], activation: relu}
+    algo: {rollout_length: 32, epochs: 2, lr: 2e-3, lr_decay: true, entropy: 0.2}
+    selfplay: {pool: 8}
+    eval: {episodes: 256}
+# A board seldom hides anything, so the policy's randomness is only there to explore.
+- algorithms: ["*ppo"]
+  traits: [jax, game, board]
+  settings:
+    eval: {greedy: true}

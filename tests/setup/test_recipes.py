@@ -1,0 +1,91 @@
+"""A task gets its defaults from what it is, so a user's own is treated like one that shoal can name."""
+
+import gymnasium
+import pytest
+from support import cli, words
+
+from shoal.envs import registry
+from shoal.runs import planning
+from shoal.runs.environments import RunEnvironments
+from shoal.settings import catalogue, syntax
+from shoal.setup import recipes, requests
+
+
+def planned(algorithm, env, settings=""):
+    request = requests.request(requests.gather(algorithm, env, words(settings), None, trust=False))
+    return planning.plan(request, RunEnvironments(request, env), available=1).settings
+
+
+def pendulum():
+    return gymnasium.make("Pendulum-v1")
+
+
+def hopper():
+    return gymnasium.make("Hopper-v5")
+
+
+def warehouse():
+    return registry.adapter_module("jumanji").make_rware("tiny-2ag", {})
+
+
+def connect_four():
+    return registry.adapter_module("pgx").make_pgx("connect_four", {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "name", "factory", "by_name"),
+    [
+        ("ppo", "gymnasium/Hopper-v5", hopper, []),
+        ("sac", "gymnasium/Hopper-v5", hopper, ["steps", "algo.decay_steps", "eval.every", "checkpoint.every"]),
+        ("ff_ippo", "rware/tiny-2ag", warehouse, []),
+        ("ppo", "pgx/connect_four", connect_four, ["algo.normalise_observations"]),
+    ],
+)
+def test_a_factory_gets_the_settings_of_the_named_task(algorithm, name, factory, by_name):
+    named, own, plain = planned(algorithm, name), planned(algorithm, factory), planned(algorithm, name, "tuned=false")
+    assert syntax.without(own, "environment", *by_name) == syntax.without(named, "environment", *by_name)
+    assert own["algo.lr_decay"] and not plain["algo.lr_decay"]
+
+
+@pytest.mark.parametrize(("limit", "gamma"), [(50, 0.95), (100, 0.95), (101, 0.99), (499, 0.99), (500, 0.995)])
+def test_the_discount_follows_the_time_limit(limit, gamma):
+    assert planned("sac", pendulum, f"env.time_limit={limit}")["algo.gamma"] == gamma
+
+
+def test_what_the_user_gives_wins_and_the_critic_follows_it():
+    settings = planned("sac", pendulum, "net.hidden=[8] algo.lr_decay=false")
+    assert list(settings["net.hidden"]) == list(settings["critic.hidden"]) == [8]
+    assert not settings["algo.lr_decay"] and settings["algo.tau"] == 0.02
+
+
+def test_more_environments_keep_the_recipes_proportions():
+    usual, wider = (planned("ppo", pendulum, settings) for settings in ("", "num_envs=32"))
+    assert (usual["num_envs"], usual["algo.minibatches"], wider["algo.minibatches"]) == (16, 8, 16)
+
+
+def test_a_class_of_the_users_gets_the_recipe_of_its_preset_and_no_other():
+    reference = catalogue.presets()["sac"].reference
+    assert planned(reference, pendulum, "preset=sac")["algo.tau"] == 0.02
+    assert planned(reference, pendulum)["algo.tau"] == 0.01
+
+
+@pytest.mark.slow
+def test_only_a_board_game_is_evaluated_greedily():
+    def poker():
+        return registry.adapter_module("pgx").make_pgx("leduc_holdem", {})
+
+    assert planned("ppo", connect_four)["eval.greedy"] and not planned("ppo", poker)["eval.greedy"]
+
+
+def test_every_recipe_names_known_traits_and_settings():
+    for entry in catalogue.recipes():
+        assert set(entry["traits"]) <= recipes.TRAITS.keys()
+        for name in catalogue.presets():
+            fields = {f"algo.{field}" for field in requests.algorithm_class(name).Settings.model_fields}
+            assert {key for key in catalogue.recipe(name, set(entry["traits"])) if key.startswith("algo.")} <= fields
+
+
+def test_the_chosen_values_are_shown():
+    first = cli("config", "sac", "gymnasium/Pendulum-v1", "algo.lr=0.1").out.splitlines()[0]
+    assert "tuned=false" in first and "algo.tau=0.02" in first and "algo.lr=" not in first
