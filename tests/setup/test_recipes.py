@@ -4,6 +4,7 @@ import gymnasium
 import pytest
 from support import cli, words
 
+import shoal
 from shoal.envs import registry
 from shoal.runs import planning
 from shoal.runs.environments import RunEnvironments
@@ -51,6 +52,31 @@ def test_a_factory_gets_the_settings_of_the_named_task(algorithm, name, factory,
 @pytest.mark.parametrize(("limit", "gamma"), [(50, 0.95), (100, 0.95), (101, 0.99), (499, 0.99), (500, 0.995)])
 def test_the_discount_follows_the_time_limit(limit, gamma):
     assert planned("sac", pendulum, f"env.time_limit={limit}")["algo.gamma"] == gamma
+
+
+def test_a_limit_that_nobody_stated_is_no_sign_of_long_episodes():
+    assert planned("sac", lambda: pendulum().unwrapped)["algo.gamma"] == 0.99
+
+
+def test_a_curriculum_gets_the_discount_of_its_longest_stage():
+    assert planned("sac", pendulum, "env.time_limit=50 schedule.env.time_limit=[[0,50],[9,600]]")["algo.gamma"] == 0.995
+
+
+def test_a_refusal_shows_the_values_that_the_user_did_not_type():
+    with pytest.raises(shoal.UsageError, match=r"algo\.buffer_size.*tuned=false.*algo\.warmup_steps=5000"):
+        planned("sac", pendulum, "env.time_limit=600 algo.buffer_size=3000")
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("sac", "gymnasium/Pendulum-v1"), ("dqn", "gymnasium/CartPole-v1")])
+def test_a_budget_that_ends_in_the_warm_up_is_pointed_out(algorithm, env):
+    short, enough = (shoal.make_algorithm(algorithm, env, {"steps": steps}).config for steps in (1999, 2000))
+    assert "Nothing will be learnt" in "".join(short.algo.notices(short))
+    assert not list(enough.algo.notices(enough))
+
+
+@pytest.mark.slow
+def test_a_game_of_three_sides_needs_no_settings():
+    assert planned("ppo", "pgx/sparrow_mahjong")["selfplay.pool"] == 0
 
 
 def test_what_the_user_gives_wins_and_the_critic_follows_it():

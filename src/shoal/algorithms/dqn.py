@@ -110,6 +110,8 @@ class DQNSettings(QSettings):
 
     def notices(self, config: Config) -> Iterator[str]:
         yield from super().notices(config)
+        if self.warmup_steps > config.steps:
+            yield f"Nothing will be learnt: algo.warmup_steps={self.warmup_steps} is over the budget."
         if config.net.core != "none" and self.trace == 1:
             yield "Warning: with algo.trace=1 no gradient runs back in time, so the core cannot learn what to remember."
         if config.net.core == "none" and self.burn_in:

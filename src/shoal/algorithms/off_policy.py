@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -101,6 +102,11 @@ class OffPolicySettings(LearnerSettings):
             raise UsageError(
                 f"algo.buffer_size must hold the warm-up and one iteration's steps. Raise it to at least {needed:,}."
             )
+
+    def notices(self, config: Config) -> Iterator[str]:
+        yield from super().notices(config)
+        if self.warmup_steps > config.steps:
+            yield f"Nothing will be learnt: algo.warmup_steps={self.warmup_steps} is over the budget."
 
     def gpu_factor(self, config: Config) -> int:
         rollout = config.num_envs * self.rollout_length

@@ -30,7 +30,7 @@ class RunEnvironments:
         config, self.source = request.config, source
         self.training = registry.make(source, request.env_settings, config.format_1_adapters)
         try:
-            sized = sizing.sized(recipes.applied(request, self.training), self.training, saved)
+            sized = sizing.sized(recipes.applied(request, self.training, self.training.spec), self.training, saved)
             changes = schedules.stages(sized.config.schedule)
             self.stages = {step: self._stage(config, source, step, values) for step, values in changes.items()}
             """By the step at which each begins. There are none without a schedule."""

@@ -81,7 +81,7 @@ def plan(
     env, opponents = environments.training, opponents or Opponents()
     # What a run has stored stays, even if a later release knows that it has no effect.
     given = {key: value for key, value in request.given.items() if key not in saved}
-    request = recipes.applied(request, env)
+    request = recipes.applied(request, env, environments.spec)
     if processes > 1:  # They use every device, and the sizes must divide over those.
         request = dataclasses.replace(request, config=schema.updated(request.config, {"devices": available}))
     asked, request = request, sizing.sized(request, environments.training, saved)
@@ -92,18 +92,19 @@ def plan(
     config = _completed(config, spec, environments, _counts_steps(request))
     together = vectorise or config.num_seeds > 1
     # The algorithm is built only from valid settings. They are checked again once its devices are known.
-    rules.check_run(config.model_copy(update={"devices": 1 if together else config.devices or 1}), spec)
-
-    algorithm = building.build(request.kind, config, spec, opponents)
+    with recipes.named_in_refusals(request):
+        rules.check_run(config.model_copy(update={"devices": 1 if together else config.devices or 1}), spec)
+        algorithm = building.build(request.kind, config, spec, opponents)
     unused |= _unused_by(algorithm)
     completing.refuse_unused(given, unused)
 
     vectorised = together and not algorithm.rollout.whole_episodes and not isinstance(env, PythonEnv)
     devices = _devices(algorithm, env, vectorised, available, saved.get("devices"), processes)
     chosen = {"devices": 1 if vectorised else devices, "overlap": suitability.overlaps(algorithm, env)}
-    building.settle(algorithm, chosen)
-    for each in (algorithm.config, *schema.along_schedules(algorithm.config)):
-        rules.check_run(each, spec)
+    with recipes.named_in_refusals(request):
+        building.settle(algorithm, chosen)
+        for each in (algorithm.config, *schema.along_schedules(algorithm.config)):
+            rules.check_run(each, spec)
 
     in_use = Placement.spread(config.num_seeds, devices).devices if vectorised else devices
     stored = schema.flat(algorithm.config) | {"devices": in_use}

@@ -1,47 +1,64 @@
 """Defaults that follow from what a task is, whatever it is called. Their values are in `settings/recipes.yaml`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from shoal.contracts import spaces
+from shoal.contracts.types import EnvSpec
 from shoal.envs.in_python.python_env import PythonEnv
 from shoal.envs.registry import Environment
 from shoal.settings import merging, syntax
 from shoal.setup.requests import Request
+from shoal.support.errors import UsageError
+
+
+class Task(NamedTuple):
+    """What is known of a task without playing it, so that no default depends on chance."""
+
+    spec: EnvSpec
+    in_python: bool
+    states_limit: bool
+
+    @property
+    def sides(self) -> int:
+        return len(self.spec.teams) if self.spec.teams else 1
+
+    @property
+    def axes(self) -> set[int]:
+        """The numbers of axes that the arrays of an observation have."""
+        return {len(leaf.shape) for _, leaf in spaces.leaves(self.spec.observation)}
 
 
 class Trait(NamedTuple):
     meaning: str
-    holds: Callable[[Environment], bool]
-
-
-def _axes(env: Environment) -> set[int]:
-    """The numbers of axes that the arrays of an observation have."""
-    return {len(leaf.shape) for _, leaf in spaces.leaves(env.spec.observation)}
+    holds: Callable[[Task], bool]
 
 
 TRAITS = {
-    "python": Trait("It is a Python environment.", lambda env: isinstance(env, PythonEnv)),
-    "jax": Trait("It is a JAX environment.", lambda env: not isinstance(env, PythonEnv)),
-    "continuous": Trait("Its actions are a `Box`.", lambda env: env.spec.action.continuous),
-    "discrete": Trait("Its actions are choices.", lambda env: not env.spec.action.continuous),
-    "one agent": Trait("It has one agent.", lambda env: env.spec.num_agents == 1),
-    "team": Trait(
-        "It has several agents, and no opponents.", lambda env: env.spec.num_agents > 1 and not env.spec.teams
+    "python": Trait("It is a Python environment.", lambda task: task.in_python),
+    "jax": Trait("It is a JAX environment.", lambda task: not task.in_python),
+    "continuous": Trait("Its actions are a `Box`.", lambda task: task.spec.action.continuous),
+    "discrete": Trait("Its actions are choices.", lambda task: not task.spec.action.continuous),
+    "one agent": Trait("It has one agent.", lambda task: task.spec.num_agents == 1),
+    "team": Trait("It declares several agents, all on one side.", lambda task: task.spec.num_agents > task.sides == 1),
+    "game": Trait("It declares two sides, which take turns.", lambda task: task.sides == 2 and task.spec.turns),
+    "short episodes": Trait("Its longest time limit is 100 steps or fewer.", lambda task: task.spec.time_limit <= 100),
+    "long episodes": Trait(
+        "That limit is 500 or more. A Python environment must state it, or be given `env.time_limit`.",
+        lambda task: task.states_limit and task.spec.time_limit >= 500,
     ),
-    "game": Trait("It has opponents, who take turns.", lambda env: bool(env.spec.teams) and env.spec.turns),
-    "short episodes": Trait("Its time limit is 100 steps or fewer.", lambda env: env.spec.time_limit <= 100),
-    "long episodes": Trait("Its time limit is 500 steps or more.", lambda env: env.spec.time_limit >= 500),
-    "vectors": Trait("No array of its observation has over one axis.", lambda env: _axes(env) <= {0, 1}),
-    "board": Trait("An array of its observation has three axes.", lambda env: 3 in _axes(env)),
+    "vectors": Trait("No array of its observation has over one axis.", lambda task: task.axes <= {0, 1}),
+    "board": Trait("An array of its observation has three axes.", lambda task: 3 in task.axes),
 }
-"""The words by which a recipe chooses its tasks. None is measured by playing, so none depends on chance."""
+"""The words by which a recipe chooses its tasks."""
 
 
-def applied(request: Request, env: Environment) -> Request:
-    """The request with its algorithm's recipe for this task, beneath whatever the user gave."""
-    traits = {name for name, trait in TRAITS.items() if trait.holds(env)}
+def applied(request: Request, env: Environment, spec: EnvSpec) -> Request:
+    """The request with its algorithm's recipe, beneath what the user gave. `spec` has the longest time limit."""
+    task = Task(spec, isinstance(env, PythonEnv), not (isinstance(env, PythonEnv) and env.limit_is_default))
+    traits = {name for name, trait in TRAITS.items() if trait.holds(task)}
     config, tuned, defaults = merging.merge(request.sources, traits)
     return dataclasses.replace(request, config=config, tuned=tuned, defaults=defaults)
 
@@ -50,3 +67,14 @@ def notices(request: Request, in_use: Collection[str]) -> Iterator[str]:
     """A line that lists the settings `in_use` which a recipe, or the task's name, has chosen."""
     if values := {key: value for key, value in request.tuned.items() if key in in_use}:
         yield f"Tuned for this environment (tuned=false skips them): {syntax.as_words(values)}"
+
+
+@contextlib.contextmanager
+def named_in_refusals(request: Request) -> Iterator[None]:
+    """Adds the chosen values to a refusal, since the user has not typed them and they may be its cause."""
+    try:
+        yield
+    except UsageError as error:
+        if not request.tuned:
+            raise
+        raise UsageError(" ".join([str(error), *notices(request, request.tuned)])) from error
