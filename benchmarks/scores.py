@@ -44,6 +44,7 @@ def train_seed(row, seed):
         **({"under": {words: evaluated(trained.run, words) for words in row["under"]}} if "under" in row else {}),
         "steps": [line["step"] for line in trained.metrics],
         "scores": [round(line[metric], 3) for line in trained.metrics],
+        "seconds": round(trained.seconds),
         "warnings": [line for line in trained.output.splitlines() if line.startswith("Warning")],
     }
 
@@ -67,10 +68,12 @@ def figure_of(value):
 def cells(row, seeds):
     last = [seed["scores"][-1] for seed in seeds]
     median, unit = statistics.median(last), SCORES[seeds[0]["metric"]]
+    seconds = [seed["seconds"] for seed in seeds if "seconds" in seed]
     return {
         "`shoal train ...`": f"`{row['train']}`",
         "Score": f"**{figure_of(median)}**" + ("" if "return" in unit else f" {unit}"),
         "Each seed": "; ".join(map(figure_of, last)),
+        "Seconds": f"{statistics.median(seconds):,.0f}" if seconds else "",
         "Compare": row.get("compare", ""),
         "Warned": f"{warned} of {len(seeds)}" if (warned := sum(bool(seed["warnings"]) for seed in seeds)) else "",
     }
@@ -99,7 +102,7 @@ def draw(results, path, columns=4):
         for seed in seeds:
             axes.plot(seed["steps"], seed["scores"], linewidth=1.3)
         algorithm, env = ROWS[name]["train"].split()[:2]
-        axes.set_title(f"{algorithm.rpartition(':')[2]}  {env}", fontsize=9)
+        axes.set_title(f"{algorithm.rpartition(':')[2]}  {env.rpartition(':')[2]}", fontsize=9)
         axes.set_ylabel(SCORES[seeds[0]["metric"]], fontsize=8)
         axes.set_xlim(0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

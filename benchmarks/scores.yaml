@@ -29,6 +29,50 @@ standard:
   hopper_es:
     train: es gymnasium/Hopper-v5 steps=4e5 eval.episodes=10
 
+# Tasks as a user would bring them, through factories. Recipes are chosen on these.
+own:
+  own_reacher:
+    train: sac benchmarks/unseen.py:reacher steps=2e4 eval.episodes=10
+    compare: -3.75 counts as solved
+  own_faint:
+    train: sac benchmarks/unseen.py:faint_pendulum steps=2e4 eval.episodes=10
+    compare: random play earns about -1.2
+  own_loud:
+    train: ppo benchmarks/unseen.py:loud_double_pendulum steps=15e4 eval.episodes=10
+    compare: 9,100,000 counts as solved
+  own_lander_ppo:
+    train: ppo benchmarks/unseen.py:lander steps=3e5 eval.episodes=10
+    compare: 200 counts as solved
+  own_lander_dqn:
+    train: dqn benchmarks/unseen.py:lander steps=15e4 eval.episodes=10
+    compare: the same
+  own_car:
+    train: dqn benchmarks/unseen.py:mountain_car steps=15e4 eval.episodes=10
+    compare: -110 counts as solved
+  own_blind:
+    train: rec_ppo benchmarks/unseen.py:blind_pole steps=2e5 eval.episodes=10
+    compare: 500 is the best
+  own_asterix:
+    train: ppo benchmarks/unseen.py:minatar steps=2e6
+  own_reference:
+    train: rec_ippo benchmarks/unseen.py:reference steps=5e5
+  own_connect_four:
+    train: ppo benchmarks/unseen.py:board steps=1e6 eval.episodes=256
+    compare: connect four against random play, where a win pays 1 and a loss -1
+
+# No setting may be chosen on these. Train them only when the recipes are settled, and publish what comes out.
+set-aside:
+  aside_ant:
+    train: sac benchmarks/unseen.py:mujoco steps=1e5 eval.episodes=10
+  aside_bipedal:
+    train: ppo benchmarks/unseen.py:bipedal_walker steps=5e5 eval.episodes=10
+  aside_freeway:
+    train: pqn benchmarks/unseen.py:minatar env.game=Freeway steps=2e6 eval.episodes=16
+  aside_othello:
+    train: ppo benchmarks/unseen.py:board env.game=othello steps=1e6 eval.episodes=256
+  aside_taxi:
+    train: dqn benchmarks/unseen.py:taxi steps=15e4 eval.episodes=32
+
 held-out:
   walker_sac:
     train: sac gymnasium/Walker2d-v5 steps=25e4 eval.episodes=10
