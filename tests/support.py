@@ -67,6 +67,12 @@ def train(algorithm, env, settings, out, **options):
     return shoal.train(algorithm, env, words(f"{QUIET} {settings}"), out=out, **options)
 
 
+def planned(algorithm, env, settings="", available=1):
+    """The settings that a run would store, with that many devices `available`."""
+    request = requests.request(requests.gather(algorithm, env, words(settings), None, trust=False))
+    return planning.plan(request, RunEnvironments(request, env), available).settings
+
+
 def slow(*values):
     """A row of a quick test's parameters that compiles more than the others."""
     return pytest.param(*values, marks=pytest.mark.slow)

@@ -2,19 +2,12 @@
 
 import gymnasium
 import pytest
-from support import cli, words
+from support import cli, planned
 
 import shoal
 from shoal.envs import registry
-from shoal.runs import planning
-from shoal.runs.environments import RunEnvironments
 from shoal.settings import catalogue, syntax
 from shoal.setup import recipes, requests
-
-
-def planned(algorithm, env, settings=""):
-    request = requests.request(requests.gather(algorithm, env, words(settings), None, trust=False))
-    return planning.plan(request, RunEnvironments(request, env), available=1).settings
 
 
 def pendulum():

@@ -1,7 +1,7 @@
 """Defaults follow the device and a raised `num_envs`, and keep the proportions that learning depends on."""
 
 import pytest
-from support import TRIVIAL, cli, game, toy, train, words
+from support import TRIVIAL, cli, game, planned, toy, train, words
 from trivial import Trivial
 
 import shoal
@@ -13,11 +13,6 @@ from shoal.setup import requests
 from shoal.storage.run import RunFolder
 
 POLE, PENDULUM = "gymnax/CartPole-v1", "gymnax/Pendulum-v1"
-
-
-def planned(algorithm, env, settings="", available=1):
-    request = requests.request({"algorithm": algorithm, "environment": env} | words(settings))
-    return planning.plan(request, RunEnvironments(request, env), available).settings
 
 
 @pytest.fixture
