@@ -8,6 +8,7 @@ from support import QUIET, TESTS, lines, sim, start, toy, train, wait_until
 
 import shoal
 from shoal.cli import main
+from shoal.training.playing.host_stream import Stream
 from shoal.storage.run import checkpoint_steps
 
 SMALL = "num_envs=3 algo.rollout_length=8 algo.minibatches=3 net.hidden=[8] eval.episodes=3"
@@ -126,6 +127,13 @@ def test_a_fault_ends_the_run_with_its_cause(fault, workers, message, tmp_path, 
     assert message in capsys.readouterr().err
     assert checkpoint_steps(tmp_path) == [24, 48]
     assert set(psutil.Process().children()) <= set(earlier)
+
+
+@pytest.mark.parametrize("halves", [False, True])
+def test_a_dead_worker_is_named_alike_whether_or_not_it_stepped_in_halves(halves, tmp_path, monkeypatch):
+    monkeypatch.setattr(Stream, "_halves_pay", lambda _: halves)
+    with pytest.raises(shoal.TrainingError, match="worker for environment 0, 1, 2 died with status 7"):
+        train("ppo", sim("Awkward"), f"{SMALL} env.fault=die workers=1 env.time_limit=5", tmp_path)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing import Pipe
@@ -78,6 +79,8 @@ class Workers:
             ) from error
         self._count = count
         self._workers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
+        self._slots: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+        """By group and worker, the environments that have been used."""
 
     def _new_worker(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = Pipe()
@@ -109,6 +112,7 @@ class Workers:
                 self._workers[index] = self._new_worker()
             process, connection = self._workers[index]
             waiting[connection] = process, share
+            self._slots[share[0][0], index].update(call[1] for call in share)
             with contextlib.suppress(OSError):  # A dead worker is reported below.
                 connection.send_bytes((cloudpickle if request else pickle).dumps((wire.packed(share), request)))
         return partial(self._gather, calls, waiting)
@@ -126,10 +130,9 @@ class Workers:
         try:
             reply = connection.recv()
         except (EOFError, OSError):
-            slots = ", ".join(str(call[1]) for call in share)
-            raise TrainingError(
-                f"The worker for {share[0][0].lower()} {slots} died with status {process.wait()}."
-            ) from None
+            group, slot, *_ = share[0]
+            slots = ", ".join(map(str, sorted(self._slots[group, slot % self._count])))
+            raise TrainingError(f"The worker for {group.lower()} {slots} died with status {process.wait()}.") from None
         if isinstance(reply, str):
             raise TrainingError(reply)
         return wire.unpacked_results(reply)
