@@ -8,8 +8,8 @@ from support import QUIET, TESTS, lines, sim, start, toy, train, wait_until
 
 import shoal
 from shoal.cli import main
-from shoal.training.playing.host_stream import Stream
 from shoal.storage.run import checkpoint_steps
+from shoal.training.playing.host_stream import Stream
 
 SMALL = "num_envs=3 algo.rollout_length=8 algo.minibatches=3 net.hidden=[8] eval.episodes=3"
 

@@ -1,5 +1,7 @@
 """A task gets its defaults from what it is, so a user's own is treated like one that shoal can name."""
 
+import fnmatch
+
 import gymnasium
 import pytest
 from support import cli, planned
@@ -100,11 +102,20 @@ def test_only_a_board_game_is_evaluated_greedily():
 def test_every_recipe_names_known_traits_and_settings():
     for entry in catalogue.recipes():
         assert set(entry["traits"]) <= recipes.TRAITS.keys()
-        for name in catalogue.presets():
-            fields = {f"algo.{field}" for field in requests.algorithm_class(name).Settings.model_fields}
-            assert {key for key in catalogue.recipe(name, set(entry["traits"])) if key.startswith("algo.")} <= fields
+        for pattern in entry["algorithms"]:
+            names = fnmatch.filter(catalogue.presets(), pattern)
+            assert names
+            for name in names:
+                fields = requests.algorithm_class(name).Settings.model_fields
+                assert entry["settings"].get("algo", {}).keys() <= fields.keys()
 
 
 def test_the_chosen_values_are_shown():
     first = cli("config", "sac", "gymnasium/Pendulum-v1", "algo.lr=0.1").out.splitlines()[0]
     assert "tuned=false" in first and "algo.tau=0.02" in first and "algo.lr=" not in first
+
+
+def test_a_class_that_lacks_one_of_an_entrys_settings_gets_none_of_that_entry():
+    traits, fields = {"python", "one agent", "vectors"}, shoal.algorithms.SACSettings.model_fields.keys()
+    whole, older = (catalogue.recipe("sac", traits, each) for each in (fields, fields - {"atoms"}))
+    assert whole.keys() - older.keys() == {"algo.atoms", "algo.entropy_scale"} and "algo.tau" in older

@@ -228,11 +228,18 @@ class Learner(ABC):
         return agent, {**metrics, **counts}
 
 
-@stored_as("agent", "statistics", "replay")
+@stored_as("agent", "statistics", "replay", "returns")
 class OffPolicyState(NamedTuple):
     agent: Any
     statistics: dict[str, Moments]
     replay: Tree
+    returns: ops.ReturnRange | None = None
+    """Kept for critics that have atoms."""
+
+    @property
+    def scales(self) -> Weights:
+        """What the networks read beside their parameters."""
+        return self.statistics | ({} if self.returns is None else {"value_range": self.returns.ends})
 
 
 class OffPolicy(Algorithm):
@@ -285,12 +292,13 @@ class OffPolicy(Algorithm):
         return self.learner().init_weights(key)
 
     def init(self, weights: Weights, key: Array) -> OffPolicyState:
-        return OffPolicyState(self.learner().init(weights), ops.statistics_in(weights), self.buffer.init())
+        returns = None
+        if "value_range" in weights:
+            returns = ops.ReturnRange(weights["value_range"], jnp.zeros((self.config.num_envs, self.spec.num_agents)))
+        return OffPolicyState(self.learner().init(weights), ops.statistics_in(weights), self.buffer.init(), returns)
 
     def policies(self, state: OffPolicyState) -> dict[str, Weights]:
-        return {
-            "policy": {"actor": state.agent.actor.params, "critics": state.agent.critics.params, **state.statistics}
-        }
+        return {"policy": {"actor": state.agent.actor.params, "critics": state.agent.critics.params, **state.scales}}
 
     def ask(self, state: OffPolicyState, clock: Clock) -> tuple[OffPolicyState, Behaviour]:
         control = Control(noise=self.exploration_noise(), epsilon=jnp.float32(clock.step < self.settings.warmup_steps))
@@ -301,6 +309,8 @@ class OffPolicy(Algorithm):
     ) -> tuple[OffPolicyState, Metrics]:
         replay = self.buffer.add(state.replay, steps)
         statistics = ops.update_statistics(state.statistics, steps.before)
+        returns = state.returns and state.returns.after(steps.after, self.settings.gamma)
+        state = OffPolicyState(state.agent, statistics, replay, returns)
         ready = replay.size >= jnp.maximum(self.settings.warmup_steps, 1)
-        agent, metrics = self.learner().at(clock).learn(statistics, state.agent, replay, clock.key, ready)
-        return OffPolicyState(agent, statistics, replay), metrics | {"buffer_size": Latest(replay.usable)}
+        agent, metrics = self.learner().at(clock).learn(state.scales, state.agent, replay, clock.key, ready)
+        return state._replace(agent=agent), metrics | {"buffer_size": Latest(replay.usable)}

@@ -13,6 +13,7 @@ from .kernels import value_and_grad as value_and_grad
 from .minibatches import cut_sequences as cut_sequences
 from .minibatches import shuffled_minibatches as shuffled_minibatches
 from .normalisation import RecentReturns as RecentReturns
+from .normalisation import ReturnRange as ReturnRange
 from .normalisation import empty_moments as empty_moments
 from .normalisation import forget_stale_returns as forget_stale_returns
 from .normalisation import masked_mean as masked_mean

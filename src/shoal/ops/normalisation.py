@@ -283,6 +283,33 @@ def forget_stale_returns(
     return trees.select(stale, afresh, recent), moments._replace(count=jnp.where(stale, 0, moments.count))
 
 
+@stored_as("ends", "discounted")
+class ReturnRange(NamedTuple):
+    """Where values are likely to lie, judging by the discounted sums of the rewards so far.
+
+    A sum runs on through a truncation, as a value does.
+
+    Args:
+        ends: The lowest and the highest that a sum has been. At first both are zero.
+        discounted: Each environment's and agent's rewards since its last termination, discounted back from now.
+
+    Example:
+        >>> after = shoal.TimeStep(None, jnp.full((2, 1, 1), -8.0), terminated=jnp.zeros((2, 1), bool))
+        >>> ops.ReturnRange(jnp.zeros(2), jnp.zeros((1, 1))).after(after, gamma=0.5).ends.tolist()
+        [-12.0, 0.0]
+    """
+
+    ends: Float[Array, "2"]
+    discounted: Float[Array, "env agent"]
+
+    def after(self, timesteps: TimeStep, gamma: float) -> "ReturnRange":
+        """The range once those time steps, with axes `time env`, have followed."""
+        uncut = timesteps._replace(truncated=jnp.zeros_like(timesteps.terminated))
+        discounted, running = _discounted_so_far(self.discounted, uncut, gamma)
+        seen = jnp.append(self.ends, running)
+        return ReturnRange(jnp.stack([seen.min(), seen.max()]), discounted)
+
+
 def masked_mean(values: Array, valid: Bool[Array, "..."]) -> Float[Array, ""]:
     """The mean of some entries, such as those of living agents.
 

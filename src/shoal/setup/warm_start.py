@@ -75,7 +75,8 @@ class Parent:
 
         Code is left out, since nobody has vouched for it. So is the lack of a core, which `rec_ppo` promises.
         """
-        own = [f"algo.{name}" for name in (*_OF_THE_ALGORITHM, *_OF_A_TRANSFORMER) if name in algo.model_fields]
+        names = (*_OF_THE_ALGORITHM, "atoms", *_OF_A_TRANSFORMER)
+        own = [f"algo.{name}" for name in names if name in algo.model_fields]
 
         def shapes_a_network(key: str) -> bool:
             return key in own or (key.startswith(("net.", "critic.")) and not key.endswith(".core_noise"))
@@ -89,6 +90,8 @@ class Parent:
     def borrow(self, settings: dict[str, Any], spec: EnvSpec, shapes: Weights) -> Weights:
         """The networks and statistics of `shapes` that it has too, for a run with those `settings`."""
         path, theirs = self.folder.path, {name.partition(".")[0] for name in self.arrays}
+        if settings.get("algo.atoms", 0) != self.folder.settings().get("algo.atoms", 0):
+            theirs -= {"critics", "value_range"}
         shared = {name: part for name, part in shapes.items() if name in theirs}
         if not shared:
             raise UsageError(
