@@ -97,7 +97,7 @@ def page():
     for name, preset in catalogue.presets().items():
         yield f"| `{name}` | {assignments(requests.algorithm_class(name).defaults | preset.settings)} |"
     yield "\n## Recipes\n\nA task gets each row whose traits it has, and later rows win. Its name plays no part."
-    yield "`algo.lr_decay` also lowers a rate that you schedule, so turn it off to get exactly your schedule."
+    yield "If you schedule a learning rate, a recipe's `algo.lr_decay` is left out."
     yield "`*ppo` stands for each preset whose name ends so.\n\n| Algorithms | Traits | Sets |\n|---|---|---|"
     for entry in catalogue.recipes():
         algorithms = ", ".join(f"`{name}`" for name in entry["algorithms"])

@@ -119,3 +119,9 @@ def test_a_class_that_lacks_one_of_an_entrys_settings_gets_none_of_that_entry():
     traits, fields = {"python", "one agent", "vectors"}, shoal.algorithms.SACSettings.model_fields.keys()
     whole, older = (catalogue.recipe("sac", traits, each) for each in (fields, fields - {"atoms"}))
     assert whole.keys() - older.keys() == {"algo.atoms", "algo.entropy_scale"} and "algo.tau" in older
+
+
+def test_a_scheduled_rate_is_decayed_only_if_that_is_asked_for():
+    schedule = "schedule.algo.lr=[[0,1e-3],[1000,1e-4]]"
+    assert planned("ppo", pendulum)["algo.lr_decay"] and not planned("ppo", pendulum, schedule)["algo.lr_decay"]
+    assert planned("ppo", pendulum, f"{schedule} algo.lr_decay=true")["algo.lr_decay"]

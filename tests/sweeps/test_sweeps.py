@@ -424,6 +424,8 @@ def test_the_winners_ancestors_become_a_schedule():
         "algo.lr": 4,
         "schedule.algo.lr": [[0, 4], [9, 4], [10, 5], [19, 5], [20, 6]],
     }
+    members.resolved["algo.lr_decay"] = True
+    assert pbt.as_schedules(members, members.trials[0])["algo.lr_decay"], "the schedule is decayed as the members were"
 
 
 @pytest.mark.slow

@@ -9,6 +9,8 @@ from shoal.settings.sections import AlgoSettings, Config
 from shoal.support import imports
 from shoal.support.errors import UsageError
 
+_RATE_SCHEDULES = {"schedule.algo.lr", "schedule.algo.critic_lr"}
+
 
 class Sources(NamedTuple):
     """What a run's settings are made from."""
@@ -69,6 +71,8 @@ def merge(sources: Sources, traits: Set[str] | None = None) -> Merged:
         tuned = catalogue.recipe(name, traits, algo.model_fields.keys()) if traits else {}
         tuned |= catalogue.tuned(name, given["environment"])
     tuned = {key: tuned[key] for key in tuned if key in given or key.removeprefix("schedule.") not in given}
+    if given.keys() & _RATE_SCHEDULES and "algo.decay_steps" not in given:  # A decay would multiply the schedule.
+        tuned = syntax.without(tuned, "algo.lr_decay")
     return Merged(validated(tuned) if tuned else config, syntax.without(tuned, *given, *of_parent), preset | tuned)
 
 

@@ -115,4 +115,6 @@ def as_schedules(sweep: Sweep, trial: Trial) -> dict[str, Any]:
             last_step, last_value = points[-1]
             points += [[copy.step - 1, last_value]] * (copy.step - 1 > last_step) + [[copy.step, copy.values[key]]]
         settings[f"schedule.{key}"] = points
+    if copies and sweep.resolved.get("algo.lr_decay"):  # A run with a schedule of its rate has no decay unless it asks.
+        settings["algo.lr_decay"] = True
     return settings
