@@ -38,9 +38,9 @@ def test_the_range_sums_through_a_truncation_and_not_through_a_termination():
     reward, ends = jnp.ones((4, 1, 1)), jnp.array([False, True, False, False])[:, None]
     for terminated, largest in ((ends, 1.5), (ends & False, 1.875)):
         after = shoal.TimeStep(None, reward, terminated, ends & ~terminated)
-        returns = ops.ReturnRange(jnp.zeros(2), jnp.zeros((1, 1))).after(after, 0.5)
-        assert returns.ends.tolist() == [0, largest]
-        low, high = returns.after(after._replace(reward=-reward), 0.5).ends
+        returns, ends_so_far = ops.widen_value_range(jnp.zeros((1, 1)), jnp.zeros(2), after, 0.5)
+        assert ends_so_far.tolist() == [0, largest]
+        _, (low, high) = ops.widen_value_range(returns, ends_so_far, after._replace(reward=-reward), 0.5)
         assert -1.875 <= low < -1.25 and high == largest
 
 
@@ -57,8 +57,24 @@ def test_values_are_learnt_in_the_rewards_units_within_the_range_and_beyond(algo
     quick = "env.continuous=true algo.gamma=0.9 algo.tau=0.1 algo.critic_lr=0.005"
     rig = Rig(algorithm, toy("Constant"), f"{SMALL} {quick} {settings}")
     learnt = rig.iterate(400).metrics["critic_1_value"]
-    assert rig.learner.returns.ends.tolist() == pytest.approx([0, 10], rel=1e-4)
+    assert rig.learner.statistics["value_range"].tolist() == pytest.approx([0, 10], rel=1e-4)
     assert learnt.total / learnt.count == pytest.approx(value, rel=0.04)
+
+
+@pytest.mark.numeric
+def test_a_first_prize_does_not_multiply_the_values_of_critics_or_targets():
+    quick = "env.continuous=true algo.gamma=0.9 algo.tau=0.1 algo.tune_alpha=false algo.alpha=5"
+    rig = Rig("sac", toy("Constant"), f"{SMALL} {quick}")
+    rig.iterate(100)
+    behaviour, steps = rig.collect()
+    prized = steps._replace(after=steps.after._replace(reward=steps.after.reward.at[0, 0].set(1000)))
+    told, _ = jax.jit(rig.algorithm.tell)(rig.learner, behaviour, prized, rig.clock)
+    assert told.statistics["value_range"][1] > 1000
+
+    for state in (rig.learner, told):
+        for critics in ({"critics": state.agent.critics.params}, state.agent.targets):
+            values = rig.algorithm.critic.values(critics | state.statistics, steps.before, steps.action)
+            assert values.min() > 10 and values.max() < 100, "about 41, where stretching would give 4,000"
 
 
 @pytest.mark.slow

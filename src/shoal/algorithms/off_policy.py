@@ -20,7 +20,6 @@ from shoal import (
     EnvSpec,
     Latest,
     Metrics,
-    Moments,
     Steps,
     TimeStep,
     Transition,
@@ -228,18 +227,13 @@ class Learner(ABC):
         return agent, {**metrics, **counts}
 
 
-@stored_as("agent", "statistics", "replay", "returns")
+@stored_as("agent", "statistics", "replay", "discounted_return")
 class OffPolicyState(NamedTuple):
     agent: Any
-    statistics: dict[str, Moments]
+    statistics: Weights
     replay: Tree
-    returns: ops.ReturnRange | None = None
-    """Kept for critics that have atoms."""
-
-    @property
-    def scales(self) -> Weights:
-        """What the networks read beside their parameters."""
-        return self.statistics | ({} if self.returns is None else {"value_range": self.returns.ends})
+    discounted_return: Array | None = None
+    """For critics that have atoms: each environment's, from which their `value_range` follows."""
 
 
 class OffPolicy(Algorithm):
@@ -258,7 +252,8 @@ class OffPolicy(Algorithm):
         ...     def __init__(self, config, spec):
         ...         super().__init__(config, spec)
         ...         self.policy = networks.StochasticPolicy(config, spec, state_dependent_std=True)
-        ...         self.critic = networks.QCritic(networks.Architecture.of(config, "critic"), spec, count=10)
+        ...         shape = networks.Architecture.of(config, "critic")
+        ...         self.critic = networks.QCritic(shape, spec, count=10, atoms=self.settings.atoms)
         ...
         ...     def learner(self):
         ...         return shoal.algorithms.SACLearner(self.policy, self.critic, self.settings)
@@ -292,13 +287,13 @@ class OffPolicy(Algorithm):
         return self.learner().init_weights(key)
 
     def init(self, weights: Weights, key: Array) -> OffPolicyState:
-        returns = None
-        if "value_range" in weights:
-            returns = ops.ReturnRange(weights["value_range"], jnp.zeros((self.config.num_envs, self.spec.num_agents)))
+        returns = jnp.zeros((self.config.num_envs, self.spec.num_agents)) if "value_range" in weights else None
         return OffPolicyState(self.learner().init(weights), ops.statistics_in(weights), self.buffer.init(), returns)
 
     def policies(self, state: OffPolicyState) -> dict[str, Weights]:
-        return {"policy": {"actor": state.agent.actor.params, "critics": state.agent.critics.params, **state.scales}}
+        return {
+            "policy": {"actor": state.agent.actor.params, "critics": state.agent.critics.params, **state.statistics}
+        }
 
     def ask(self, state: OffPolicyState, clock: Clock) -> tuple[OffPolicyState, Behaviour]:
         control = Control(noise=self.exploration_noise(), epsilon=jnp.float32(clock.step < self.settings.warmup_steps))
@@ -307,10 +302,21 @@ class OffPolicy(Algorithm):
     def tell(
         self, state: OffPolicyState, behaviour: Behaviour, steps: Transition, clock: Clock
     ) -> tuple[OffPolicyState, Metrics]:
+        state = state if state.discounted_return is None else self._widened(state, steps.after)
         replay = self.buffer.add(state.replay, steps)
         statistics = ops.update_statistics(state.statistics, steps.before)
-        returns = state.returns and state.returns.after(steps.after, self.settings.gamma)
-        state = OffPolicyState(state.agent, statistics, replay, returns)
         ready = replay.size >= jnp.maximum(self.settings.warmup_steps, 1)
-        agent, metrics = self.learner().at(clock).learn(state.scales, state.agent, replay, clock.key, ready)
-        return state._replace(agent=agent), metrics | {"buffer_size": Latest(replay.usable)}
+        agent, metrics = self.learner().at(clock).learn(statistics, state.agent, replay, clock.key, ready)
+        state = state._replace(agent=agent, statistics=statistics, replay=replay)
+        return state, metrics | {"buffer_size": Latest(replay.usable)}
+
+    def _widened(self, state: OffPolicyState, after: TimeStep) -> OffPolicyState:
+        """The state with a `value_range` that holds these returns, and its critics and their targets moved to that."""
+        assert state.discounted_return is not None
+        agent, old = state.agent, state.statistics["value_range"]
+        returns, new = ops.widen_value_range(state.discounted_return, old, after, self.settings.gamma)
+        old = jnp.where(agent.critics.steps > 0, old, new)  # Untrained critics have no values to keep.
+        agent = agent._replace(critics=agent.critics._replace(params=self.critic.moved(agent.critics.params, old, new)))
+        if targets := getattr(agent, "targets", None):
+            agent = agent._replace(targets=targets | {"critics": self.critic.moved(targets["critics"], old, new)})
+        return OffPolicyState(agent, state.statistics | {"value_range": new}, state.replay, returns)

@@ -15,6 +15,10 @@ from shoal.ops import kernels, returns, trees
 from shoal.ops.histograms import Histogram
 from shoal.support.errors import UsageError
 
+_LEAP = 2
+_LOWEST_LOGIT = -8
+"""Lower ones would take long to rise again."""
+
 
 class QCritic:
     """An ensemble of action values Q, for continuous actions scaled to [-1, 1]. Its weights are a tuple, `critics`.
@@ -25,7 +29,7 @@ class QCritic:
         centralised: They see the global state and the joint action (Lowe et al. 2017).
         count: How many there are.
         atoms: If not 0, each learns a histogram with that many, over the range that the weight `value_range`
-            gives, such as the `ends` of an `ops.ReturnRange`. Values beyond it are learnt too, by squared error.
+            gives, as `ops.widen_value_range` keeps it. Values beyond it are learnt too, by squared error.
 
     Example:
         >>> critic = networks.QCritic(networks.Architecture(), spec, count=3)
@@ -62,8 +66,10 @@ class QCritic:
         """Q of a batch. Padding and the actions of dead agents are hidden from the critics."""
         if not (histogram := self._histogram):
             return self._each(lambda _, value: value, weights, timestep, action)
-        centre, radius = _span(weights)
-        return centre + radius * self._each(histogram.value, weights, timestep, action)
+        centre, radius = _span(weights["value_range"])
+        # The product comes last. XLA may compute a product and then a sum twice, once fused, and if the two round
+        # differently, no critic equals their minimum, whose gradient is then 0 / 0.
+        return (self._each(histogram.value, weights, timestep, action) + centre / radius) * radius
 
     def regression(
         self, weights: Weights, timestep: TimeStep, action: Array, target: Float[Array, "*batch agent"]
@@ -71,7 +77,7 @@ class QCritic:
         """A loss that draws each critic's Q toward `target`, and the metrics of `ops.critic_regression`."""
         if not (histogram := self._histogram):
             return returns.critic_regression(self.values(weights, timestep, action), target)
-        centre, radius = _span(weights)
+        centre, radius = _span(weights["value_range"])
 
         def fit(logits: Array, excess: Array) -> tuple[Array, Array]:
             loss = histogram.loss(logits, excess, (jax.lax.stop_gradient(target) - centre) / radius)
@@ -79,6 +85,24 @@ class QCritic:
 
         losses, values = self._each(fit, weights, timestep, action)
         return losses.sum(), returns.critic_regression(centre + radius * values, target)[1]
+
+    def moved(self, critics: Tree, old_range: Array, new_range: Array) -> Tree:
+        """The parameters of critics that have atoms, for a wider `value_range`.
+
+        The excess keeps its value in the reward's units. The histogram stretches with the range, unless that has leapt,
+        as at a first prize. Stretching would then multiply every value, so all start again from the old range's centre.
+        """
+        assert self._histogram
+        (old_centre, old_radius), (centre, radius) = _span(old_range), _span(new_range)
+        leapt = radius > _LEAP * old_radius
+        bell = jnp.maximum(self._histogram.bell_logits((old_centre - centre) / radius), _LOWEST_LOGIT)
+        restarted = {"kernel": 0, "bias": jnp.tile(bell, self._viewpoint.together)}
+        return tuple(
+            params
+            | {"head": jax.tree.map(lambda leaf: leaf * (old_radius / radius), params["head"])}
+            | {"atoms": {name: jnp.where(leapt, restarted[name], leaf) for name, leaf in params["atoms"].items()}}
+            for params in critics
+        )
 
     def _each(self, read: Callable[[Any, Array], Tree], weights: Weights, timestep: TimeStep, action: Array) -> Tree:
         """What `read` makes of each critic's logits, if it has atoms, and its plain output. They are stacked."""
@@ -111,7 +135,7 @@ class QCritic:
         return self.values(weights, steps.before, self._spec.action.to_unit(steps.action)).min(0), {}
 
 
-def _span(weights: Weights) -> tuple[Array, Array]:
+def _span(value_range: Array) -> tuple[Array, Array]:
     """The centre and the radius of a histogram: `value_range` widened by a quarter, or [-1, 1] while that is empty."""
-    low, high = jax.lax.stop_gradient(weights.get("value_range", jnp.zeros(2)))
+    low, high = jax.lax.stop_gradient(value_range)
     return (low + high) / 2, jnp.where(high > low, 1.25 * (high - low) / 2, 1)

@@ -13,7 +13,6 @@ from .kernels import value_and_grad as value_and_grad
 from .minibatches import cut_sequences as cut_sequences
 from .minibatches import shuffled_minibatches as shuffled_minibatches
 from .normalisation import RecentReturns as RecentReturns
-from .normalisation import ReturnRange as ReturnRange
 from .normalisation import empty_moments as empty_moments
 from .normalisation import forget_stale_returns as forget_stale_returns
 from .normalisation import masked_mean as masked_mean
@@ -23,6 +22,7 @@ from .normalisation import standardise as standardise
 from .normalisation import statistics_in as statistics_in
 from .normalisation import update_moments as update_moments
 from .normalisation import update_statistics as update_statistics
+from .normalisation import widen_value_range as widen_value_range
 from .optimiser import Optimiser as Optimiser
 from .optimiser import TrainState as TrainState
 from .parallel import device_count as device_count

@@ -35,7 +35,11 @@ class Histogram:
         self, logits: Float[Array, "*batch atom"], excess: Float[Array, "*batch"], target: Float[Array, "*batch"]
     ) -> Float[Array, "*batch"]:
         """The cross-entropy from a Normal bell at the clipped target, plus (excess - what was clipped off)^2."""
-        inside, deviation = jnp.clip(target, -1, 1), _DEVIATION * (self.places[1] - self.places[0])
-        bell = jnp.exp(-0.5 * ((self.places - inside[..., None]) / deviation) ** 2)
+        inside = jnp.clip(target, -1, 1)
+        bell = jnp.exp(self.bell_logits(inside))
         entropy = jax.nn.logsumexp(logits, -1) - (bell * logits).sum(-1) / bell.sum(-1)
         return entropy + (excess - (target - inside)) ** 2
+
+    def bell_logits(self, centre: Float[Array, "*batch"]) -> Float[Array, "*batch atom"]:
+        deviation = _DEVIATION * (self.places[1] - self.places[0])
+        return -0.5 * ((self.places - centre[..., None]) / deviation) ** 2
