@@ -96,7 +96,7 @@ class QCritic:
         (old_centre, old_radius), (centre, radius) = _span(old_range), _span(new_range)
         leapt = radius > _LEAP * old_radius
         bell = jnp.maximum(self._histogram.bell_logits((old_centre - centre) / radius), _LOWEST_LOGIT)
-        restarted = {"kernel": 0, "bias": jnp.tile(bell, self._viewpoint.together)}
+        restarted = {"kernel": jnp.zeros(()), "bias": jnp.tile(bell, self._viewpoint.together)}
         return tuple(
             params
             | {"head": jax.tree.map(lambda leaf: leaf * (old_radius / radius), params["head"])}
