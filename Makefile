@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
-.PHONY: demo fish install test test-quick test-slow test-exhaustive test-newest lint marks kills census docs reference bench gpu gpu-compile scores games site
+.PHONY: demo fish install test test-quick test-slow test-exhaustive test-newest lint marks kills census docs reference bench race gpu gpu-compile scores games site
 
 demo: .venv/.core ## Train two agents to forage together
 	$(BIN)/shoal train
@@ -63,6 +63,9 @@ games: .venv/.all ## Train on games and judge the results; ONLY="tag ..." picks 
 
 bench: .venv/.all ## Time the workloads; ONLY="a b" picks some
 	$(BIN)/python benchmarks/speed.py $(ONLY)
+
+race: .venv/.all ## Time shoal, Stable-Baselines3 and SBX to a score; ONLY="sac alike" picks some
+	$(BIN)/python benchmarks/race.py $(ONLY)
 
 gpu: .venv/.all ## Install JAX for CUDA, test and time shoal on a GPU, and write gpu.md; ONLY="part ..." picks some
 	$(INSTALL) 'jax[$(CUDA)]'

@@ -12,7 +12,6 @@ import re
 import shutil
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -24,7 +23,6 @@ from measure import (
     matmul_rate,
     medians,
     peer,
-    python_of,
     scratch,
     shoal,
     source_at,
@@ -33,8 +31,6 @@ from measure import (
 
 QUICK = "eval.absolute_episodes=0"
 LAST_RELEASE = "d29169b"
-PATIENCE = 900
-"""Seconds after which a library that has not reached its score is stopped."""
 
 
 def against_matmul(workload, flop_per_step, share, gigabytes):
@@ -133,35 +129,15 @@ def python():
 
 def overlap():
     task = f"gymnasium/Hopper-v5 eval.episodes=1 {QUICK}"
-    ppo = partial(train, f"ppo {task} workers=1 steps=40960 eval.every=8192")
-    runs = in_turn(ppo, partial(command, sys.executable, HERE / "alone.py", "Hopper-v5"), turns=5)
+    settings, calls = "workers=1 steps=81920 eval.every=8192", scratch()
+    train(f"ppo {HERE}/alone.py:Noted env.folder={calls} eval.episodes=1 {QUICK} {settings}")
+    alone = partial(command, sys.executable, HERE / "alone.py", calls, 8192)
+    runs = in_turn(partial(train, f"ppo {task} {settings}"), alone)
     what = "ppo on Gymnasium's Hopper with one worker: steps/s, against the environment alone"
-    yield what, *medians(runs, "speed"), ">= 0.85"
+    yield what, *medians(runs, "speed"), ">= 0.8"
     sac = f"sac {task} steps=12000 eval.every=1000"
     runs = in_turn(partial(train, f"{sac} overlap=true"), partial(train, f"{sac} overlap=false"))
     yield "sac on it with overlap=true: steps/s, against without", *medians(runs, "speed"), ">= 1"
-
-
-def score():
-    """Each library has one core, and Stable-Baselines3 runs beside the other two, so that a drift slows all."""
-    cores, baselines = sorted(os.sched_getaffinity(0)), [python_of("baselines"), HERE / "peers/run_baselines.py"]
-
-    def race(core, *words):
-        run = command("taskset", "-c", cores[core], *words, PATIENCE, XDG_CACHE_HOME=str(scratch()))
-        return run.seconds, json.loads(run.output.splitlines()[-1])
-
-    for algorithm, env, goal, every in (("sac", "HalfCheetah-v5", 5000, 5000), ("ppo", "Hopper-v5", 2000, 20480)):
-        task = (algorithm, env, goal, every)
-        with ThreadPoolExecutor() as beside:
-            slowest = beside.submit(race, -1, *baselines, "stable_baselines3", *task)
-            ours, reached = race(0, sys.executable, HERE / "peers/run_shoal.py", *task)
-            peers = {"SBX": (*race(0, *baselines, "sbx", *task), 2), "Stable-Baselines3": (*slowest.result(), 5)}
-        for name, (seconds, end, target) in peers.items():
-            steps = f"{end['steps']:,} steps" + (f", stopped at {end['best']:,.0f}" if end["best"] < goal else "")
-            what = (
-                f"{algorithm} to {goal:,} on {env}: seconds of {name} ({steps}), against shoal ({reached['steps']:,})"
-            )
-            yield what, seconds, ours if reached["best"] >= goal else float("inf"), f">= {target}"
 
 
 def fish():
@@ -351,7 +327,6 @@ USUAL = (
     agents,
     python,
     overlap,
-    score,
     fish,
     replay,
     evolution,

@@ -1,12 +1,12 @@
-"""Trains shoal with its shipped settings until it reaches a score: run_shoal.py ALGORITHM ENV SCORE EVERY SECONDS"""
+"""Trains shoal on a task that it cannot name until it reaches a score. Its argument is an entry of race.py, as JSON."""
 
 import json
 import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
-started = time.perf_counter()
-algorithm, task = sys.argv[1:3]
-score, every, seconds = map(float, sys.argv[3:])
+started, race = time.perf_counter(), SimpleNamespace(**json.loads(sys.argv[1]))
 
 import shoal  # noqa: E402
 
@@ -16,9 +16,14 @@ returns = []
 def watch(line):
     returns.append(line["eval/return"])
     print(json.dumps({"steps": line["step"], "best": max(returns)}))
-    if returns[-1] >= score or time.perf_counter() - started >= seconds:
+    if returns[-1] >= race.score or time.perf_counter() - started >= race.patience:
         sys.exit()
 
 
-settings = {"eval.every": every, "eval.episodes": 5, "eval.greedy": True, "eval.absolute_episodes": 0}
-shoal.train(algorithm, f"gymnasium/{task}", settings, on_metrics=watch)
+settings = {
+    "env.body": race.body,
+    "steps": race.budget,
+    "seed": race.seed,
+    "eval": {"every": race.every, "episodes": 5, "greedy": True, "absolute_episodes": 0},
+}
+shoal.train(race.algorithm, f"{Path(__file__).parents[1]}/unseen.py:mujoco", settings, on_metrics=watch)
