@@ -29,10 +29,9 @@ def sac_zoo():
 
 
 def sac_alike():
-    env = normalised(8, norm_reward=False)
     return peer.SAC(
         "MlpPolicy",
-        env,
+        normalised(8, norm_reward=False),
         learning_rate=lambda left: 1.5e-3 * left,
         learning_starts=5000,
         batch_size=128,
@@ -40,7 +39,6 @@ def sac_alike():
         gamma=0.995,
         gradient_steps=8,
         n_steps=2,
-        target_entropy=-0.5 * env.action_space.shape[0],
         policy_kwargs={"net_arch": [128, 128]},
         seed=race.seed,
         **({"qf_learning_rate": 3e-3} if in_jax else {}),

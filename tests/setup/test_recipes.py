@@ -115,12 +115,6 @@ def test_the_chosen_values_are_shown():
     assert "tuned=false" in first and "algo.tau=0.02" in first and "algo.lr=" not in first
 
 
-def test_a_class_that_lacks_one_of_an_entrys_settings_gets_none_of_that_entry():
-    traits, fields = {"python", "one agent", "vectors"}, shoal.algorithms.SACSettings.model_fields.keys()
-    whole, older = (catalogue.recipe("sac", traits, each) for each in (fields, fields - {"atoms"}))
-    assert whole.keys() - older.keys() == {"algo.atoms", "algo.entropy_scale"} and "algo.tau" in older
-
-
 def test_a_scheduled_rate_is_decayed_only_if_that_is_asked_for():
     schedule = "schedule.algo.lr=[[0,1e-3],[1000,1e-4]]"
     assert planned("ppo", pendulum)["algo.lr_decay"] and not planned("ppo", pendulum, schedule)["algo.lr_decay"]

@@ -20,6 +20,7 @@ from shoal import (
     EnvSpec,
     Latest,
     Metrics,
+    Moments,
     Steps,
     TimeStep,
     Transition,
@@ -227,13 +228,11 @@ class Learner(ABC):
         return agent, {**metrics, **counts}
 
 
-@stored_as("agent", "statistics", "replay", "discounted_return")
+@stored_as("agent", "statistics", "replay")
 class OffPolicyState(NamedTuple):
     agent: Any
-    statistics: Weights
+    statistics: dict[str, Moments]
     replay: Tree
-    discounted_return: Array | None = None
-    """For critics that have atoms: each environment's, from which their `value_range` follows."""
 
 
 class OffPolicy(Algorithm):
@@ -252,8 +251,7 @@ class OffPolicy(Algorithm):
         ...     def __init__(self, config, spec):
         ...         super().__init__(config, spec)
         ...         self.policy = networks.StochasticPolicy(config, spec, state_dependent_std=True)
-        ...         shape = networks.Architecture.of(config, "critic")
-        ...         self.critic = networks.QCritic(shape, spec, count=10, atoms=self.settings.atoms)
+        ...         self.critic = networks.QCritic(networks.Architecture.of(config, "critic"), spec, count=10)
         ...
         ...     def learner(self):
         ...         return shoal.algorithms.SACLearner(self.policy, self.critic, self.settings)
@@ -287,8 +285,7 @@ class OffPolicy(Algorithm):
         return self.learner().init_weights(key)
 
     def init(self, weights: Weights, key: Array) -> OffPolicyState:
-        returns = jnp.zeros((self.config.num_envs, self.spec.num_agents)) if "value_range" in weights else None
-        return OffPolicyState(self.learner().init(weights), ops.statistics_in(weights), self.buffer.init(), returns)
+        return OffPolicyState(self.learner().init(weights), ops.statistics_in(weights), self.buffer.init())
 
     def policies(self, state: OffPolicyState) -> dict[str, Weights]:
         return {
@@ -302,21 +299,8 @@ class OffPolicy(Algorithm):
     def tell(
         self, state: OffPolicyState, behaviour: Behaviour, steps: Transition, clock: Clock
     ) -> tuple[OffPolicyState, Metrics]:
-        state = state if state.discounted_return is None else self._widened(state, steps.after)
         replay = self.buffer.add(state.replay, steps)
         statistics = ops.update_statistics(state.statistics, steps.before)
         ready = replay.size >= jnp.maximum(self.settings.warmup_steps, 1)
         agent, metrics = self.learner().at(clock).learn(statistics, state.agent, replay, clock.key, ready)
-        state = state._replace(agent=agent, statistics=statistics, replay=replay)
-        return state, metrics | {"buffer_size": Latest(replay.usable)}
-
-    def _widened(self, state: OffPolicyState, after: TimeStep) -> OffPolicyState:
-        """The state with a `value_range` that holds these returns, and its critics and their targets moved to that."""
-        assert state.discounted_return is not None
-        agent, old = state.agent, state.statistics["value_range"]
-        returns, new = ops.widen_value_range(state.discounted_return, old, after, self.settings.gamma)
-        old = jnp.where(agent.critics.steps > 0, old, new)  # Untrained critics have no values to keep.
-        agent = agent._replace(critics=agent.critics._replace(params=self.critic.moved(agent.critics.params, old, new)))
-        if targets := getattr(agent, "targets", None):
-            agent = agent._replace(targets=targets | {"critics": self.critic.moved(targets["critics"], old, new)})
-        return OffPolicyState(agent, state.statistics | {"value_range": new}, state.replay, returns)
+        return OffPolicyState(agent, statistics, replay), metrics | {"buffer_size": Latest(replay.usable)}

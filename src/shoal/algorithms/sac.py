@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from shoal import EnvSpec, Metrics, TimeStep, Tree, Weights, ops, stored_as
 from shoal.algorithms import Learner, OffPolicy, OffPolicySettings
 from shoal.networks import Architecture, QCritic, StochasticPolicy
-from shoal.settings import Config, NonNegative, Positive, Whole
+from shoal.settings import Config, NonNegative, Positive
 
 
 class SACSettings(OffPolicySettings):
@@ -34,8 +34,6 @@ class SACSettings(OffPolicySettings):
     """Adam's learning rate for the temperature's logarithm."""
     entropy_scale: NonNegative = 1.0
     """The target entropy is minus this times the size of the agent's action."""
-    atoms: Whole = 0
-    """A critic learns its value as a histogram of this many atoms, from 16 to 1,024, or with 0 by squared error."""
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         if self.tune_alpha:
@@ -122,7 +120,8 @@ class SACLearner(Learner):
         target = self.critic_target(statistics, agent, batch, noise)
 
         def loss(critics: Tree) -> tuple[Array, Metrics]:
-            return self.critic.regression({"critics": critics, **statistics}, batch.before, batch.action, target)
+            q = self.critic.values({"critics": critics, **statistics}, batch.before, batch.action)
+            return ops.critic_regression(q, target)
 
         gradient, metrics = ops.grad(loss, has_aux=True)(agent.critics.params)
         critics = self.critic_optimiser.step(agent.critics, gradient)
@@ -181,8 +180,7 @@ class SAC(OffPolicy):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
         self.policy = StochasticPolicy(Architecture.of(config), spec, state_dependent_std=True)
-        shape, settings = Architecture.of(config, "critic"), self.settings
-        self.critic = QCritic(shape, spec, settings.centralised, count=2, atoms=settings.atoms)
+        self.critic = QCritic(Architecture.of(config, "critic"), spec, self.settings.centralised, count=2)
 
     def learner(self) -> SACLearner:
         return SACLearner(self.policy, self.critic, self.settings)

@@ -1,15 +1,29 @@
-"""State values. An independent critic sees an agent's own observation; a centralised one sees the global state."""
+"""Critics. An independent one sees an agent's own observation; a centralised one sees the global state."""
 
 from abc import ABC, abstractmethod
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Weights
+from shoal.contracts.types import Carry, EnvSpec, TimeStep, Transition, Tree, Weights
 from shoal.networks.architecture import Architecture
 from shoal.networks.body import Head
 from shoal.networks.viewpoint import Viewpoint
-from shoal.ops import normalisation, trees
+from shoal.ops import kernels, normalisation, trees
+
+
+class _Critic:
+    """Gives one value for each agent. A centralised critic gives them all in one pass."""
+
+    def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool, context: int) -> None:
+        self.centralised, self._spec, self._viewpoint = centralised, spec, Viewpoint(architecture, spec, centralised)
+        together = self._viewpoint.together
+        self.network = self._viewpoint.network([Head("head", together)], together * context)
+
+    def initial_carry(self) -> Carry:
+        """What it remembers when an episode starts."""
+        return self.network.initial_carry()
 
 
 class StateValue(ABC):
@@ -33,7 +47,7 @@ class StateValue(ABC):
         return values, trees.take(carries, -1)
 
 
-class VCritic(StateValue):
+class VCritic(_Critic, StateValue):
     """The state value V. Its weights are `critic`, and it reads the policy's `statistics`, or `state_statistics`.
 
     Args:
@@ -48,18 +62,12 @@ class VCritic(StateValue):
     """
 
     def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool = False) -> None:
-        self.centralised, self._spec, self._viewpoint = centralised, spec, Viewpoint(architecture, spec, centralised)
-        together = self._viewpoint.together
-        self.network = self._viewpoint.network([Head("head", together)], together * spec.turns)
+        super().__init__(architecture, spec, centralised, context=int(spec.turns))
         self._any_unit = architecture.any_unit
 
     def init(self, key: Array) -> Weights:
         """New weights."""
         return {"critic": self.network.init(key)} | self._viewpoint.init_statistics()
-
-    def initial_carry(self) -> Carry:
-        """What it remembers when an episode starts."""
-        return self.network.initial_carry()
 
     def values(
         self, weights: Weights, timestep: TimeStep, carry: Carry, first: Bool[Array, "time env"]
@@ -70,3 +78,61 @@ class VCritic(StateValue):
             turn = jnp.expand_dims(jnp.float32(timestep.acting), -2 if self.centralised else -1)
         output = self.network.apply(weights["critic"], self._viewpoint.view(weights, timestep), turn, carry, first)
         return output.heads["head"].reshape(*first.shape, -1), output.carry
+
+
+class QCritic(_Critic):
+    """An ensemble of action values Q, for continuous actions scaled to [-1, 1]. Its weights are a tuple, `critics`.
+
+    Args:
+        architecture: The shape of each, without a core.
+        spec: The environment's.
+        centralised: They see the global state and the joint action (Lowe et al. 2017).
+        count: How many there are.
+
+    Example:
+        >>> critic = networks.QCritic(networks.Architecture(), spec, count=3)
+        >>> critic.values(critic.init(key), steps.before, steps.action).shape
+        (3, 4, 2, 1)
+    """
+
+    def __init__(self, architecture: Architecture, spec: EnvSpec, centralised: bool = False, count: int = 2) -> None:
+        super().__init__(architecture, spec, centralised, context=spec.action.action_shape[0])
+        self._count, self._valid = count, spec.full_mask
+
+    def init(self, key: Array) -> Weights:
+        """New weights, different for each of the ensemble."""
+        stacked = jax.vmap(self.network.init)(jax.random.split(key, self._count))
+        return {
+            "critics": tuple(trees.take(stacked, index) for index in range(self._count))
+        } | self._viewpoint.init_statistics()
+
+    def values(
+        self, weights: Weights, timestep: TimeStep, action: Float[Array, "*batch agent size"]
+    ) -> Float[Array, "critic *batch agent"]:
+        """Q of a batch. Padding and the actions of dead agents are hidden from the critics."""
+        action = jnp.where(self._valid & timestep.alive[..., None], action, 0)
+        context = action.reshape(*action.shape[:-2], 1, -1) if self.centralised else action
+        view = self._viewpoint.view(weights, timestep)
+
+        def value(params: Tree) -> Array:
+            return self.network.apply(params, view, context).heads["head"].reshape(action.shape[:-1])
+
+        if kernels.on_cpu():
+            return jnp.stack([value(params) for params in weights["critics"]])
+        return jax.vmap(value)(trees.stack(list(weights["critics"])))
+
+    def values_if(
+        self, weights: Weights, timestep: TimeStep, taken: Array, instead: Array
+    ) -> Float[Array, "critic batch agent"]:
+        """Each agent's value if it alone had acted `instead`, while its teammates kept the actions `taken`."""
+        agents = taken.shape[-2]
+        if not self.centralised or agents == 1:
+            return self.values(weights, timestep, instead)
+        alone = jnp.eye(agents, dtype=bool)
+        joint = jnp.where(alone[:, None, :, None], instead, taken)
+        values = self.values(weights, trees.repeat(timestep, agents), joint)
+        return jnp.where(alone[:, None], values, 0).sum(1)
+
+    def estimate(self, weights: Weights, steps: Transition, carry: Carry | None) -> tuple[Array, Carry]:
+        """For recordings: the lowest Q of each step's action. The carry stays empty."""
+        return self.values(weights, steps.before, self._spec.action.to_unit(steps.action)).min(0), {}

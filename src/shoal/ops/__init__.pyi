@@ -22,7 +22,6 @@ from .normalisation import standardise as standardise
 from .normalisation import statistics_in as statistics_in
 from .normalisation import update_moments as update_moments
 from .normalisation import update_statistics as update_statistics
-from .normalisation import widen_value_range as widen_value_range
 from .optimiser import Optimiser as Optimiser
 from .optimiser import TrainState as TrainState
 from .parallel import device_count as device_count

@@ -123,23 +123,23 @@ def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bo
     return jax.tree.map(standard, values, specs, *jax.lax.stop_gradient((moments.mean, moments.variance)))
 
 
-def statistics_in(weights: Weights) -> Weights:
-    """The weights of a policy and a critic that are measured, and not trained.
+def statistics_in(weights: Weights) -> dict[str, Moments]:
+    """The observation statistics among a policy's and a critic's weights.
 
     Args:
         weights: What `init_weights` gave.
 
     Returns:
-        The observations' `statistics` and `state_statistics`, and a `QCritic`'s `value_range`, as far as they are kept.
+        `statistics` and `state_statistics`, as far as they are kept.
 
     Example:
         >>> list(ops.statistics_in({"actor": {}, "statistics": ops.empty_moments(spec.observation)}))
         ['statistics']
     """
-    return {name: weights[name] for name in ("statistics", "state_statistics", "value_range") if name in weights}
+    return {name: weights[name] for name in ("statistics", "state_statistics") if name in weights}
 
 
-def update_statistics(statistics: Weights, seen: TimeStep | Episodes) -> Weights:
+def update_statistics(statistics: dict[str, Moments], seen: TimeStep | Episodes) -> dict[str, Moments]:
     """Adds observations to whichever statistics are kept. Dead or waiting agents and non-finite episodes do not count.
 
     Args:
@@ -163,7 +163,7 @@ def update_statistics(statistics: Weights, seen: TimeStep | Episodes) -> Weights
         "statistics": (seen.observation, seen.choosing),
         "state_statistics": (seen.global_state, seen.alive.any(-1)),
     }
-    return {name: update_moments(old, *sources[name]) if name in sources else old for name, old in statistics.items()}
+    return {name: update_moments(moments, *sources[name]) for name, moments in statistics.items()}
 
 
 def scale_rewards(
@@ -281,31 +281,6 @@ def forget_stale_returns(
     stale = (recent.quiet_episodes >= max(len(ended), _FEWEST_EPISODES)) & (missed >= _FEWEST_MISSED)
     afresh = latest._replace(quiet_rollouts=0 * paid, quiet_episodes=0 * paid)
     return trees.select(stale, afresh, recent), moments._replace(count=jnp.where(stale, 0, moments.count))
-
-
-def widen_value_range(
-    discounted: Float[Array, "env agent"], value_range: Float[Array, "2"], after: TimeStep, gamma: float
-) -> tuple[Float[Array, "env agent"], Float[Array, "2"]]:
-    """Follows the lowest and the highest discounted sum of rewards. A sum runs on through a truncation, as values do.
-
-    Args:
-        discounted: Each environment's rewards since its last termination, discounted back from now. At first zero.
-        value_range: The lowest and the highest so far, at first both zero.
-        after: Time steps with axes `time env`, for their `reward` and `terminated`.
-        gamma: The discount factor.
-
-    Returns:
-        The next `discounted` and `value_range`.
-
-    Example:
-        >>> after = shoal.TimeStep(None, jnp.full((2, 1, 1), -8.0), terminated=jnp.zeros((2, 1), bool))
-        >>> ops.widen_value_range(jnp.zeros((1, 1)), jnp.zeros(2), after, gamma=0.5)[1].tolist()
-        [-12.0, 0.0]
-    """
-    uncut = after._replace(truncated=jnp.zeros_like(after.terminated))
-    discounted, running = _discounted_so_far(discounted, uncut, gamma)
-    seen = jnp.append(value_range, running)
-    return discounted, jnp.stack([seen.min(), seen.max()])
 
 
 def masked_mean(values: Array, valid: Bool[Array, "..."]) -> Float[Array, ""]:

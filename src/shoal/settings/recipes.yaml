@@ -11,11 +11,6 @@
   settings:
     net: {hidden: [128, 128]}
     algo: {lr: 1.5e-3, critic_lr: 3e-3, lr_decay: true, tau: 0.02, normalise_observations: true}
-# A critic that classifies its value learns more from each update, for a quarter more time.
-- algorithms: [sac]
-  traits: [python, one agent, vectors]
-  settings:
-    algo: {atoms: 48, entropy_scale: 0.5}
 - algorithms: [dqn]
   traits: [python, one agent, vectors]
   settings:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -76,8 +75,7 @@ class Parent:
 
         Code is left out, since nobody has vouched for it. So is the lack of a core, which `rec_ppo` promises.
         """
-        names = (*_OF_THE_ALGORITHM, "atoms", *_OF_A_TRANSFORMER)
-        own = [f"algo.{name}" for name in names if name in algo.model_fields]
+        own = [f"algo.{name}" for name in (*_OF_THE_ALGORITHM, *_OF_A_TRANSFORMER) if name in algo.model_fields]
 
         def shapes_a_network(key: str) -> bool:
             return key in own or (key.startswith(("net.", "critic.")) and not key.endswith(".core_noise"))
@@ -91,9 +89,6 @@ class Parent:
     def borrow(self, settings: dict[str, Any], spec: EnvSpec, shapes: Weights) -> Weights:
         """The networks and statistics of `shapes` that it has too, for a run with those `settings`."""
         path, theirs = self.folder.path, {name.partition(".")[0] for name in self.arrays}
-        if "critics" in theirs & shapes.keys() and _atoms(settings, shapes) != _atoms(self.folder.settings(), theirs):
-            say(f"The critics start afresh, since those of {path} have another number of atoms (algo.atoms).")
-            shapes = {name: part for name, part in shapes.items() if name not in ("critics", "value_range")}
         shared = {name: part for name, part in shapes.items() if name in theirs}
         if not shared:
             raise UsageError(
@@ -180,10 +175,6 @@ def as_stored(given: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
     with contextlib.suppress(UsageError):  # Both runs may have been moved, or only the copy may be left.
         same = same or Parent.read(given["init.run"], checkpoint).checksum == saved["init.checksum"]
     return {key: saved[key] for key in saved if key.startswith("init.")} if same else {}
-
-
-def _atoms(settings: dict[str, Any], weights: Collection[str]) -> int | None:
-    return settings.get("algo.atoms") if "value_range" in weights else 0
 
 
 def _of_any_team(key: str) -> str:

@@ -16,9 +16,8 @@ def packed(rows: Sequence[Sequence[Any]]) -> list[Any]:
 
 
 def _column(values: Sequence[Any]) -> Any:
-    if set(map(type, values)) in _ARRAYS:
-        array = np.array(values)
-        return array.dtype.str, array.shape, array.tobytes()
+    if set(map(type, values)) in _ARRAYS and len({value.dtype for value in values}) == 1:
+        return values[0].dtype.str, (len(values), *values[0].shape), b"".join([value.tobytes() for value in values])
     return list(values)
 
 
