@@ -117,7 +117,8 @@ def compiled_chunk(command):
 
     placement = OnH100(plan.devices, 1)
     chunk = jax.jit(placement.everywhere(Cycle(plan.algorithm, collector).chunk), donate_argnums=0)
-    lowered = chunk.lower(placement.shapes(shapes), wide(0), np.int32(0))
+    with compiling.numerics(plan.algorithm.config):
+        lowered = chunk.lower(placement.shapes(shapes), wide(0), np.int32(0))
     compiled = lowered.compile(compiling.gpu_options() | {"xla_gpu_autotune_level": 0})
     return compiled, {ring.capacity for ring in snapshot.rings(shapes)}
 

@@ -105,9 +105,8 @@ def gae(
         advantage = delta + decay * jnp.where(done[..., None], 0, later)
         return advantage, advantage
 
-    return jax.lax.scan(back, jnp.zeros_like(delta[0]), (delta, done, decay), reverse=True, unroll=kernels.unrolling())[
-        1
-    ]
+    steps = delta, done, decay
+    return jax.lax.scan(back, jnp.zeros_like(delta[0]), steps, reverse=True, unroll=kernels.unrolling())[1]
 
 
 def lambda_returns(

@@ -43,12 +43,11 @@ def _in_background(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
 def gpu_options(hot: bool = True) -> dict[str, Any]:
     """XLA's options for a GPU.
 
-    Small kernels that do not depend on each other run at once. Autotuning is most of the compiling, so only a `hot`
-    program has it, and deterministic kernels rule it out, since two processes could choose kernels that round
-    differently. Processes do not share it out, since one that finds the program in its cache would never do its share.
+    Autotuning is most of the compiling, so only a `hot` program has it, and deterministic kernels rule it out, since
+    two processes could choose kernels that round differently. Processes do not share it out, since one that finds the
+    program in its cache would never do its share.
     """
-    options: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-    options |= {"xla_gpu_deterministic_ops": True} if _DETERMINISTIC.get() else {}
+    options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if _DETERMINISTIC.get() else {}
     options |= {"xla_gpu_autotune_level": 0} if _DETERMINISTIC.get() or not hot else {}
     return options | ({"xla_gpu_shard_autotuning": False} if jax.process_count() > 1 else {})
 
