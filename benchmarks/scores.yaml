@@ -49,6 +49,9 @@ own:
   own_car:
     train: dqn benchmarks/unseen.py:mountain_car steps=15e4 eval.episodes=10
     compare: -110 counts as solved
+  own_car_sac:
+    train: sac benchmarks/unseen.py:mountain_car env.continuous=true steps=3e4 eval.episodes=10
+    compare: 90 counts as solved
   own_blind:
     train: rec_ppo benchmarks/unseen.py:blind_pole steps=2e5 eval.episodes=10
     compare: 500 is the best
@@ -65,6 +68,21 @@ own:
   own_connect_four:
     train: ppo benchmarks/unseen.py:board steps=1e6 eval.episodes=256
     compare: connect four against random play, where a win pays 1 and a loss -1
+
+# The same, for the bodies that the best learners report on after few steps.
+bodies:
+  body_cheetah:
+    train: sac benchmarks/unseen.py:mujoco env.body=HalfCheetah steps=1e5 eval.episodes=10
+    compare: 8,597 (XQC)
+  body_hopper:
+    train: sac benchmarks/unseen.py:mujoco env.body=Hopper steps=1e5 eval.episodes=10
+    compare: 2,828 (XQC)
+  body_walker:
+    train: sac benchmarks/unseen.py:mujoco env.body=Walker2d steps=1e5 eval.episodes=10
+    compare: 3,612 (XQC)
+  body_humanoid:
+    train: sac benchmarks/unseen.py:mujoco env.body=Humanoid steps=25e4 eval.episodes=10
+    compare: 3,265 at 100k (XQC)
 
 # No setting may be chosen on these. Train them only when the recipes are settled, and publish what comes out.
 set-aside:

@@ -25,9 +25,9 @@ def lander(continuous=False):
     return gymnasium.make("LunarLander-v3", continuous=continuous)
 
 
-def mountain_car():
-    """The same reward at every step, until a goal that random play almost never reaches."""
-    return gymnasium.make("MountainCar-v0")
+def mountain_car(continuous=False):
+    """No sign of progress before a goal that random play almost never reaches."""
+    return gymnasium.make("MountainCarContinuous-v0" if continuous else "MountainCar-v0")
 
 
 def blind_pole():

@@ -71,6 +71,8 @@ class DQNSettings(QSettings):
     """Steps in replay before learning starts."""
     hindsight: Fraction = 0.8
     """On a task with goals: the share of replayed steps whose goal is replaced by one that was achieved later."""
+    hold: Count = 1
+    """The most iterations for which an environment keeps a random action. Long holds are rare."""
     transform: Code | None = None
     """`file.py:name` of a JAX function `(sequences, key) -> sequences`, applied to each sampled batch."""
 
@@ -120,13 +122,14 @@ class DQNSettings(QSettings):
             yield "Without a core, algo.burn_in only costs time. Set it to 0."
 
 
-@stored_as("online", "target", "statistics", "replay", "updates_owed")
+@stored_as("online", "target", "statistics", "replay", "updates_owed", "held")
 class DQNState(NamedTuple):
     online: dict[str, ops.TrainState]
     target: Weights
     statistics: dict[str, Moments]
     replay: Tree
     updates_owed: Array
+    held: ops.HeldDraws | None = None
 
 
 class Learning(NamedTuple):
@@ -198,7 +201,15 @@ class DQN(QLearning):
     def init(self, weights: Weights, key: Array) -> DQNState:
         online = self.init_online(weights)
         statistics = ops.statistics_in(weights, self.data)
-        return DQNState(online, self.params(online), statistics, self.buffer.init(), jnp.zeros(()))
+        held = ops.HeldDraws.empty(self.config.num_envs) if self.settings.hold > 1 else None
+        return DQNState(online, self.params(online), statistics, self.buffer.init(), jnp.zeros(()), held)
+
+    def ask(self, state: DQNState, clock: Clock) -> tuple[DQNState, Behaviour]:
+        state, behaviour = super().ask(state, clock)
+        if self.settings.hold == 1:
+            return state, behaviour
+        held = state.held.advanced(clock.key, self.settings.hold)
+        return state._replace(held=held), behaviour._replace(control=behaviour.control._replace(seed=held.seed))
 
     def tell(self, state: DQNState, behaviour: Behaviour, steps: Transition, clock: Clock) -> tuple[DQNState, Metrics]:
         settings, buffer = self.settings, self.buffer
@@ -230,7 +241,7 @@ class DQN(QLearning):
         learnt, metrics = ops.repeat_updates(update, due, Learning(state.online, state.target, replay.priorities))
         replay = buffer.with_priorities(replay, learnt.priorities)
         counts = {"updates": Latest(learnt.online["actor"].steps), "buffer_size": Latest(stored)}
-        return DQNState(learnt.online, learnt.target, statistics, replay, owed), {**metrics, **counts}
+        return DQNState(learnt.online, learnt.target, statistics, replay, owed, state.held), {**metrics, **counts}
 
     def _with_data(self, replay: Tree, indices: Array, importance: Array, key: Array) -> tuple[Any, Array, Array]:
         """A batch that ends with the data's share, the indices that are left to replay, and the weights of all."""

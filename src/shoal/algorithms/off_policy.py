@@ -21,7 +21,6 @@ from shoal import (
     EnvSpec,
     Latest,
     Metrics,
-    Moments,
     Steps,
     TimeStep,
     Transition,
@@ -109,6 +108,8 @@ class OffPolicySettings(LearnerSettings):
     """Steps of uniformly random actions before learning starts."""
     hindsight: Fraction = 0.8
     """On a task with goals: the share of replayed steps whose goal is replaced by one that was achieved later."""
+    hold: Count = 1
+    """The most iterations for which an environment keeps a random action of the warm-up. Long holds are rare."""
     side_by_side: bool = True
     """On two devices, the actor takes its turn while the critics take theirs, and so meets their earlier weights."""
 
@@ -241,6 +242,22 @@ class Learner(ABC):
     def update_actor(self, statistics: Weights, agent: Any, batch: ops.Batch, noise: Array) -> tuple[Any, Metrics]:
         """Takes one gradient step of the actor. `noise` is standard Normal, and shaped like the batch's actions."""
 
+    def rescaled(self, agent: Any, factor: Array) -> Any:
+        """The agent, once the `unit` of its critics has grown by that factor."""
+        return agent
+
+    def regressed(
+        self, statistics: Weights, agent: Any, batch: ops.Batch, target: Array
+    ) -> tuple[ops.TrainState, Metrics]:
+        """The agent's critics after one gradient step toward `target`."""
+
+        def loss(critics: Tree) -> tuple[Array, Metrics]:
+            return self.critic.loss({"critics": critics, **statistics}, batch.before, batch.action, target)
+
+        gradient, metrics = ops.grad(loss, has_aux=True)(agent.critics.params)
+        critics = self.critic_optimiser.step(agent.critics, gradient)
+        return critics._replace(params=self.critic.constrained(critics.params)), metrics
+
     def activity_loss(self, weights: Weights, timestep: TimeStep) -> Array | float:
         """What `algo.activity_penalty` adds to the actor's loss."""
         if self.settings.activity_penalty is None:
@@ -277,11 +294,14 @@ class Learner(ABC):
         return agent, {**metrics, **counts}
 
 
-@stored_as("agent", "statistics", "replay")
+@stored_as("agent", "statistics", "replay", "held", "discounted_return")
 class OffPolicyState(NamedTuple):
     agent: Any
-    statistics: dict[str, Moments]
+    statistics: Weights
     replay: Tree
+    held: ops.HeldDraws | None = None
+    discounted_return: Array | None = None
+    """Each environment's, if the critics have atoms."""
 
 
 class OffPolicy(Algorithm):
@@ -334,7 +354,13 @@ class OffPolicy(Algorithm):
         return self.learner().init_weights(key)
 
     def init(self, weights: Weights, key: Array) -> OffPolicyState:
-        return OffPolicyState(self.learner().init(weights), ops.statistics_in(weights, self.data), self.buffer.init())
+        learner, envs = self.learner(), self.config.num_envs
+        state = OffPolicyState(learner.init(weights), ops.statistics_in(weights, self.data), self.buffer.init())
+        state = state._replace(held=ops.HeldDraws.empty(envs)) if self.settings.hold > 1 else state
+        if "largest_return" not in weights:
+            return state
+        agent = learner.rescaled(state.agent, self.critic.unit(weights))
+        return state._replace(agent=agent, discounted_return=jnp.zeros((envs, self.spec.num_agents)))
 
     def policies(self, state: OffPolicyState) -> dict[str, Weights]:
         return {
@@ -343,17 +369,31 @@ class OffPolicy(Algorithm):
 
     def ask(self, state: OffPolicyState, clock: Clock) -> tuple[OffPolicyState, Behaviour]:
         at_random = (clock.step < self.settings.warmup_steps) & (not self.config.init.critic_warmup)
-        control = Control(noise=self.exploration_noise(), epsilon=jnp.float32(at_random))
-        return state, Behaviour({"actor": state.agent.actor.params, **state.statistics}, control)
+        held = state.held and state.held.advanced(clock.key, self.settings.hold)
+        control = Control(noise=self.exploration_noise(), epsilon=jnp.float32(at_random), seed=held and held.seed)
+        return state._replace(held=held), Behaviour({"actor": state.agent.actor.params, **state.statistics}, control)
 
     def tell(
         self, state: OffPolicyState, behaviour: Behaviour, steps: Transition, clock: Clock
     ) -> tuple[OffPolicyState, Metrics]:
+        state = self._with_returns(state, steps.after)
         replay = self.buffer.add(state.replay, steps)
-        held = self.config.init.holds_statistics(clock.step)
-        statistics = ops.update_statistics(state.statistics, self.buffer.as_replayed(steps.before), held)
+        frozen = self.config.init.holds_statistics(clock.step)
+        statistics = ops.update_statistics(state.statistics, self.buffer.as_replayed(steps.before), frozen)
         batches = self.buffer.batches(replay, self.data)
         ready = batches.size >= jnp.maximum(self.settings.warmup_steps, 1)
         learner = self.learner().at(clock, self.config.init.actor_share(clock.step))
         agent, metrics = learner.learn(statistics, state.agent, batches, clock.key, ready)
-        return OffPolicyState(agent, statistics, replay), metrics | {"buffer_size": Latest(batches.usable)}
+        state = state._replace(agent=agent, statistics=statistics, replay=replay)
+        return state, metrics | {"buffer_size": Latest(batches.usable)}
+
+    def _with_returns(self, state: OffPolicyState, after: TimeStep) -> OffPolicyState:
+        """The state whose critics' atoms reach as far as these rewards do."""
+        if state.discounted_return is None:
+            return state
+        discounted, largest = ops.follow_largest_return(
+            state.discounted_return, state.statistics["largest_return"], after, self.settings.gamma
+        )
+        statistics = state.statistics | {"largest_return": largest}
+        agent = self.learner().rescaled(state.agent, self.critic.unit(statistics) / self.critic.unit(state.statistics))
+        return state._replace(agent=agent, statistics=statistics, discounted_return=discounted)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from shoal import Clock, EnvSpec, Metrics, TimeStep, Tree, Weights, ops, stored_as
 from shoal.algorithms import Learner, OffPolicy, OffPolicySettings
 from shoal.networks import Architecture, QCritic, StochasticPolicy
-from shoal.settings import Config, NonNegative, Positive
+from shoal.settings import Config, NonNegative, Positive, Whole
 
 
 class SACSettings(OffPolicySettings):
@@ -29,11 +29,15 @@ class SACSettings(OffPolicySettings):
     alpha: NonNegative = 0.1
     """The temperature, when it is not tuned."""
     initial_alpha: Positive = 1.0
-    """Where a tuned temperature starts."""
+    """Where a tuned temperature starts. With `algo.atoms`, that is in units of a quarter of the largest return."""
     alpha_lr: Positive = 3e-3
     """Adam's learning rate for the temperature's logarithm."""
     entropy_scale: NonNegative = 1.0
     """The target entropy is minus this times the size of the agent's action."""
+    atoms: Whole = 0
+    """A critic learns its value as a distribution over this many atoms, up to 1,024. With 0 it uses squared error."""
+    unit_weights: bool = False
+    """After each step, the weights into each of a critic's hidden units are scaled to length 1."""
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         if self.tune_alpha:
@@ -98,6 +102,11 @@ class SACLearner(Learner):
         later.alpha_optimiser = ops.Optimiser(self.settings.alpha_lr * actor_share)
         return later
 
+    def rescaled(self, agent: Agent, factor: Array) -> Agent:
+        """A tuned temperature keeps its proportion to the values."""
+        log_alpha = agent.log_alpha and agent.log_alpha._replace(params=agent.log_alpha.params + jnp.log(factor))
+        return agent._replace(log_alpha=log_alpha)
+
     def alpha(self, agent: Agent) -> Float[Array, " agent"]:
         """The temperature."""
         return jnp.exp(agent.log_alpha.params) if agent.log_alpha else jnp.asarray(self.settings.alpha)
@@ -124,13 +133,7 @@ class SACLearner(Learner):
         self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array
     ) -> tuple[Agent, Metrics]:
         target = self.critic_target(statistics, agent, batch, noise)
-
-        def loss(critics: Tree) -> tuple[Array, Metrics]:
-            q = self.critic.values({"critics": critics, **statistics}, batch.before, batch.action)
-            return ops.critic_regression(q, target)
-
-        gradient, metrics = ops.grad(loss, has_aux=True)(agent.critics.params)
-        critics = self.critic_optimiser.step(agent.critics, gradient)
+        critics, metrics = self.regressed(statistics, agent, batch, target)
         targets = optax.incremental_update({"critics": critics.params}, agent.targets, self.settings.tau)
         return agent._replace(critics=critics, targets=targets), metrics
 
@@ -186,7 +189,8 @@ class SAC(OffPolicy):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
         self.policy = StochasticPolicy(Architecture.of(config), spec, state_dependent_std=True)
-        self.critic = QCritic(Architecture.of(config, "critic"), spec, self.settings.centralised, count=2)
+        shape, settings = Architecture.of(config, "critic"), self.settings
+        self.critic = QCritic(shape, spec, settings.centralised, 2, settings.atoms, settings.unit_weights)
 
     def learner(self) -> SACLearner:
         return SACLearner(self.policy, self.critic, self.settings)

@@ -185,6 +185,8 @@ class Control(NamedTuple):
             core it is given `{"hidden": ...}`. `shoal.evaluate` sets it. An algorithm's `ask` cannot.
         quiet: If this is given, a core leaves out its `net.core_noise`.
         dropout: If this is given, an encoder's dropout applies, and its keys are the extra `dropout`.
+        seed: An integer from which a `NetworkPolicy` draws for `epsilon`, in place of the step's key. While it stays
+            the same, so does a random action.
 
     Example:
         >>> policy = shoal.DeterministicPolicy(networks.Architecture(hidden=(2,)), spec)
@@ -199,6 +201,7 @@ class Control(NamedTuple):
     intervene: Any = None
     quiet: Any = None
     dropout: Any = None
+    seed: Any = None
 
 
 class Policy(Protocol):

@@ -150,6 +150,7 @@ class NetworkPolicy(ABC):
             )
         action, extras = self.choose(output.heads, timestep.action_mask, key, control.noise)
         if control.epsilon is not None:
+            key = key if control.seed is None else jax.random.PRNGKey(control.seed)
             action = explored(self.spec.action, action, timestep.action_mask, key, control.epsilon)
         action = self.spec.action.from_unit(action)
         extras = extras if noise is None else extras | {CORE_NOISE: noise}

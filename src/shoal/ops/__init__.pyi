@@ -9,6 +9,7 @@ from .distributions import TanhNormal as TanhNormal
 from .evosax_strategies import ARS as ARS
 from .evosax_strategies import CMAES as CMAES
 from .evosax_strategies import OpenES as OpenES
+from .exploration import HeldDraws as HeldDraws
 from .genetic import GeneticAlgorithm as GeneticAlgorithm
 from .histories import HistoryBuffer as HistoryBuffer
 from .kernels import grad as grad
@@ -17,6 +18,7 @@ from .minibatches import cut_sequences as cut_sequences
 from .minibatches import shuffled_minibatches as shuffled_minibatches
 from .normalisation import RecentReturns as RecentReturns
 from .normalisation import empty_moments as empty_moments
+from .normalisation import follow_largest_return as follow_largest_return
 from .normalisation import forget_stale_returns as forget_stale_returns
 from .normalisation import masked_mean as masked_mean
 from .normalisation import return_scale as return_scale

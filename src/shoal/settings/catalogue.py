@@ -35,9 +35,17 @@ def recipes() -> list[dict[str, Any]]:
     return _read("recipes.yaml")
 
 
-def recipe(algorithm: str, traits: Set[str]) -> dict[str, Any]:
-    """The values for any task that has these traits."""
-    return _values([entry for entry in recipes() if set(entry["traits"]) <= traits], algorithm)
+def recipe(algorithm: str, traits: Set[str], fields: Set[str]) -> dict[str, Any]:
+    """The values for any task that has these traits.
+
+    An entry is passed over if it sets an `algo.*` setting that is not among the `fields` of the algorithm's class,
+    which may be a user's own.
+    """
+
+    def applies(entry: dict[str, Any]) -> bool:
+        return set(entry["traits"]) <= traits and entry["settings"].get("algo", {}).keys() <= fields
+
+    return _values(list(filter(applies, recipes())), algorithm)
 
 
 def tuned(algorithm: str, environment: str) -> dict[str, Any]:

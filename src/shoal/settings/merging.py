@@ -74,7 +74,7 @@ def merge(sources: Sources, traits: Set[str] | None = None) -> Merged:
     config = validated({})
     tuned: dict[str, Any] = {}
     if tune and config.tuned and name:
-        tuned = catalogue.recipe(name, traits) if traits else {}
+        tuned = catalogue.recipe(name, traits, algo.model_fields.keys()) if traits else {}
         tuned |= catalogue.tuned(name, given["environment"])
     tuned = {key: tuned[key] for key in tuned if key in given or key.removeprefix("schedule.") not in given}
     if tuned.get("net.hidden") == [] and any(given.get(key, "nature") not in _WHOLE_ENCODERS for key in _ENCODERS):

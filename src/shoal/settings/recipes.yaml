@@ -15,7 +15,12 @@
   traits: [python, one agent, vectors]
   settings:
     net: {hidden: [128, 128]}
-    algo: {updates_per_step: 0.25, duelling: true}
+    algo: {updates_per_step: 0.25, duelling: true, normalise_observations: true}
+# Random actions that last reach goals which fresh ones almost never do.
+- algorithms: [dqn]
+  traits: [python, one agent, vectors]
+  settings:
+    algo: {hold: 64}
 
 # Games on a screen, such as Atari's. They are long, and a step of the network costs far more than one of the game.
 - algorithms: [dqn, pqn, r2d2, ppo, rec_ppo]
@@ -49,7 +54,7 @@
   traits: [python, one agent, vectors, continuous, short episodes]
   settings:
     algo: {gamma: 0.95}
-- algorithms: [ppo, sac, rec_sac, td3, dqn]
+- algorithms: [ppo, rec_sac, td3]
   traits: [python, one agent, vectors, long episodes]
   settings:
     algo: {gamma: 0.995}
@@ -69,6 +74,70 @@
     net: {hidden: [128, 128]}
     algo: {rollout_length: 64, epochs: 2, lr: 1.5e-3, lr_decay: true}
 
+# With many choices for each agent, a team settles too soon on a few of them.
+- algorithms: ["*ppo"]
+  traits: [jax, team, simultaneous, discrete, many choices]
+  settings:
+    num_envs: 64
+    algo: {epochs: 4, entropy: 0.03, gae_lambda: 0.9, lr_decay: true}
+- algorithms: [pqn_vdn]
+  traits: [jax, team, simultaneous, discrete, many choices]
+  settings:
+    algo: {epsilon_steps: 300_000}
+- algorithms: [mat, sable]
+  traits: [jax, team, vectors, few choices]
+  settings:
+    net: {hidden: [32]}
+# Once the team always succeeds, little but the entropy's bonus moves its policy.
+- algorithms: [sable]
+  traits: [jax, team, vectors, few choices]
+  settings:
+    algo: {entropy: 0.002}
+# With a horizon far beyond the episode, values feed on their own guesses of the last state.
+- algorithms: ["*ppo", mat, sable, dqn, r2d2, iql, vdn, qmix, pqn, pqn_vdn, "*sac", td3]
+  traits: [simultaneous, brief episodes]
+  settings:
+    algo: {gamma: 0.9}
+- algorithms: ["*sac", td3]
+  traits: [simultaneous, brief episodes]
+  settings:
+    algo: {tau: 0.02}
+
+# Small games on a grid, such as MinAtar's.
+- algorithms: [ppo]
+  traits: [jax, one agent, discrete, planes]
+  settings:
+    num_envs: 64
+    net: {activation: relu}
+    algo: {lr: 2e-3, lr_decay: true, entropy: 0.05}
+- algorithms: [pqn]
+  traits: [jax, one agent, discrete, planes]
+  settings:
+    steps: 10_000_000
+    num_envs: 128
+    net: {hidden: [128, 128]}
+    algo: {epochs: 2, minibatches: 16}
+
+# Bodies in JAX, such as Brax's. Their steps are cheap, so a learner takes more, and fewer updates for each.
+- algorithms: [sac, td3]
+  traits: [jax, one agent, vectors, hard control]
+  settings:
+    steps: 1_000_000
+    num_envs: 64
+    net: {hidden: [128, 128]}
+    critic: {layer_norm: true}
+    algo: {updates: 16, critic_lr: 1e-3, gamma: 0.997, tau: 0.02, warmup_steps: 8000, normalise_observations: true}
+- algorithms: [sac]
+  traits: [jax, one agent, vectors, hard control]
+  settings:
+    algo: {updates: 32, gamma: 0.995, alpha_lr: 1e-3, entropy_scale: 0.5}
+- algorithms: [erl_es]
+  traits: [python, one agent, vectors, long episodes]
+  settings:
+    steps: 400_000
+    critic: {hidden: [128, 128]}
+    algo: {population: 4, actor_episodes: 2, updates: 1024, n_step: 3, lr_decay: true}
+
 # Self-play forgets how to punish bad moves, unless it keeps making them and meets its past selves.
 - algorithms: ["*ppo"]
   traits: [jax, game]
@@ -80,7 +149,7 @@
     eval: {episodes: 256}
 # A board seldom hides anything, so the policy's randomness is only there to explore.
 - algorithms: ["*ppo"]
-  traits: [jax, game, board]
+  traits: [jax, game, planes]
   settings:
     eval: {greedy: true}
 
@@ -115,7 +184,10 @@
   settings:
     critic: {layer_norm: true}
     algo: {warmup_steps: 500, updates: 16}
+
+# A critic that classifies its value, from normalised layers, learns more from each update, whatever the reward's unit.
 - algorithms: [sac]
-  traits: [data, python, one agent, vectors]
+  traits: [python, one agent, vectors]
   settings:
-    algo: {initial_alpha: 0.1}
+    critic: {layer_norm: true}
+    algo: {atoms: 51, unit_weights: true, initial_alpha: 0.01, entropy_scale: 0.5, hold: 64}

@@ -1,67 +1,18 @@
-# Values for particular environments, which lie over those of recipes.yaml. Names are matched as shell patterns, and later entries win.
-- algorithms: ["*ppo"]
-  environments: ["smax/*"]
-  settings:
-    num_envs: 64
-    algo: {epochs: 4, entropy: 0.03, gae_lambda: 0.9, lr_decay: true}
+# What particular environments need for a reason that no trait shows. These values lie over those of recipes.yaml.
+# Names are matched as shell patterns, and later entries win.
+# Its own reward is too rare to learn from, so a shaped one comes first.
 - algorithms: ["*ppo"]
   environments: [jaxmarl/overcooked, jaxmarl/overcooked_v2]
   settings:
     steps: 5_000_000
     algo: {lr: 1e-3, lr_decay: true}
     schedule: {env.shaped_reward: [[0, 1], [2_000_000, 0]]}
-- algorithms: [ppo]
-  environments: ["gymnax/*-MinAtar"]
-  settings:
-    num_envs: 64
-    net: {activation: relu}
-    algo: {lr: 2e-3, lr_decay: true, entropy: 0.05}
-- algorithms: [mat, sable]
-  environments: ["lbf/*"]
-  settings:
-    net: {hidden: [32]}
-- algorithms: [pqn_vdn]
-  environments: ["smax/*"]
-  settings:
-    algo: {epsilon_steps: 300_000}
-- algorithms: [pqn]
-  environments: ["gymnax/*-MinAtar"]
-  settings:
-    steps: 10_000_000
-    num_envs: 128
-    net: {hidden: [128, 128]}
-    algo: {epochs: 2, minibatches: 16}
+# Their gaits take this long to settle.
 - algorithms: [sac]
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
     steps: 250_000
-- algorithms: [erl_es]
-  environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
-  settings:
-    steps: 400_000
-    critic: {hidden: [128, 128]}
-    algo: {population: 4, actor_episodes: 2, updates: 1024, n_step: 3, lr_decay: true}
-# MPE's episodes only time out, and soon. With a longer horizon, values feed on their own guesses of the last state.
-- algorithms: ["*ppo", mat, sable, dqn, r2d2, iql, vdn, qmix, pqn, pqn_vdn, masac, rec_masac, rec_sac, hasac, isac, sac, td3]
-  environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
-  settings:
-    algo: {gamma: 0.9}
-- algorithms: [masac, rec_masac, rec_sac, hasac, isac, sac, td3]
-  environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
-  settings:
-    algo: {tau: 0.02}
-- algorithms: [sac, td3]
-  environments: ["brax/*", "playground/*"]
-  settings:
-    steps: 1_000_000
-    num_envs: 64
-    net: {hidden: [128, 128]}
-    critic: {layer_norm: true}
-    algo: {updates: 16, critic_lr: 1e-3, gamma: 0.997, tau: 0.02, warmup_steps: 8000, normalise_observations: true}
-- algorithms: [sac]
-  environments: ["brax/*", "playground/*"]
-  settings:
-    algo: {updates: 32, gamma: 0.995, alpha_lr: 1e-3, entropy_scale: 0.5}
+# An episode's return depends far more on its start than on the policy.
 - algorithms: [es, openes, ars, cma_es, sep_cma_es]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
   settings:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
@@ -35,6 +36,15 @@ class Task(NamedTuple):
         return {len(leaf.shape) for _, leaf in spaces.leaves(self.spec.observation)}
 
     @property
+    def action_size(self) -> int:
+        """The choices, or the numbers, in an agent's action."""
+        return math.prod(self.spec.full_mask.shape[1:])
+
+    @property
+    def is_long(self) -> bool:
+        return self.states_limit and self.spec.time_limit >= 500
+
+    @property
     def has_screen(self) -> bool:
         parts = spaces.leaves(self.spec.observation)
         return any(leaf.dtype == "uint8" and images.is_large_image(leaf, 80) for _, leaf in parts)
@@ -50,19 +60,31 @@ TRAITS = {
     "jax": Trait("It is a JAX environment.", lambda task: not task.in_python),
     "continuous": Trait("Its actions are a `Box`.", lambda task: task.spec.action.continuous),
     "discrete": Trait("Its actions are choices, at least in part.", lambda task: not task.spec.action.continuous),
+    "few choices": Trait(
+        "An agent has fewer than eight actions, or numbers in one.", lambda task: task.action_size < 8
+    ),
+    "many choices": Trait("It has eight or more.", lambda task: task.action_size >= 8),
     "one agent": Trait("It has one agent.", lambda task: task.spec.num_agents == 1),
     "team": Trait("It declares several agents, all on one side.", lambda task: task.spec.num_agents > task.sides == 1),
     "game": Trait("It declares two sides, which take turns.", lambda task: task.sides == 2 and task.spec.turns),
-    "short episodes": Trait("Its longest time limit is 100 steps or fewer.", lambda task: task.spec.time_limit <= 100),
+    "simultaneous": Trait(
+        "It has several agents, which do not take turns.", lambda task: task.spec.num_agents > 1 and not task.spec.turns
+    ),
+    "brief episodes": Trait("Its longest time limit is 30 steps or fewer.", lambda task: task.spec.time_limit <= 30),
+    "short episodes": Trait("That limit is 100 or fewer.", lambda task: task.spec.time_limit <= 100),
     "long episodes": Trait(
         "That limit is 500 or more. A Python environment must state it, or be given `env.time_limit`.",
-        lambda task: task.states_limit and task.spec.time_limit >= 500,
+        lambda task: task.is_long,
+    ),
+    "hard control": Trait(
+        "Its episodes are long, or its action has over three numbers.",
+        lambda task: task.is_long or task.action_size > 3,
     ),
     "vectors": Trait("No array of its observation has over one axis.", lambda task: task.axes <= {0, 1}),
     "screen": Trait(
         "An array of its observation is an image of bytes, at least 80 x 80.", lambda task: task.has_screen
     ),
-    "board": Trait("An array of its observation has three axes.", lambda task: 3 in task.axes),
+    "planes": Trait("An array of its observation has three axes.", lambda task: 3 in task.axes),
     "trials": Trait("It is a NeuroGym task with targets, of any name.", lambda task: task.has_trials),
     "data": Trait("The run has a `data.path`.", lambda task: task.has_data),
     "clone": Trait(

@@ -181,7 +181,7 @@ class Checked:
         )
         self._require("ask", behaviour.control.intervene is None, "no `intervene`", behaviour.control.intervene)
         envs = rollout.environments(self._algorithm.config.num_envs)
-        for name in ("noise", "epsilon"):
+        for name in ("noise", "epsilon", "seed"):
             value = getattr(behaviour.control, name)
             fits = getattr(value, "shape", ()) in ((), (1,), (envs,))
             self._require("ask", fits, f"the {name} as a scalar, or for each of {envs} environments", value)
