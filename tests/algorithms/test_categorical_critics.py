@@ -29,13 +29,18 @@ def test_the_loss_and_the_value_match_their_equations():
 
 
 @pytest.mark.parametrize("atoms", [2, 51])
-@pytest.mark.parametrize("targets", [[0.123], [-5.0], [4.9, -0.2, 0.05], [0.5, 400.0], [-30.0, -5.01]])
+@pytest.mark.parametrize("targets", [[0.123], [-5.0], [4.9, -0.2, 0.05], [0.5, 90.0], [-30.0, -5.01]])
 def test_the_best_fit_is_the_mean_of_the_targets_wherever_they_lie(atoms, targets):
     values, targets = CategoricalValues(atoms), jnp.array(targets)
     slope = jax.grad(lambda outputs: values.loss(outputs, targets).mean())(jnp.zeros(atoms + 1))
     # At zero, the slopes are the uniform distribution less the best one, and minus twice the best excess.
     best = jnp.append(jnp.log(jnp.maximum(1 / atoms - slope[:-1], 1e-30)), -slope[-1] / 2)
     assert values.mean(best) == pytest.approx(float(targets.mean()), abs=1e-4)
+
+
+def test_a_target_that_is_far_out_has_a_bounded_gradient():
+    slope = jax.grad(lambda outputs: CategoricalValues(5).loss(outputs, jnp.float32(1e30)))(jnp.zeros(6))
+    assert np.abs(slope).max() == 200
 
 
 @pytest.mark.parametrize(("terminates", "largest"), [(True, 1.5), (False, 1.875)])
@@ -48,17 +53,17 @@ def test_the_largest_return_sums_through_a_truncation_and_not_through_a_terminat
 
 @pytest.mark.numeric
 @pytest.mark.parametrize(
-    ("algorithm", "settings", "value"),
+    ("algorithm", "settings", "largest", "value"),
     [
-        ("td3", "critic.layer_norm=true algo.unit_weights=true", 10),
-        # The widest policy has an entropy of 0.684, which takes the value far beyond any sum of rewards.
-        ("sac", "algo.tune_alpha=false algo.alpha=5 algo.lr=0.01", 10 + 9 * 5 * 0.684),
+        ("td3", "critic.layer_norm=true algo.unit_weights=true", 10, 10),
+        # The widest policy has an entropy of 0.684, which takes the value beyond the atoms.
+        ("sac", "algo.tune_alpha=false algo.alpha=5 algo.lr=0.01", 5 * 5, 10 + 9 * 5 * 0.684),
     ],
 )
-def test_values_are_learnt_in_the_rewards_units_within_the_atoms_and_beyond(algorithm, settings, value):
+def test_values_are_learnt_in_the_rewards_units_within_the_atoms_and_beyond(algorithm, settings, largest, value):
     rig = Rig(algorithm, toy("Constant"), f"{SMALL} {QUICK} {settings}")
     learnt = rig.iterate(400).metrics["critic_1_value"]
-    assert rig.learner.statistics["largest_return"] == pytest.approx(10, rel=1e-4)
+    assert rig.learner.statistics["largest_return"] == pytest.approx(largest, rel=1e-4)
     assert learnt.total / learnt.count == pytest.approx(value, rel=0.04)
 
 
@@ -105,6 +110,8 @@ def test_a_team_with_memory_resumes_records_its_values_and_starts_another_learne
     start = shoal.load(child, checkpoint=0).params
     np.testing.assert_array_equal(start["actor"]["head"]["kernel"], weights["actor"]["head"]["kernel"])
     assert start["critics"][0]["head"]["bias"].shape == (3,)
+    fresh = train("rec_masac", toy("Match"), f"{task} init.run={run} init.fresh=[critics]", tmp_path / "fresh").path
+    assert shoal.load(fresh, checkpoint=0).params["largest_return"] == 0
 
 
 @pytest.mark.parametrize("atoms", [1, 1025])

@@ -320,7 +320,8 @@ class OffPolicy(Algorithm):
         ...     def __init__(self, config, spec):
         ...         super().__init__(config, spec)
         ...         self.policy = networks.StochasticPolicy(config, spec, state_dependent_std=True)
-        ...         self.critic = networks.QCritic(networks.Architecture.of(config, "critic"), spec, count=10)
+        ...         shape = networks.Architecture.of(config, "critic")
+        ...         self.critic = networks.QCritic(shape, spec, count=10, atoms=self.settings.atoms)
         ...
         ...     def learner(self):
         ...         return shoal.algorithms.SACLearner(self.policy, self.critic, self.settings)
@@ -354,13 +355,20 @@ class OffPolicy(Algorithm):
         return self.learner().init_weights(key)
 
     def init(self, weights: Weights, key: Array) -> OffPolicyState:
-        learner, envs = self.learner(), self.config.num_envs
-        state = OffPolicyState(learner.init(weights), ops.statistics_in(weights, self.data), self.buffer.init())
-        state = state._replace(held=ops.HeldDraws.empty(envs)) if self.settings.hold > 1 else state
-        if "largest_return" not in weights:
-            return state
-        agent = learner.rescaled(state.agent, self.critic.unit(weights))
-        return state._replace(agent=agent, discounted_return=jnp.zeros((envs, self.spec.num_agents)))
+        envs, has_atoms = self.config.num_envs, "largest_return" in weights
+        if has_atoms and self.data:
+            after = self.data.sequences(jnp.zeros(1, int), self.data.size).after
+            _, largest = ops.follow_largest_return(
+                0 * after.reward[0], weights["largest_return"], after, self.settings.gamma
+            )
+            weights = weights | {"largest_return": largest}
+        return OffPolicyState(
+            self.learner().init(weights),
+            ops.statistics_in(weights, self.data),
+            self.buffer.init(),
+            ops.HeldDraws.empty(envs) if self.settings.hold > 1 else None,
+            jnp.zeros((envs, self.spec.num_agents)) if has_atoms else None,
+        )
 
     def policies(self, state: OffPolicyState) -> dict[str, Weights]:
         return {

@@ -29,7 +29,7 @@ class SACSettings(OffPolicySettings):
     alpha: NonNegative = 0.1
     """The temperature, when it is not tuned."""
     initial_alpha: Positive = 1.0
-    """Where a tuned temperature starts. With `algo.atoms`, that is in units of a quarter of the largest return."""
+    """Where a tuned temperature starts. With `algo.atoms`, that is for each 400 of the largest return."""
     alpha_lr: Positive = 3e-3
     """Adam's learning rate for the temperature's logarithm."""
     entropy_scale: NonNegative = 1.0
@@ -87,8 +87,17 @@ class SACLearner(Learner):
         self.alpha_optimiser = ops.Optimiser(settings.alpha_lr)
         self._valid = jnp.asarray(policy.spec.full_mask)
 
+    def init_weights(self, key: Array) -> Weights:
+        """Under a fixed temperature, atoms must have room for the entropy's bonus, however small the rewards are."""
+        weights, settings = super().init_weights(key), self.settings
+        if settings.tune_alpha or not self.critic.atoms:
+            return weights
+        horizon = 1 / jnp.maximum(1 - settings.gamma, 1 / self.policy.spec.time_limit)
+        return weights | {"largest_return": jnp.float32(settings.alpha * horizon)}
+
     def init(self, weights: Weights) -> Agent:
         log_alpha = jnp.full(self.policy.spec.num_agents, jnp.log(self.settings.initial_alpha))
+        log_alpha += jnp.log(self.critic.unit(weights) * 0.01) if self.critic.atoms else 0
         return Agent(
             actor=self.actor_optimiser.init(weights["actor"]),
             critics=self.critic_optimiser.init(weights["critics"]),

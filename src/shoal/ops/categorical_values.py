@@ -15,6 +15,8 @@ _LARGEST_RETURN = 4.0
 """The largest return so far, in the same units."""
 _BELL = 0.75
 """The deviation of a target's bell, in spaces between atoms."""
+_FAR = 100.0
+"""Beyond this, the excess's error counts only linearly. A huge gradient would silence Adam for good."""
 
 
 def value_unit(largest_return: Float[Array, ""]) -> Float[Array, ""]:
@@ -27,7 +29,7 @@ class CategoricalValues:
     """Reads a network's outputs as a logit for each atom, and last an *excess*, which is added to their mean.
 
     The excess learns the part of a target that lies beyond the atoms. So the best fit has the targets' mean, even
-    where the units are far out, as they are for rewards that only hindsight or data has shown.
+    where the units are far out, as they are for rewards that only hindsight has shown.
     """
 
     atoms: int
@@ -46,7 +48,9 @@ class CategoricalValues:
         bell = jnp.exp(-0.5 * (distance / _BELL) ** 2)
         bell = bell / row_sums(bell)
         entropy = jnp.log(row_sums(jnp.exp(logits))) - row_sums(bell * logits)
-        return entropy[..., 0] + (outputs[..., -1] - (target - row_sums(bell * places)[..., 0])) ** 2
+        error = outputs[..., -1] - (target - row_sums(bell * places)[..., 0])
+        slope = jax.lax.stop_gradient(jnp.clip(error, -_FAR, _FAR))
+        return entropy[..., 0] + slope * (2 * error - slope)
 
 
 def _logits(outputs: Array) -> Array:

@@ -13,7 +13,7 @@ from shoal.contracts.stored import stored_as
 class HeldDraws(NamedTuple):
     """Each environment's random draw, which it keeps for k turns with a chance in proportion to 1 / (k (k + 1)).
 
-    With epsilon-greedy play, that is ez-greedy exploration (Dabney et al. 2021), whose chances are 1 / k^2.
+    Unlike in Dabney et al. (2021), a draw for greedy play is kept too, so epsilon stays the share of random steps.
 
     Args:
         seed: For the `seed` of a `Control`.

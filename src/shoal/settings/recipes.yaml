@@ -17,7 +17,7 @@
     net: {hidden: [128, 128]}
     algo: {updates_per_step: 0.25, duelling: true, normalise_observations: true}
 # Random actions that last reach goals which fresh ones almost never do.
-- algorithms: [dqn]
+- algorithms: [sac, td3, dqn]
   traits: [python, one agent, vectors]
   settings:
     algo: {hold: 64}
@@ -54,7 +54,7 @@
   traits: [python, one agent, vectors, continuous, short episodes]
   settings:
     algo: {gamma: 0.95}
-- algorithms: [ppo, rec_sac, td3]
+- algorithms: [ppo, sac, rec_sac, td3]
   traits: [python, one agent, vectors, long episodes]
   settings:
     algo: {gamma: 0.995}
@@ -67,6 +67,21 @@
   traits: [python, one agent, vectors, long episodes]
   settings:
     algo: {n_step: 2, warmup_steps: 5000}
+# A critic that classifies its value, from normalised layers, learns to balance many joints in far fewer steps.
+# With few joints it only costs time, and often settles for standing still.
+- algorithms: [sac, td3]
+  traits: [python, one agent, vectors, many joints]
+  settings:
+    critic: {layer_norm: true}
+    algo: {atoms: 51, unit_weights: true, n_step: 1}
+- algorithms: [sac]
+  traits: [python, one agent, vectors, many joints]
+  settings:
+    algo: {entropy_scale: 0.5}
+- algorithms: [sac, td3]
+  traits: [python, one agent, vectors, many joints, long episodes]
+  settings:
+    algo: {gamma: 0.99}
 
 - algorithms: ["*ppo"]
   traits: [jax, team, discrete, long episodes]
@@ -74,23 +89,9 @@
     net: {hidden: [128, 128]}
     algo: {rollout_length: 64, epochs: 2, lr: 1.5e-3, lr_decay: true}
 
-# With many choices for each agent, a team settles too soon on a few of them.
-- algorithms: ["*ppo"]
-  traits: [jax, team, simultaneous, discrete, many choices]
-  settings:
-    num_envs: 64
-    algo: {epochs: 4, entropy: 0.03, gae_lambda: 0.9, lr_decay: true}
-- algorithms: [pqn_vdn]
-  traits: [jax, team, simultaneous, discrete, many choices]
-  settings:
-    algo: {epsilon_steps: 300_000}
-- algorithms: [mat, sable]
-  traits: [jax, team, vectors, few choices]
-  settings:
-    net: {hidden: [32]}
 # Once the team always succeeds, little but the entropy's bonus moves its policy.
 - algorithms: [sable]
-  traits: [jax, team, vectors, few choices]
+  traits: [team, short episodes]
   settings:
     algo: {entropy: 0.002}
 # With a horizon far beyond the episode, values feed on their own guesses of the last state.
@@ -120,7 +121,7 @@
 
 # Bodies in JAX, such as Brax's. Their steps are cheap, so a learner takes more, and fewer updates for each.
 - algorithms: [sac, td3]
-  traits: [jax, one agent, vectors, hard control]
+  traits: [jax, one agent, vectors, body]
   settings:
     steps: 1_000_000
     num_envs: 64
@@ -128,7 +129,7 @@
     critic: {layer_norm: true}
     algo: {updates: 16, critic_lr: 1e-3, gamma: 0.997, tau: 0.02, warmup_steps: 8000, normalise_observations: true}
 - algorithms: [sac]
-  traits: [jax, one agent, vectors, hard control]
+  traits: [jax, one agent, vectors, body]
   settings:
     algo: {updates: 32, gamma: 0.995, alpha_lr: 1e-3, entropy_scale: 0.5}
 - algorithms: [erl_es]
@@ -184,10 +185,7 @@
   settings:
     critic: {layer_norm: true}
     algo: {warmup_steps: 500, updates: 16}
-
-# A critic that classifies its value, from normalised layers, learns more from each update, whatever the reward's unit.
 - algorithms: [sac]
-  traits: [python, one agent, vectors]
+  traits: [data, python, one agent, vectors]
   settings:
-    critic: {layer_norm: true}
-    algo: {atoms: 51, unit_weights: true, initial_alpha: 0.01, entropy_scale: 0.5, hold: 64}
+    algo: {initial_alpha: 0.1}

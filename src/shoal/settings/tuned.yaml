@@ -1,5 +1,20 @@
 # What particular environments need for a reason that no trait shows. These values lie over those of recipes.yaml.
 # Names are matched as shell patterns, and later entries win.
+# A team settles too soon on one way to fight. MPE's reference task, with as many actions, does worse with these values.
+- algorithms: ["*ppo"]
+  environments: ["smax/*"]
+  settings:
+    num_envs: 64
+    algo: {epochs: 4, entropy: 0.03, gae_lambda: 0.9, lr_decay: true}
+- algorithms: [pqn_vdn]
+  environments: ["smax/*"]
+  settings:
+    algo: {epsilon_steps: 300_000}
+# Foraging is small enough for narrow tokens, which train faster.
+- algorithms: [mat, sable]
+  environments: ["lbf/*"]
+  settings:
+    net: {hidden: [32]}
 # Its own reward is too rare to learn from, so a shaped one comes first.
 - algorithms: ["*ppo"]
   environments: [jaxmarl/overcooked, jaxmarl/overcooked_v2]

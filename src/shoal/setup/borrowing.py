@@ -45,9 +45,10 @@ def borrowed(shapes: Weights, arrays: dict[str, np.ndarray], fresh: Collection[s
         if not is_fresh(path) and (path not in ours or ours[path].size) and _shape(ours, path) != _shape(arrays, path)
     ]
     anew = {group for path in differing if (group := _dispensable(path, fresh))}
+    wholly_fresh = set(map(_network, ours)) - {_network(path) for path in ours if not is_fresh(path)}
     anew |= {
         f"{group.rpartition('.')[0]}.{other}".lstrip(".")
-        for group in anew
+        for group in anew | wholly_fresh
         for other in _HELPERS.get(group.rpartition(".")[2], ())
     }
     if misfits := [path for path in differing if not _dispensable(path, fresh)]:

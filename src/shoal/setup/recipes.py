@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ class Task(NamedTuple):
     in_python: bool
     states_limit: bool
     has_trials: bool = False
+    has_physics: bool = False
     has_data: bool = False
     lacks_critic: bool = False
 
@@ -36,13 +36,8 @@ class Task(NamedTuple):
         return {len(leaf.shape) for _, leaf in spaces.leaves(self.spec.observation)}
 
     @property
-    def action_size(self) -> int:
-        """The choices, or the numbers, in an agent's action."""
-        return math.prod(self.spec.full_mask.shape[1:])
-
-    @property
-    def is_long(self) -> bool:
-        return self.states_limit and self.spec.time_limit >= 500
+    def has_many_joints(self) -> bool:
+        return self.spec.action.continuous and self.spec.full_mask.shape[-1] >= 4
 
     @property
     def has_screen(self) -> bool:
@@ -60,10 +55,6 @@ TRAITS = {
     "jax": Trait("It is a JAX environment.", lambda task: not task.in_python),
     "continuous": Trait("Its actions are a `Box`.", lambda task: task.spec.action.continuous),
     "discrete": Trait("Its actions are choices, at least in part.", lambda task: not task.spec.action.continuous),
-    "few choices": Trait(
-        "An agent has fewer than eight actions, or numbers in one.", lambda task: task.action_size < 8
-    ),
-    "many choices": Trait("It has eight or more.", lambda task: task.action_size >= 8),
     "one agent": Trait("It has one agent.", lambda task: task.spec.num_agents == 1),
     "team": Trait("It declares several agents, all on one side.", lambda task: task.spec.num_agents > task.sides == 1),
     "game": Trait("It declares two sides, which take turns.", lambda task: task.sides == 2 and task.spec.turns),
@@ -74,11 +65,12 @@ TRAITS = {
     "short episodes": Trait("That limit is 100 or fewer.", lambda task: task.spec.time_limit <= 100),
     "long episodes": Trait(
         "That limit is 500 or more. A Python environment must state it, or be given `env.time_limit`.",
-        lambda task: task.is_long,
+        lambda task: task.states_limit and task.spec.time_limit >= 500,
     ),
-    "hard control": Trait(
-        "Its episodes are long, or its action has over three numbers.",
-        lambda task: task.is_long or task.action_size > 3,
+    "many joints": Trait("Its action is a `Box` of four numbers or more.", lambda task: task.has_many_joints),
+    "body": Trait(
+        "It has many joints, or is a Brax or Playground environment of any name.",
+        lambda task: task.has_many_joints or task.has_physics,
     ),
     "vectors": Trait("No array of its observation has over one axis.", lambda task: task.axes <= {0, 1}),
     "screen": Trait(
@@ -103,6 +95,7 @@ def applied(request: Request, env: Environment, spec: EnvSpec) -> Request:
         in_python,
         states_limit=not (in_python and env.limit_is_default),
         has_trials=bool(getattr(env.inner, "scores", ())),
+        has_physics=getattr(env.inner, "is_physics", False),
         has_data=bool(request.config.data.path),
         lacks_critic=request.sources.lacks_critic,
     )

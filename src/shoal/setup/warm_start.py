@@ -82,7 +82,7 @@ class Parent:
         """
         own = [f"algo.{name}" for name in (*_OF_THE_ALGORITHM, *_OF_A_TRANSFORMER) if name in algo.model_fields]
         settings = self.folder.settings()
-        if self.has_critic("critics"):
+        if any("critics" in path.split(".")[:2] for path in self.arrays):
             own += [key for key in _PLAIN_CRITICS if key.removeprefix("algo.") in algo.model_fields]
             settings = _PLAIN_CRITICS | settings
 

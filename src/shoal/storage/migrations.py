@@ -42,9 +42,8 @@ def _of_format_3(stored: dict[str, Any]) -> dict[str, Any]:
     if stored.get("init.run") and ("algo.gae_lambda" in stored or {"algo.tau", "algo.warmup_steps"} <= stored.keys()):
         implied |= {"init.critic_warmup": 0}
     implied |= {"privileged_critic": False} if "algo.centralised" in stored else {}
-    implied |= {"algo.hindsight": 0.0} if {"algo.buffer_size", "algo.warmup_steps"} <= stored.keys() else {}
-    if "algo.warmup_steps" in stored:
-        implied |= {"algo.hold": 1}
+    if {"algo.buffer_size", "algo.warmup_steps"} <= stored.keys():
+        implied |= {"algo.hindsight": 0.0, "algo.hold": 1}
     if "algo.tune_alpha" in stored or {"algo.target_noise", "algo.rollout_length"} <= stored.keys():
         implied |= _CRITICS_BEFORE_FORMAT_3
     implied |= {"eval.every_episodes": None} if "episodes" in stored else {}

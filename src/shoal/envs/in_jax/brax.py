@@ -98,6 +98,8 @@ class Physics(Adapter):
     Their tasks take actions in [-1, 1], and rescale them where the motors need it.
     """
 
+    is_physics = True
+
     def __init__(
         self, env: Any, time_limit: int | None, reading: Reading, randomise: randomising.Randomise | None = None
     ) -> None:
