@@ -14,8 +14,8 @@
 - algorithms: [dqn]
   traits: [python, one agent, vectors]
   settings:
-    net: {hidden: [128, 128]}
-    algo: {updates_per_step: 0.25, duelling: true, normalise_observations: true}
+    net: {hidden: [128, 128], layer_norm: true}
+    algo: {updates_per_step: 0.25, duelling: true, normalise_observations: true, n_step: 5}
 # Random actions that last reach goals which fresh ones almost never do.
 - algorithms: [sac, td3, dqn]
   traits: [python, one agent, vectors]
