@@ -1,6 +1,5 @@
 """Each CPU kernel against its plain form, compiled as the tests' training is and as a user's is."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +8,6 @@ from support import AS_USERS_COMPILE, assert_close
 
 from shoal import ops
 from shoal.networks.cores import CORES
-from shoal.networks.layers import LayerNorm
 from shoal.ops import kernels
 from shoal.training.programs.compiling import quick_to_run
 
@@ -116,13 +114,3 @@ def test_the_norm_of_a_tree_is_that_of_all_its_numbers():
     arrays = [np.random.default_rng(0).normal(size=shape) for shape in ((), (5,), (0, 3), (40, 7), (3, 3, 2, 4))]
     expected = np.linalg.norm(np.concatenate([array.ravel() for array in arrays]))
     np.testing.assert_allclose(jax.jit(kernels.norm)(arrays), expected, rtol=1e-6)
-
-
-def test_layer_norm_and_its_gradient_are_those_of_flax():
-    rng = np.random.default_rng(0)
-    params, inputs = {"params": {"scale": normal(rng, 40), "bias": normal(rng, 40)}}, 3 + normal(rng, 5, 40)
-
-    def outcome(layer):
-        return jax.jit(jax.value_and_grad(lambda *each: jnp.sin(layer.apply(*each)).sum(), (0, 1)))(params, inputs)
-
-    assert_close(outcome(LayerNorm()), outcome(nn.LayerNorm()), 1e-4)

@@ -21,6 +21,7 @@ from shoal import (
     EnvSpec,
     Latest,
     Metrics,
+    Moments,
     Steps,
     TimeStep,
     Transition,
@@ -242,22 +243,6 @@ class Learner(ABC):
     def update_actor(self, statistics: Weights, agent: Any, batch: ops.Batch, noise: Array) -> tuple[Any, Metrics]:
         """Takes one gradient step of the actor. `noise` is standard Normal, and shaped like the batch's actions."""
 
-    def rescaled(self, agent: Any, factor: Array) -> Any:
-        """The agent, once the `unit` of its critics has grown by that factor."""
-        return agent
-
-    def regressed(
-        self, statistics: Weights, agent: Any, batch: ops.Batch, target: Array
-    ) -> tuple[ops.TrainState, Metrics]:
-        """The agent's critics after one gradient step toward `target`."""
-
-        def loss(critics: Tree) -> tuple[Array, Metrics]:
-            return self.critic.loss({"critics": critics, **statistics}, batch.before, batch.action, target)
-
-        gradient, metrics = ops.grad(loss, has_aux=True)(agent.critics.params)
-        critics = self.critic_optimiser.step(agent.critics, gradient)
-        return critics._replace(params=self.critic.constrained(critics.params)), metrics
-
     def activity_loss(self, weights: Weights, timestep: TimeStep) -> Array | float:
         """What `algo.activity_penalty` adds to the actor's loss."""
         if self.settings.activity_penalty is None:
@@ -294,14 +279,12 @@ class Learner(ABC):
         return agent, {**metrics, **counts}
 
 
-@stored_as("agent", "statistics", "replay", "held", "discounted_return")
+@stored_as("agent", "statistics", "replay", "held")
 class OffPolicyState(NamedTuple):
     agent: Any
-    statistics: Weights
+    statistics: dict[str, Moments]
     replay: Tree
     held: ops.HeldDraws | None = None
-    discounted_return: Array | None = None
-    """Each environment's, if the critics have atoms."""
 
 
 class OffPolicy(Algorithm):
@@ -320,8 +303,7 @@ class OffPolicy(Algorithm):
         ...     def __init__(self, config, spec):
         ...         super().__init__(config, spec)
         ...         self.policy = networks.StochasticPolicy(config, spec, state_dependent_std=True)
-        ...         shape = networks.Architecture.of(config, "critic")
-        ...         self.critic = networks.QCritic(shape, spec, count=10, atoms=self.settings.atoms)
+        ...         self.critic = networks.QCritic(networks.Architecture.of(config, "critic"), spec, count=10)
         ...
         ...     def learner(self):
         ...         return shoal.algorithms.SACLearner(self.policy, self.critic, self.settings)
@@ -355,20 +337,9 @@ class OffPolicy(Algorithm):
         return self.learner().init_weights(key)
 
     def init(self, weights: Weights, key: Array) -> OffPolicyState:
-        envs, has_atoms = self.config.num_envs, "largest_return" in weights
-        if has_atoms and self.data:
-            after = self.data.sequences(jnp.zeros(1, int), self.data.size).after
-            _, largest = ops.follow_largest_return(
-                0 * after.reward[0], weights["largest_return"], after, self.settings.gamma
-            )
-            weights = weights | {"largest_return": largest}
-        return OffPolicyState(
-            self.learner().init(weights),
-            ops.statistics_in(weights, self.data),
-            self.buffer.init(),
-            ops.HeldDraws.empty(envs) if self.settings.hold > 1 else None,
-            jnp.zeros((envs, self.spec.num_agents)) if has_atoms else None,
-        )
+        agent, statistics = self.learner().init(weights), ops.statistics_in(weights, self.data)
+        held = ops.HeldDraws.empty(self.config.num_envs) if self.settings.hold > 1 else None
+        return OffPolicyState(agent, statistics, self.buffer.init(), held)
 
     def policies(self, state: OffPolicyState) -> dict[str, Weights]:
         return {
@@ -384,7 +355,6 @@ class OffPolicy(Algorithm):
     def tell(
         self, state: OffPolicyState, behaviour: Behaviour, steps: Transition, clock: Clock
     ) -> tuple[OffPolicyState, Metrics]:
-        state = self._with_returns(state, steps.after)
         replay = self.buffer.add(state.replay, steps)
         frozen = self.config.init.holds_statistics(clock.step)
         statistics = ops.update_statistics(state.statistics, self.buffer.as_replayed(steps.before), frozen)
@@ -392,16 +362,4 @@ class OffPolicy(Algorithm):
         ready = batches.size >= jnp.maximum(self.settings.warmup_steps, 1)
         learner = self.learner().at(clock, self.config.init.actor_share(clock.step))
         agent, metrics = learner.learn(statistics, state.agent, batches, clock.key, ready)
-        state = state._replace(agent=agent, statistics=statistics, replay=replay)
-        return state, metrics | {"buffer_size": Latest(batches.usable)}
-
-    def _with_returns(self, state: OffPolicyState, after: TimeStep) -> OffPolicyState:
-        """The state whose critics' atoms reach as far as these rewards do."""
-        if state.discounted_return is None:
-            return state
-        discounted, largest = ops.follow_largest_return(
-            state.discounted_return, state.statistics["largest_return"], after, self.settings.gamma
-        )
-        statistics = state.statistics | {"largest_return": largest}
-        agent = self.learner().rescaled(state.agent, self.critic.unit(statistics) / self.critic.unit(state.statistics))
-        return state._replace(agent=agent, statistics=statistics, discounted_return=discounted)
+        return OffPolicyState(agent, statistics, replay, state.held), metrics | {"buffer_size": Latest(batches.usable)}

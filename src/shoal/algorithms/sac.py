@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from shoal import Clock, EnvSpec, Metrics, TimeStep, Tree, Weights, ops, stored_as
 from shoal.algorithms import Learner, OffPolicy, OffPolicySettings
 from shoal.networks import Architecture, QCritic, StochasticPolicy
-from shoal.settings import Config, NonNegative, Positive, Whole
+from shoal.settings import Config, NonNegative, Positive
 
 
 class SACSettings(OffPolicySettings):
@@ -29,15 +29,11 @@ class SACSettings(OffPolicySettings):
     alpha: NonNegative = 0.1
     """The temperature, when it is not tuned."""
     initial_alpha: Positive = 1.0
-    """Where a tuned temperature starts. With `algo.atoms`, that is for each 400 of the largest return."""
+    """Where a tuned temperature starts."""
     alpha_lr: Positive = 3e-3
     """Adam's learning rate for the temperature's logarithm."""
     entropy_scale: NonNegative = 1.0
     """The target entropy is minus this times the size of the agent's action."""
-    atoms: Whole = 0
-    """A critic learns its value as a distribution over this many atoms, up to 1,024. With 0 it uses squared error."""
-    unit_weights: bool = False
-    """After each step, the weights into each of a critic's hidden units are scaled to length 1."""
 
     def unused_keys(self, config: Config) -> dict[str, str]:
         if self.tune_alpha:
@@ -87,17 +83,8 @@ class SACLearner(Learner):
         self.alpha_optimiser = ops.Optimiser(settings.alpha_lr)
         self._valid = jnp.asarray(policy.spec.full_mask)
 
-    def init_weights(self, key: Array) -> Weights:
-        """Under a fixed temperature, atoms must have room for the entropy's bonus, however small the rewards are."""
-        weights, settings = super().init_weights(key), self.settings
-        if settings.tune_alpha or not self.critic.atoms:
-            return weights
-        horizon = 1 / jnp.maximum(1 - settings.gamma, 1 / self.policy.spec.time_limit)
-        return weights | {"largest_return": jnp.float32(settings.alpha * horizon)}
-
     def init(self, weights: Weights) -> Agent:
         log_alpha = jnp.full(self.policy.spec.num_agents, jnp.log(self.settings.initial_alpha))
-        log_alpha += jnp.log(self.critic.unit(weights) * 0.01) if self.critic.atoms else 0
         return Agent(
             actor=self.actor_optimiser.init(weights["actor"]),
             critics=self.critic_optimiser.init(weights["critics"]),
@@ -110,11 +97,6 @@ class SACLearner(Learner):
         later = super().at(clock, actor_share)
         later.alpha_optimiser = ops.Optimiser(self.settings.alpha_lr * actor_share)
         return later
-
-    def rescaled(self, agent: Agent, factor: Array) -> Agent:
-        """A tuned temperature keeps its proportion to the values."""
-        log_alpha = agent.log_alpha and agent.log_alpha._replace(params=agent.log_alpha.params + jnp.log(factor))
-        return agent._replace(log_alpha=log_alpha)
 
     def alpha(self, agent: Agent) -> Float[Array, " agent"]:
         """The temperature."""
@@ -142,7 +124,13 @@ class SACLearner(Learner):
         self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array
     ) -> tuple[Agent, Metrics]:
         target = self.critic_target(statistics, agent, batch, noise)
-        critics, metrics = self.regressed(statistics, agent, batch, target)
+
+        def loss(critics: Tree) -> tuple[Array, Metrics]:
+            q = self.critic.values({"critics": critics, **statistics}, batch.before, batch.action)
+            return ops.critic_regression(q, target)
+
+        gradient, metrics = ops.grad(loss, has_aux=True)(agent.critics.params)
+        critics = self.critic_optimiser.step(agent.critics, gradient)
         targets = optax.incremental_update({"critics": critics.params}, agent.targets, self.settings.tau)
         return agent._replace(critics=critics, targets=targets), metrics
 
@@ -198,8 +186,7 @@ class SAC(OffPolicy):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
         self.policy = StochasticPolicy(Architecture.of(config), spec, state_dependent_std=True)
-        shape, settings = Architecture.of(config, "critic"), self.settings
-        self.critic = QCritic(shape, spec, settings.centralised, 2, settings.atoms, settings.unit_weights)
+        self.critic = QCritic(Architecture.of(config, "critic"), spec, self.settings.centralised, count=2)
 
     def learner(self) -> SACLearner:
         return SACLearner(self.policy, self.critic, self.settings)

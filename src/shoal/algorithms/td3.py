@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from shoal import EnvSpec, Metrics, TimeStep, Tree, Weights, ops, stored_as
 from shoal.algorithms import Learner, LearnerSettings, OffPolicy, OffPolicySettings
 from shoal.networks import Architecture, DeterministicPolicy, QCritic
-from shoal.settings import Config, Count, NonNegative, Whole
+from shoal.settings import Config, Count, NonNegative
 
 
 class TD3LearnerSettings(LearnerSettings):
@@ -38,11 +38,6 @@ class TD3Settings(TD3LearnerSettings, OffPolicySettings):
     Example:
         >>> ddpg = shoal.algorithms.TD3Settings(critics=1, actor_delay=1, target_noise=0)
     """
-
-    atoms: Whole = 0
-    """A critic learns its value as a distribution over this many atoms, up to 1,024. With 0 it uses squared error."""
-    unit_weights: bool = False
-    """After each step, the weights into each of a critic's hidden units are scaled to length 1."""
 
 
 @stored_as("actor", "critics", "targets")
@@ -96,8 +91,13 @@ class TD3Learner(Learner):
         self, statistics: Weights, agent: Agent, batch: ops.Batch, noise: Array
     ) -> tuple[Agent, Metrics]:
         target = self.critic_target(statistics, agent, batch, noise)
-        critics, metrics = self.regressed(statistics, agent, batch, target)
-        return agent._replace(critics=critics), metrics
+
+        def loss(critics: Tree) -> tuple[Array, Metrics]:
+            q = self.critic.values({"critics": critics, **statistics}, batch.before, batch.action)
+            return ops.critic_regression(q, target)
+
+        gradient, metrics = ops.grad(loss, has_aux=True)(agent.critics.params)
+        return agent._replace(critics=self.critic_optimiser.step(agent.critics, gradient)), metrics
 
     def followed_value(self, statistics: Weights, agent: Agent, batch: ops.Batch, action: Array) -> Array:
         """Q_i(s, a_i, a_-i) by the critics that the actor follows, where the teammates' actions are replayed."""
@@ -137,10 +137,7 @@ class TD3(OffPolicy):
     def __init__(self, config: Config, spec: EnvSpec) -> None:
         super().__init__(config, spec)
         self.policy = DeterministicPolicy(Architecture.of(config), spec)
-        shape, settings = Architecture.of(config, "critic"), self.settings
-        self.critic = QCritic(
-            shape, spec, settings.centralised, settings.critics, settings.atoms, settings.unit_weights
-        )
+        self.critic = QCritic(Architecture.of(config, "critic"), spec, self.settings.centralised, self.settings.critics)
 
     def learner(self) -> TD3Learner:
         return TD3Learner(self.policy, self.critic, self.settings)

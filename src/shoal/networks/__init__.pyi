@@ -1,6 +1,7 @@
 from .architecture import Architecture as Architecture
 from .body import Head as Head
 from .body import Output as Output
+from .critics import QCritic as QCritic
 from .critics import VCritic as VCritic
 from .low_rank import LowRankPolicy as LowRankPolicy
 from .mixers import Mixer as Mixer
@@ -12,5 +13,4 @@ from .policies import DeterministicPolicy as DeterministicPolicy
 from .policies import NetworkPolicy as NetworkPolicy
 from .policies import QPolicy as QPolicy
 from .policies import StochasticPolicy as StochasticPolicy
-from .q_critic import QCritic as QCritic
 from .wide_bounds import WideBounds as WideBounds

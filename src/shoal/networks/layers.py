@@ -21,17 +21,6 @@ class Linear(nn.Module):
         return _affine(self, inputs, self.width, self.gain)
 
 
-class LayerNorm(nn.Module):
-    """Flax's, with its parameters, but with sums that are faster on a CPU."""
-
-    @nn.compact
-    def __call__(self, inputs: Float[Array, "row width"]) -> Float[Array, "row width"]:
-        width = inputs.shape[-1]
-        centred = inputs - kernels.row_sums(inputs) / width
-        scaled = centred * jax.lax.rsqrt(kernels.row_sums(centred**2) / width + 1e-6)
-        return scaled * self.param("scale", nn.initializers.ones, (width,)) + weight(self, "bias", (width,), 0)
-
-
 class Hidden(nn.Module):
     width: int
     net: Architecture
@@ -39,7 +28,7 @@ class Hidden(nn.Module):
     @nn.compact
     def __call__(self, inputs: Float[Array, "row feature"]) -> Float[Array, "row width"]:
         summed = _affine(self, inputs, self.width, math.sqrt(2))
-        return getattr(nn, self.net.activation)(LayerNorm(name="norm")(summed) if self.net.layer_norm else summed)
+        return getattr(nn, self.net.activation)(nn.LayerNorm(name="norm")(summed) if self.net.layer_norm else summed)
 
 
 def _affine(module: nn.Module, inputs: Array, width: int, gain: float) -> Array:

@@ -48,10 +48,6 @@ class Viewpoint:
             context=context,
         )
 
-    def critic_network(self, outputs: int, context: int, gain: float = 1.0) -> Network:
-        """A network with that many outputs and numbers of context for each agent. A centralised one serves them all."""
-        return self.network([Head("head", self.together * outputs, gain)], self.together * context)
-
     def init_statistics(self) -> Weights:
         kept = (self.sees_state or self.privileged) and self.architecture.normalise_observations
         return {"state_statistics": normalisation.empty_moments(self.spec.global_state)} if kept else {}

@@ -18,7 +18,6 @@ from .minibatches import cut_sequences as cut_sequences
 from .minibatches import shuffled_minibatches as shuffled_minibatches
 from .normalisation import RecentReturns as RecentReturns
 from .normalisation import empty_moments as empty_moments
-from .normalisation import follow_largest_return as follow_largest_return
 from .normalisation import forget_stale_returns as forget_stale_returns
 from .normalisation import masked_mean as masked_mean
 from .normalisation import return_scale as return_scale

@@ -165,14 +165,6 @@ _by_convolutions.defvjp(
 )
 
 
-def row_sums(array: Float[Array, "*batch item"]) -> Float[Array, "*batch 1"]:
-    """The sum along the last axis. On a CPU a product with ones takes a fraction of the time of XLA's own sum."""
-    if not on_cpu():
-        return array.sum(-1, keepdims=True)
-    rows = array.reshape(-1, array.shape[-1])
-    return (rows @ jnp.ones(array.shape[-1], array.dtype)).reshape(*array.shape[:-1], 1)
-
-
 def norm(tree: Tree) -> Float[Array, ""]:
     """The Euclidean norm of all a tree's numbers together."""
     return jnp.sqrt(sum((_cpu_squared_norm if on_cpu() else plain_squared_norm)(x) for x in jax.tree.leaves(tree)))

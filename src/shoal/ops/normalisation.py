@@ -123,15 +123,15 @@ def standardise(values: Tree, specs: Tree, moments: Moments | None, any_unit: bo
     return jax.tree.map(standard, values, specs, *jax.lax.stop_gradient((moments.mean, moments.variance)))
 
 
-def statistics_in(weights: Weights, data: Any = None) -> Weights:
-    """The weights of a policy and a critic that are measured, and not trained.
+def statistics_in(weights: Weights, data: Any = None) -> dict[str, Moments]:
+    """The observation statistics among a policy's and a critic's weights.
 
     Args:
         weights: What `init_weights` gave.
         data: An algorithm's own. If it has any, new statistics start as those of the data.
 
     Returns:
-        The observations' `statistics` and `state_statistics`, and a critic's `largest_return`, as far as they are kept.
+        `statistics` and `state_statistics`, as far as they are kept.
 
     Example:
         >>> list(ops.statistics_in({"actor": {}, "statistics": ops.empty_moments(spec.observation)}))
@@ -140,11 +140,12 @@ def statistics_in(weights: Weights, data: Any = None) -> Weights:
     statistics: dict[str, Moments] = {
         name: weights[name] for name in ("statistics", "state_statistics") if name in weights
     }
-    statistics = data.statistics(statistics) if data and statistics else statistics
-    return statistics | {name: weights[name] for name in weights.keys() & {"largest_return"}}
+    return data.statistics(statistics) if data and statistics else statistics
 
 
-def update_statistics(statistics: Weights, seen: TimeStep | Episodes, held: Any = False) -> Weights:
+def update_statistics(
+    statistics: dict[str, Moments], seen: TimeStep | Episodes, held: Any = False
+) -> dict[str, Moments]:
     """Adds observations to whichever statistics are kept. Dead or waiting agents and non-finite episodes do not count.
 
     Args:
@@ -169,7 +170,7 @@ def update_statistics(statistics: Weights, seen: TimeStep | Episodes, held: Any 
         "statistics": (seen.observation, seen.choosing if held is False else seen.choosing & ~held),
         "state_statistics": (seen.global_state, seen.alive.any(-1)),
     }
-    return {name: update_moments(old, *sources[name]) if name in sources else old for name, old in statistics.items()}
+    return {name: update_moments(moments, *sources[name]) for name, moments in statistics.items()}
 
 
 def scale_rewards(
@@ -195,30 +196,6 @@ def scale_rewards(
     discounted, running = _discounted_so_far(discounted, after, gamma)
     moments = update_moments(moments, running, jnp.ones(running.shape, bool))
     return discounted, moments, after.reward / return_scale(moments, any_unit)
-
-
-def follow_largest_return(
-    discounted: Float[Array, "env agent"], largest: Float[Array, ""], after: TimeStep, gamma: float
-) -> tuple[Float[Array, "env agent"], Float[Array, ""]]:
-    """Follows the largest size of a discounted sum of rewards. A sum runs on through a truncation, as values do.
-
-    Args:
-        discounted: Each environment's rewards since its last termination, discounted back from now. At first zero.
-        largest: The largest size so far, at first zero.
-        after: Time steps with axes `time env`, for their `reward` and `terminated`.
-        gamma: The discount factor.
-
-    Returns:
-        The next `discounted` and `largest`.
-
-    Example:
-        >>> after = shoal.TimeStep(None, jnp.full((2, 1, 1), -8.0), terminated=jnp.zeros((2, 1), bool))
-        >>> float(ops.follow_largest_return(jnp.zeros((1, 1)), 0.0, after, gamma=0.5)[1])
-        12.0
-    """
-    uncut = after._replace(truncated=jnp.zeros_like(after.terminated))
-    discounted, running = _discounted_so_far(discounted, uncut, gamma)
-    return discounted, jnp.maximum(largest, jnp.abs(running).max())
 
 
 def _discounted_so_far(discounted: Array, after: TimeStep, gamma: float) -> tuple[Array, Array]:

@@ -15,10 +15,10 @@
   traits: [python, one agent, vectors]
   settings:
     net: {hidden: [128, 128], layer_norm: true}
-    algo: {updates_per_step: 0.25, duelling: true, normalise_observations: true, n_step: 5}
+    algo: {updates_per_step: 0.25, duelling: true, normalise_observations: true, n_step: 5, lr: 2e-3, target_period: 50}
 # Random actions that last reach goals which fresh ones almost never do.
 - algorithms: [sac, td3, dqn]
-  traits: [python, one agent, vectors]
+  traits: [python, one agent, vectors, few joints]
   settings:
     algo: {hold: 64}
 
@@ -67,21 +67,6 @@
   traits: [python, one agent, vectors, long episodes]
   settings:
     algo: {n_step: 2, warmup_steps: 5000}
-# A critic that classifies its value, from normalised layers, learns to balance many joints in far fewer steps.
-# With few joints it only costs time, and often settles for standing still.
-- algorithms: [sac, td3]
-  traits: [python, one agent, vectors, many joints]
-  settings:
-    critic: {layer_norm: true}
-    algo: {atoms: 51, unit_weights: true, n_step: 1}
-- algorithms: [sac]
-  traits: [python, one agent, vectors, many joints]
-  settings:
-    algo: {entropy_scale: 0.5}
-- algorithms: [sac, td3]
-  traits: [python, one agent, vectors, many joints, long episodes]
-  settings:
-    algo: {gamma: 0.99}
 
 - algorithms: ["*ppo"]
   traits: [jax, team, discrete, long episodes]

@@ -11,7 +11,7 @@ from shoal.contracts.types import Weights
 from shoal.networks.actions import LOG_STD
 from shoal.support.errors import UsageError, unknown
 
-_HELPERS = {"critic": ("return_moments",), "critics": ("largest_return",), "mixer": ()}
+_HELPERS = {"critic": ("return_moments",), "critics": (), "mixer": ()}
 """The networks that only help to train, each with what is of no use without it."""
 _OUTPUTS = (LOG_STD, "value")
 """An actor's outputs beside its `head`. Learners differ in them, and can do without another's."""
@@ -100,7 +100,7 @@ def _is_in(path: str, name: str) -> bool:
 def _network(path: str) -> str:
     """The name among the weights that an array lies under. With teams, it begins with a team's."""
     parts = path.split(".")
-    known = {"actor", "statistics", "state_statistics", "return_moments", "largest_return", *_HELPERS}
+    known = {"actor", "statistics", "state_statistics", "return_moments", *_HELPERS}
     return ".".join(parts[: 1 + (parts[0] not in known and len(parts) > 1 and parts[1] in known)])
 
 

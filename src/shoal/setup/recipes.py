@@ -36,8 +36,8 @@ class Task(NamedTuple):
         return {len(leaf.shape) for _, leaf in spaces.leaves(self.spec.observation)}
 
     @property
-    def has_many_joints(self) -> bool:
-        return self.spec.action.continuous and self.spec.full_mask.shape[-1] >= 4
+    def joints(self) -> int:
+        return self.spec.full_mask.shape[-1] if self.spec.action.continuous else 0
 
     @property
     def has_screen(self) -> bool:
@@ -67,10 +67,10 @@ TRAITS = {
         "That limit is 500 or more. A Python environment must state it, or be given `env.time_limit`.",
         lambda task: task.states_limit and task.spec.time_limit >= 500,
     ),
-    "many joints": Trait("Its action is a `Box` of four numbers or more.", lambda task: task.has_many_joints),
+    "few joints": Trait("Its action has at most two continuous numbers.", lambda task: task.joints <= 2),
     "body": Trait(
-        "It has many joints, or is a Brax or Playground environment of any name.",
-        lambda task: task.has_many_joints or task.has_physics,
+        "Its action has four or more, or it is a Brax or Playground environment of any name.",
+        lambda task: task.joints >= 4 or task.has_physics,
     ),
     "vectors": Trait("No array of its observation has over one axis.", lambda task: task.axes <= {0, 1}),
     "screen": Trait(

@@ -25,8 +25,6 @@ from shoal.support.errors import UsageError
 
 _OF_THE_ALGORITHM = ("normalise_observations", "share_parameters", "agent_id", "duelling", "previous_action_reward")
 _OF_A_TRANSFORMER = ("blocks", "heads", "memory_steps")
-_PLAIN_CRITICS = {"algo.atoms": 0, "algo.unit_weights": False}
-"""The form of the critics of a run that has no such settings."""
 _NOT_IN_THE_SHAPES = ("inputs", "activation", "core_activation", "core_tau", "image_axis", "heads", "memory_steps")
 """Settings of a network's form whose change leaves every array fitting."""
 
@@ -81,17 +79,13 @@ class Parent:
         which `rec_ppo` promises.
         """
         own = [f"algo.{name}" for name in (*_OF_THE_ALGORITHM, *_OF_A_TRANSFORMER) if name in algo.model_fields]
-        settings = self.folder.settings()
-        if any("critics" in path.split(".")[:2] for path in self.arrays):
-            own += [key for key in _PLAIN_CRITICS if key.removeprefix("algo.") in algo.model_fields]
-            settings = _PLAIN_CRITICS | settings
 
         def shapes_a_network(key: str) -> bool:
             return key in own or (key.startswith(("net.", "critic.")) and not key.endswith(".core_noise"))
 
         return {
             key: value
-            for key, value in settings.items()
+            for key, value in self.folder.settings().items()
             if shapes_a_network(_of_any_team(key))
             and value != "none"
             and (not _is_code(value) or imports.was_given(value))

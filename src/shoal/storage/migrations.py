@@ -10,7 +10,6 @@ from shoal.contracts.types import Tree
 from shoal.support import imports
 
 _PPO_BEFORE_FORMAT_3 = {"algo.renew_scale": False, "algo.limit_bootstrap": False, "algo.adapt_to_bounds": False}
-_CRITICS_BEFORE_FORMAT_3 = {"algo.atoms": 0, "algo.unit_weights": False}
 
 
 def implied_settings(version: int, stored: dict[str, Any]) -> dict[str, Any]:
@@ -44,8 +43,6 @@ def _of_format_3(stored: dict[str, Any]) -> dict[str, Any]:
     implied |= {"privileged_critic": False} if "algo.centralised" in stored else {}
     if {"algo.buffer_size", "algo.warmup_steps"} <= stored.keys():
         implied |= {"algo.hindsight": 0.0, "algo.hold": 1}
-    if "algo.tune_alpha" in stored or {"algo.target_noise", "algo.rollout_length"} <= stored.keys():
-        implied |= _CRITICS_BEFORE_FORMAT_3
     implied |= {"eval.every_episodes": None} if "episodes" in stored else {}
     implied |= {"init.checksum": None, "init.fresh": []} if stored.get("init.run") else {}
     if {"algo.member_noise", "algo.warmup_generations"} <= stored.keys() and stored.get("algo.lr_decay"):
@@ -81,7 +78,7 @@ def without_inapplicable(settings: dict[str, Any], fields: Collection[str]) -> d
     A stored run does not say whether its class was a copy or a subclass.
     """
     implied = _PPO_BEFORE_FORMAT_3 | {"algo.cut_margin": None, "algo.decay_episodes": 0, "algo.hindsight": 0.0}
-    implied |= _CRITICS_BEFORE_FORMAT_3 | {"algo.hold": 1}
+    implied |= {"algo.hold": 1}
     lacking = [key for key in implied if key.removeprefix("algo.") not in fields] if _is_users(settings) else []
     return {key: value for key, value in settings.items() if not (key in lacking and value == implied[key])}
 
