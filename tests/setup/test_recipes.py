@@ -28,6 +28,38 @@ def connect_four():
     return registry.adapter_module("pgx").make_pgx("connect_four", {})
 
 
+def breakout():
+    import gymnax
+
+    return gymnax.make("Breakout-MinAtar")
+
+
+def spread():
+    import jaxmarl
+
+    return jaxmarl.make("MPE_simple_spread_v3")
+
+
+def brax_hopper():
+    import brax.envs
+
+    return brax.envs.get_environment("hopper")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algorithm", "name", "factory", "key", "value"),
+    [
+        ("ppo", "gymnax/Breakout-MinAtar", breakout, "algo.entropy", 0.05),
+        ("pqn", "gymnax/Breakout-MinAtar", breakout, "num_envs", 128),
+        ("rec_mappo", "jaxmarl/MPE_simple_spread_v3", spread, "algo.gamma", 0.9),
+        ("sac", "brax/hopper", brax_hopper, "algo.updates", 32),
+    ],
+)
+def test_a_suites_values_follow_from_traits(algorithm, name, factory, key, value):
+    assert planned(algorithm, name)[key] == planned(algorithm, factory)[key] == value
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "name", "factory", "by_name"),
@@ -119,3 +151,17 @@ def test_a_scheduled_rate_is_decayed_only_if_that_is_asked_for():
     schedule = "schedule.algo.lr=[[0,1e-3],[1000,1e-4]]"
     assert planned("ppo", pendulum)["algo.lr_decay"] and not planned("ppo", pendulum, schedule)["algo.lr_decay"]
     assert planned("ppo", pendulum, f"{schedule} algo.lr_decay=true")["algo.lr_decay"]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "hold"),
+    [("dqn", "gymnasium/CartPole-v1", 64), ("td3", pendulum, 64), ("sac", hopper, 1), ("sac", "gymnax/Pendulum-v1", 1)],
+)
+def test_random_actions_last_on_a_python_task_with_few_joints(algorithm, env, hold):
+    assert planned(algorithm, env)["algo.hold"] == hold
+
+
+def test_a_row_is_left_out_for_a_class_that_lacks_one_of_its_settings():
+    traits, fields = {"python", "one agent", "vectors", "few joints"}, shoal.algorithms.DQNSettings.model_fields.keys()
+    whole, older = (catalogue.recipe("dqn", traits, each) for each in (fields, fields - {"hold"}))
+    assert whole["algo.hold"] == 64 and older == syntax.without(whole, "algo.hold")
