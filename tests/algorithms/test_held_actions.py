@@ -8,6 +8,7 @@ import pytest
 from support import Rig, toy
 
 from shoal import ops
+from shoal.storage import migrations
 
 
 def run_lengths(values):
@@ -42,3 +43,9 @@ def test_a_random_action_lasts_and_differs_between_environments(algorithm, setti
     actions = np.asarray(jax.jit(lambda state: jax.lax.scan(turn, state, length=600)[1])(rig.state))[200:]
     assert (actions[1:] == actions[:-1]).mean() == pytest.approx(share, abs=0.025)
     assert (actions[:, 1:] == actions[:, :-1]).mean() < 0.55
+
+
+def test_only_stored_runs_with_replay_are_given_the_setting():
+    evolution = {"algorithm": "es", "algo.warmup_steps": 100}
+    assert "algo.hold" not in migrations.implied_settings(2, evolution)
+    assert migrations.implied_settings(2, evolution | {"algo.buffer_size": 100})["algo.hold"] == 1

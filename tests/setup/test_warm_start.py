@@ -8,6 +8,7 @@ import pytest
 from support import PLUMBING, TESTS, TRIVIAL, cli, contents, in_ci, lines, toy, train
 
 import shoal
+from shoal.setup import borrowing
 
 RELU = TESTS / "fixtures/v2/dqn"
 WALK = "stored_envs:Walk"
@@ -17,6 +18,13 @@ def test_the_network_takes_its_form_from_the_parent():
     config = shoal.make_algorithm("ppo", WALK, {"init.run": RELU}).config
     assert (config.net.activation, config.net.hidden, config.algo.normalise_observations) == ("relu", (4,), False)
     assert (config.critic.activation, config.critic.hidden) == ("relu", (4,))
+
+
+def test_a_fresh_critic_leaves_the_parents_units_behind():
+    shapes = {name: {"w": np.ones(1)} for name in ("actor", "critic", "return_moments")}
+    arrays = {f"{name}.w": np.ones(1) for name in shapes}
+    assert borrowing.borrowed(shapes, arrays, [], "it").anew == []
+    assert borrowing.borrowed(shapes, arrays, ["critic"], "it").anew == ["critic", "return_moments"]
 
 
 def test_a_promised_core_is_not_dropped_for_a_parent_without_one(tmp_path):
