@@ -120,7 +120,8 @@ def test_acting_values_recorded_weights_and_the_loss_match_a_plain_loop(name, ka
         old, new = (np.exp(each[:, :4]) / np.exp(each[:, :4]).sum(1, keepdims=True) for each in (logits, new_logits))
         ratio, gain = (new / old)[range(3), step.action], advantage[time, env]
         surrogate = np.minimum(ratio * gain, ratio.clip(0.8, 1.2) * gain)
-        losses.append(-surrogate + 0.01 * (new * np.log(new)).sum(1) + 0.25 * (new_value - target[time, env]) ** 2)
+        bonus = -algorithm.settings.entropy * (new * np.log(new)).sum(1)
+        losses.append(-surrogate - bonus + 0.25 * (new_value - target[time, env]) ** 2)
     loss, _ = jax.jit(algorithm._loss)(moved, {}, batch, carries, np.full(batch.value.shape, 1 / 168, "f"))
     assert loss == pytest.approx(np.mean(losses), rel=1e-3)
 

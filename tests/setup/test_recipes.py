@@ -34,12 +34,6 @@ def breakout():
     return gymnax.make("Breakout-MinAtar")
 
 
-def spread():
-    import jaxmarl
-
-    return jaxmarl.make("MPE_simple_spread_v3")
-
-
 def brax_hopper():
     import brax.envs
 
@@ -52,7 +46,6 @@ def brax_hopper():
     [
         ("ppo", "gymnax/Breakout-MinAtar", breakout, "algo.entropy", 0.05),
         ("pqn", "gymnax/Breakout-MinAtar", breakout, "num_envs", 128),
-        ("rec_mappo", "jaxmarl/MPE_simple_spread_v3", spread, "algo.gamma", 0.9),
         ("sac", "brax/hopper", brax_hopper, "algo.updates", 32),
     ],
 )

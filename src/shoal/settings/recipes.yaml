@@ -79,15 +79,6 @@
   traits: [team, short episodes]
   settings:
     algo: {entropy: 0.002}
-# With a horizon far beyond the episode, values feed on their own guesses of the last state.
-- algorithms: ["*ppo", mat, sable, dqn, r2d2, iql, vdn, qmix, pqn, pqn_vdn, "*sac", td3]
-  traits: [simultaneous, brief episodes]
-  settings:
-    algo: {gamma: 0.9}
-- algorithms: ["*sac", td3]
-  traits: [simultaneous, brief episodes]
-  settings:
-    algo: {tau: 0.02}
 
 # Small games on a grid, such as MinAtar's.
 - algorithms: [ppo]

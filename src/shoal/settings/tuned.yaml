@@ -27,6 +27,15 @@
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
     steps: 250_000
+# MPE's episodes only time out, and soon. With a longer horizon, values feed on their own guesses of the last state.
+- algorithms: ["*ppo", mat, sable, dqn, r2d2, iql, vdn, qmix, pqn, pqn_vdn, "*sac", td3]
+  environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
+  settings:
+    algo: {gamma: 0.9}
+- algorithms: ["*sac", td3]
+  environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
+  settings:
+    algo: {tau: 0.02}
 # An episode's return depends far more on its start than on the policy.
 - algorithms: [es, openes, ars, cma_es, sep_cma_es]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]

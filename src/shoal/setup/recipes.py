@@ -58,11 +58,7 @@ TRAITS = {
     "one agent": Trait("It has one agent.", lambda task: task.spec.num_agents == 1),
     "team": Trait("It declares several agents, all on one side.", lambda task: task.spec.num_agents > task.sides == 1),
     "game": Trait("It declares two sides, which take turns.", lambda task: task.sides == 2 and task.spec.turns),
-    "simultaneous": Trait(
-        "It has several agents, which do not take turns.", lambda task: task.spec.num_agents > 1 and not task.spec.turns
-    ),
-    "brief episodes": Trait("Its longest time limit is 30 steps or fewer.", lambda task: task.spec.time_limit <= 30),
-    "short episodes": Trait("That limit is 100 or fewer.", lambda task: task.spec.time_limit <= 100),
+    "short episodes": Trait("Its longest time limit is 100 steps or fewer.", lambda task: task.spec.time_limit <= 100),
     "long episodes": Trait(
         "That limit is 500 or more. A Python environment must state it, or be given `env.time_limit`.",
         lambda task: task.states_limit and task.spec.time_limit >= 500,
