@@ -105,7 +105,8 @@ def draw(results, path, columns=4):
         axes = figure.add_subplot(rows, columns, index)
         for seed in seeds:
             axes.plot(seed["steps"], seed["scores"], linewidth=1.3)
-        algorithm, env = ROWS[name]["train"].split()[:2]
+        algorithm, env, *settings = ROWS[name]["train"].split()
+        env = next((word.partition("=")[2] for word in settings if word.startswith(("env.body=", "env.game="))), env)
         axes.set_title(f"{algorithm.rpartition(':')[2]}  {env.rpartition(':')[2]}", fontsize=9)
         axes.set_ylabel(SCORES[seeds[0]["metric"]], fontsize=8)
         axes.set_xlim(0)
