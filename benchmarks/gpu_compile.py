@@ -128,8 +128,10 @@ def report(name):
     compiled, capacities = compiled_chunk(FAMILIES[name])
     every = instructions(compiled.as_text())
     launches = [each for each in every if each.kind not in FREE]
-    updates = [each.loops[-1] for each in launches if "/tell/" in each.scope and "transpose(" in each.scope]
-    update = max(set(updates), key=updates.count, default=None)  # The loop with the most kernels of gradients.
+    gradients = [each.loops for each in launches if "/tell/" in each.scope and "transpose(" in each.scope]
+    depth = min(map(len, gradients), default=0)  # A core's own loop lies deeper.
+    updates = [loops[-1] for loops in gradients if len(loops) == depth]
+    update = max(set(updates), key=updates.count, default=None)
 
     decided = [each for each in every if each.host_decides]
     own = [each for each in decided if "env_step" in each.scope or "env_reset" in each.scope]
