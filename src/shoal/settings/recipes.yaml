@@ -108,12 +108,6 @@
   traits: [jax, one agent, vectors, body]
   settings:
     algo: {updates: 32, gamma: 0.995, alpha_lr: 1e-3, entropy_scale: 0.5}
-- algorithms: [erl_es]
-  traits: [python, one agent, vectors, long episodes]
-  settings:
-    steps: 400_000
-    critic: {hidden: [128, 128]}
-    algo: {population: 4, actor_episodes: 2, updates: 1024, n_step: 3, lr_decay: true}
 
 # Self-play forgets how to punish bad moves, unless it keeps making them and meets its past selves.
 - algorithms: ["*ppo"]

@@ -27,6 +27,12 @@
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
     steps: 250_000
+- algorithms: [erl_es]
+  environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
+  settings:
+    steps: 400_000
+    critic: {hidden: [128, 128]}
+    algo: {population: 4, actor_episodes: 2, updates: 1024, n_step: 3, lr_decay: true}
 # MPE's episodes only time out, and soon. With a longer horizon, values feed on their own guesses of the last state.
 - algorithms: ["*ppo", mat, sable, dqn, r2d2, iql, vdn, qmix, pqn, pqn_vdn, "*sac", td3]
   environments: ["jaxmarl/MPE_*", "pettingzoo/mpe2.*"]
