@@ -166,6 +166,11 @@ class Layout:
         plain = self.kind == "single" and not self.inside and isinstance(space, ArraySpec) and space.dtype == "float32"
         return space.shape if plain else None
 
+    @cached_property
+    def _has_plain_action(self) -> bool:
+        """Whether the action is one agent's one vector of amounts."""
+        return self.kind == "single" and isinstance(self.actions[0], Box) and len(self.actions[0].shape) == 1
+
     def _by_agent(self, value: Any) -> list[Any]:
         if self.kind == "single" or value is None:
             return [value] * len(self.agents)
@@ -255,6 +260,8 @@ class Layout:
 
     def unpack_action(self, action: Any) -> Any:
         """The team's action as the environment takes it."""
+        if self._has_plain_action:
+            return action[0]
         if self.kind == "stacked" and not isinstance(self.actions[0], dict | tuple):
             starts = np.array([getattr(space, "start", 0) for space in self.actions], np.int32)
             shifted = self.uses_bounds and starts.any()

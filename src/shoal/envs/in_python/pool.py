@@ -120,7 +120,7 @@ class Workers:
     def _gather(self, calls: Sequence[Call], waiting: dict[Connection, Any]) -> list[Any]:
         results: dict[int, Any] = {}
         while waiting:
-            for ready in wait(list(waiting)):
+            for ready in wait(list(waiting)) if len(waiting) > 1 else list(waiting):
                 assert isinstance(ready, Connection)
                 process, share = waiting.pop(ready)
                 results.update(zip((call[1] for call in share), self._receive(ready, process, share), strict=True))

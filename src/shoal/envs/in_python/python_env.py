@@ -216,8 +216,9 @@ class PythonEnv:
             raw.info if info else None,
             raw.acting,
         )
-        masks = list(raw.action_mask.values()) if layout.kind == "named" else [raw.action_mask]
-        self.masks.see(masks, first=not self._time, last=terminated or truncated)
+        if raw.action_mask is not None or self.masks.has_given:
+            masks = list(raw.action_mask.values()) if layout.kind == "named" else [raw.action_mask]
+            self.masks.see(masks, first=not self._time, last=terminated or truncated)
         return timestep
 
     def _packed_state(self, state: Any) -> Any:
