@@ -4,6 +4,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import shoal
 
@@ -106,3 +107,61 @@ class Codes(gymnasium.Env):
     def step(self, action):
         reward, self.shown = float(action == self.shown[0]), self.np_random.integers([3, 4])
         return self.shown, reward, False, False, {}
+
+
+class Cued:
+    """A choice and an amount, whose info gives their targets. Only a critic may see the privileged key."""
+
+    spec = shoal.EnvSpec(1, {"side": shoal.Discrete(2), "push": shoal.Box([-1.0], [1.0])}, 4)
+
+    def reset(self, key):
+        cue = jax.random.uniform(key, (1, 1), minval=-1)
+        target = {"side": (cue[:, 0] > 0).astype(int), "push": cue}
+        return cue, shoal.TimeStep({"cue": cue, "privileged_sign": jnp.sign(cue)}, info={"target": target})
+
+    def step(self, cue, action, key):
+        following, timestep = self.reset(key)
+        return following, timestep._replace(reward=(action["push"] * cue)[:, 0] + action["side"])
+
+
+class Reach(gymnasium.Env):
+    """A point that steps along a line towards a goal."""
+
+    action_space, place = gymnasium.spaces.Discrete(3), gymnasium.spaces.Box(-9, 9, (1,))
+    observation_space = gymnasium.spaces.Dict(observation=place, achieved_goal=place, desired_goal=place)
+
+    def observe(self):
+        return {"observation": self.at / 2, "achieved_goal": self.at, "desired_goal": self.goal}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -(np.abs(achieved_goal - desired_goal).sum(-1) > 0.5).astype(np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.goal = np.float32(self.np_random.integers(-2, 3, (2, 1)))
+        return self.observe(), {}
+
+    def step(self, action):
+        self.at = self.at + np.float32(action - 1)
+        return self.observe(), float(self.compute_reward(self.at, self.goal, {})), False, False, {}
+
+
+def stacked_frames():
+    """Where `Reach` stands, as a stack of its last two images."""
+    screen = gymnasium.spaces.Box(0, 255, (6, 6), np.uint8)
+
+    def draw(seen):
+        return np.uint8(np.arange(36).reshape(6, 6) * 5 + seen["achieved_goal"][0] + 9)
+
+    return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.TransformObservation(Reach(), draw, screen), 2)
+
+
+class Normalised(nnx.Module):
+    """An encoder with batch statistics and dropout."""
+
+    def __init__(self, rngs):
+        self.dense, self.norm = nnx.Linear(2, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+        self.dropout = nnx.Dropout(0.25, rngs=rngs)
+
+    def __call__(self, observation):
+        return self.dropout(self.norm(self.dense(observation)))

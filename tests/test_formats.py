@@ -1,6 +1,7 @@
 """Files written by a release must open, whole, in every later one.
 
-`fixtures/vN` holds runs and a recording in format N. Never regenerate them: add the next version beside them.
+`fixtures/vN` holds runs in format N, and files that their release wrote from them.
+A `data.path` there is relative to that folder. Never regenerate them: add the next version beside them.
 `NAME.resumed.npz` holds each seed's last line and weights, after the release that wrote NAME resumed it for one update.
 """
 
@@ -20,8 +21,6 @@ from shoal.setup.requests import algorithm_class
 from shoal.storage.run import RunFolder
 
 RUNS = sorted(path.parent for path in TESTS.glob("fixtures/v*/*/run.json"))
-UNRELEASED = ("bc", "supervised", "dagger", "td3_bc")
-"""Only format 3 can hold these. They get their fixtures when that is released."""
 QUICK = ("es",)
 ROUNDING = {"pqn": 2e-5, "sable": 2e-5}
 """Normalising a few values magnifies rounding: on other processors their own release misses by about 8e-6."""
@@ -30,7 +29,7 @@ RECORDINGS = sorted(TESTS.glob("fixtures/v*/*.h5"))
 
 def test_every_algorithm_has_a_fixture():
     names = {RunFolder(run).settings()["algorithm"] for run in RUNS} & presets().keys()
-    assert set(map(algorithm_class, names)) == set(map(algorithm_class, presets().keys() - UNRELEASED)) and RECORDINGS
+    assert set(map(algorithm_class, names)) == set(map(algorithm_class, presets())) and RECORDINGS
 
 
 def seeds(run):
@@ -57,7 +56,8 @@ def test_a_stored_run_scores_as_it_did_and_resumes_to_its_pinned_numbers(run, tm
         log = lines(seed)
         assert shoal.evaluate(seed)["return"] == pytest.approx(log[-1]["eval/return"], rel=1e-3)
         assert shoal.load(seed, "best").step in [line["step"] for line in log]
-    shoal.resume(copy, {"steps": log[-1]["step"] + 1})
+    data = RunFolder(run).settings().get("data.path")
+    shoal.resume(copy, {"steps": log[-1]["step"] + 1} | ({"data.path": str(run.parent / data)} if data else {}))
     for before, after in zip(seeds(run), seeds(copy), strict=True):
         assert lines(after)[:-1] == lines(before)
         assert stored(after, "state")["iteration"] == stored(before, "state")["iteration"] + 1
@@ -88,8 +88,14 @@ def test_a_stored_run_of_a_copied_algorithm_is_not_given_the_built_ins_later_set
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_stored_recording_opens_and_replays(path, tmp_path):
     replayed = shoal.record(path.with_suffix(""), tmp_path / "a.h5", replay=path)
-    np.testing.assert_allclose(xarray.open_dataset(replayed).hidden, xarray.open_dataset(path).hidden, atol=1e-4)
-    assert shoal.principal_components(path, 2).trajectories.shape == (3, 5, 2)
+    hidden = xarray.open_dataset(path).hidden
+    np.testing.assert_allclose(xarray.open_dataset(replayed).hidden, hidden, atol=1e-4)
+    assert shoal.principal_components(path, 2).trajectories.shape == (*hidden.shape[:2], 2)
+
+
+def test_a_stored_policys_file_scores_as_its_run_did():
+    path = TESTS / "fixtures/v3/rec_ppo.shoal"
+    assert shoal.evaluate(path)["return"] == pytest.approx(lines(path.with_suffix(""))[-1]["eval/return"], rel=1e-3)
 
 
 @pytest.mark.slow
@@ -103,9 +109,10 @@ def test_a_stored_grid_trains_its_unbegun_trial_with_the_defaults_that_it_began_
 
 
 @pytest.mark.slow
-def test_a_stored_sweep_reports_and_resumes_to_its_pinned_numbers(tmp_path):
-    """It is a population that was stopped half way. `sweep-v1.resumed.csv` is how its release ended it."""
-    copy = shutil.copytree(TESTS / "fixtures/sweep-v1", tmp_path / "sweep")
+@pytest.mark.parametrize("name", ["sweep-v1", "sweep-v2"])
+def test_a_stored_sweep_reports_and_resumes_to_its_pinned_numbers(name, tmp_path):
+    """It is a population that was stopped half way. `NAME.resumed.csv` is how its release ended it."""
+    copy = shutil.copytree(TESTS / "fixtures" / name, tmp_path / "sweep")
     assert shoal.report(copy, tmp_path / "a.html").tables["Who copied whom"]
     shoal.resume(copy)
-    assert (copy / "trials.csv").read_text() == (TESTS / "fixtures/sweep-v1.resumed.csv").read_text()
+    assert (copy / "trials.csv").read_text() == (TESTS / f"fixtures/{name}.resumed.csv").read_text()
