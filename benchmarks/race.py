@@ -20,7 +20,7 @@ RACES = {
 SETTINGS = {"alike": "Like shoal's", "zoo": "The zoo's"}
 LIBRARIES = {"stable_baselines3": "Stable-Baselines3", "sbx": "SBX", "shoal": "shoal"}
 SEEDS = range(3)
-PATIENCE = 900
+PATIENCE = 300
 """Seconds after which a training that has not reached its score is stopped."""
 
 

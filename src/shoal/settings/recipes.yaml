@@ -16,6 +16,11 @@
   settings:
     net: {hidden: [128, 128], layer_norm: true}
     algo: {updates_per_step: 0.25, duelling: true, normalise_observations: true, n_step: 5, lr: 2e-3, target_period: 50}
+# A gait takes this long to settle.
+- algorithms: [sac]
+  traits: [python, one agent, vectors, body]
+  settings:
+    steps: 250_000
 # Random actions that last reach goals which fresh ones almost never do.
 - algorithms: [sac, td3, dqn]
   traits: [python, one agent, vectors, few joints]

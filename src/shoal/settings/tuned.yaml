@@ -6,10 +6,6 @@
   settings:
     num_envs: 64
     algo: {epochs: 4, entropy: 0.03, gae_lambda: 0.9, lr_decay: true}
-- algorithms: [pqn_vdn]
-  environments: ["smax/*"]
-  settings:
-    algo: {epsilon_steps: 300_000}
 # Foraging is small enough for narrow tokens, which train faster.
 - algorithms: [mat, sable]
   environments: ["lbf/*"]
@@ -22,11 +18,7 @@
     steps: 5_000_000
     algo: {lr: 1e-3, lr_decay: true}
     schedule: {env.shaped_reward: [[0, 1], [2_000_000, 0]]}
-# Their gaits take this long to settle.
-- algorithms: [sac]
-  environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
-  settings:
-    steps: 250_000
+# A population this small would refuse more elites on a task that it was not chosen for.
 - algorithms: [erl_es]
   environments: ["gymnasium/Hopper-*", "gymnasium/Walker2d-*", "gymnasium/HalfCheetah-*", "gymnasium/Ant-*", "gymnasium/Humanoid*"]
   settings:
