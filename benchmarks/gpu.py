@@ -209,7 +209,7 @@ PARTS = {  # Each with the packages that it needs beyond shoal's core.
     "resume": (resume, []),
     "devices": (devices, ["gymnax"]),
     "speed": (speed, ["gymnax"]),
-    "rejax": (rejax, ["gymnax"]),
+    "rejax": (rejax, ["gymnax", "rejax"]),
     "python": (python, ["mujoco"]),
     "profile": (profile, ["gymnax"]),
 }
@@ -223,7 +223,8 @@ def write(text):
 
 def run_part(name):
     """In a process group of its own, so that it can be stopped whole, and gives the GPU's memory back."""
-    if missing := [package for package in PARTS[name][1] if not importlib.util.find_spec(package)]:
+    absent = [package for package in PARTS[name][1] if not importlib.util.find_spec(package)]
+    if missing := [package for package in absent if not Path(REJAX, package).exists()]:
         return write(f"| {name} | skipped: it needs {' and '.join(missing)} |")
 
     with subprocess.Popen([sys.executable, __file__, "--part", name], start_new_session=True) as part:
