@@ -102,6 +102,7 @@ def page():
         yield f"| `{name}` | {assignments(requests.algorithm_class(name).defaults | preset.settings)} |"
     yield "\n## Recipes\n\nA task gets each row whose traits it has, and later rows win. Its name plays no part."
     yield "If you schedule a learning rate, a recipe's `algo.lr_decay` is left out."
+    yield "A recipe's `algo.warmup_steps` or `init.critic_warmup` is cut to a fifth of the run's first budget."
     yield "`*ppo` stands for each preset whose name ends so.\n\n| Algorithms | Traits | Sets |\n|---|---|---|"
     for entry in catalogue.recipes():
         algorithms = ", ".join(f"`{name}`" for name in entry["algorithms"])

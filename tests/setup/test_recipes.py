@@ -58,7 +58,7 @@ def test_a_suites_values_follow_from_traits(algorithm, name, factory, key, value
     ("algorithm", "name", "factory", "by_name"),
     [
         ("ppo", "gymnasium/Hopper-v5", hopper, []),
-        ("sac", "gymnasium/Hopper-v5", hopper, ["steps", "algo.decay_steps", "eval.every", "checkpoint.every"]),
+        ("sac", "gymnasium/Hopper-v5", hopper, []),
         ("ff_ippo", "rware/tiny-2ag", warehouse, []),
         ("ppo", "pgx/connect_four", connect_four, ["algo.normalise_observations"]),
     ],
@@ -69,8 +69,8 @@ def test_a_factory_gets_the_settings_of_the_named_task(algorithm, name, factory,
     assert own["algo.lr_decay"] and not plain["algo.lr_decay"]
 
 
-@pytest.mark.parametrize(("limit", "gamma"), [(50, 0.95), (100, 0.95), (101, 0.99), (499, 0.99), (500, 0.995)])
-def test_the_discount_follows_the_time_limit(limit, gamma):
+@pytest.mark.parametrize(("limit", "gamma"), [(50, 0.99), (499, 0.99), (500, 0.995)])
+def test_the_discount_rises_with_the_time_limit_and_never_falls(limit, gamma):
     assert planned("sac", pendulum, f"env.time_limit={limit}")["algo.gamma"] == gamma
 
 
@@ -82,6 +82,13 @@ def test_a_curriculum_gets_the_discount_of_its_longest_stage():
     assert planned("sac", pendulum, "env.time_limit=50 schedule.env.time_limit=[[0,50],[9,600]]")["algo.gamma"] == 0.995
 
 
+@pytest.mark.parametrize(
+    ("settings", "warmup"), [("steps=5000", 1000), ("steps=1e5", 5000), ("steps=5000 algo.warmup_steps=4000", 4000)]
+)
+def test_a_recipes_warm_up_takes_at_most_a_fifth_of_the_budget(settings, warmup):
+    assert planned("sac", pendulum, f"env.time_limit=600 {settings}")["algo.warmup_steps"] == warmup
+
+
 def test_a_refusal_shows_the_values_that_the_user_did_not_type():
     with pytest.raises(shoal.UsageError, match=r"algo\.buffer_size.*tuned=false.*algo\.warmup_steps=5000"):
         planned("sac", pendulum, "env.time_limit=600 algo.buffer_size=3000")
@@ -89,7 +96,7 @@ def test_a_refusal_shows_the_values_that_the_user_did_not_type():
 
 @pytest.mark.parametrize(("algorithm", "env"), [("sac", "gymnasium/Pendulum-v1"), ("dqn", "gymnasium/CartPole-v1")])
 def test_a_budget_that_ends_in_the_warm_up_is_pointed_out(algorithm, env):
-    short, enough = (shoal.make_algorithm(algorithm, env, {"steps": steps}).config for steps in (1999, 2000))
+    short, enough = (shoal.make_algorithm(algorithm, env, {"steps": steps}).config for steps in (2000, 2100))
     assert "Nothing will be learnt" in "".join(short.algo.notices(short))
     assert not list(enough.algo.notices(enough))
 

@@ -96,7 +96,8 @@ class DQNSettings(QSettings):
         needed = math.ceil(before_learning / iteration) * iteration
         if self.buffer_size < needed:
             raise UsageError(
-                f"algo.buffer_size must hold the warm-up and a sequence from each environment. Raise it to {needed:,}."
+                f"algo.buffer_size must hold the warm-up, algo.warmup_steps={self.warmup_steps}, and at least a "
+                f"sequence from each environment. Raise it to {needed:,}."
             )
 
     def gpu_factor(self, config: Config) -> int:
@@ -114,8 +115,8 @@ class DQNSettings(QSettings):
 
     def notices(self, config: Config) -> Iterator[str]:
         yield from super().notices(config)
-        if self.warmup_steps > config.steps:
-            yield f"Nothing will be learnt: algo.warmup_steps={self.warmup_steps} is over the budget."
+        if self.warmup_steps >= config.steps:
+            yield f"Nothing will be learnt: algo.warmup_steps={self.warmup_steps} takes the whole budget."
         if config.net.core != "none" and self.trace == 1:
             yield "Warning: with algo.trace=1 no gradient runs back in time, so the core cannot learn what to remember."
         if config.net.core == "none" and self.burn_in:

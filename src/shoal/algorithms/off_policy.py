@@ -123,7 +123,8 @@ class OffPolicySettings(LearnerSettings):
             needed = math.ceil(max(needed, config.num_envs * self._sequence_length) / iteration) * iteration
         if self.buffer_size < needed:
             raise UsageError(
-                f"algo.buffer_size must hold the warm-up and one iteration's steps. Raise it to at least {needed:,}."
+                f"algo.buffer_size must hold the warm-up, algo.warmup_steps={self.warmup_steps}, and at least one "
+                f"iteration's steps. Raise it to {needed:,}."
             )
 
     def _check_core(self, config: Config) -> None:
@@ -145,8 +146,8 @@ class OffPolicySettings(LearnerSettings):
 
     def notices(self, config: Config) -> Iterator[str]:
         yield from super().notices(config)
-        if self.warmup_steps > config.steps:
-            yield f"Nothing will be learnt: algo.warmup_steps={self.warmup_steps} is over the budget."
+        if self.warmup_steps >= config.steps:
+            yield f"Nothing will be learnt: algo.warmup_steps={self.warmup_steps} takes the whole budget."
 
     def gpu_factor(self, config: Config) -> int:
         rollout = config.num_envs * (self.rollout_length + self._sequence_length * _has_core(config))

@@ -13,6 +13,7 @@ RANDOMISERS = ("env.randomise", "eval.env.randomise")
 _ENCODERS = ("net.encoder", "critic.encoder")
 _WHOLE_ENCODERS = ("nature", "impala")
 """These end in a wide layer. A recipe that has no other layer does not suit the rest."""
+_WARMUPS = {"algo.warmup_steps", "init.critic_warmup"}
 _RATE_SCHEDULES = {"schedule.algo.lr", "schedule.algo.critic_lr"}
 
 
@@ -81,8 +82,8 @@ def merge(sources: Sources, traits: Set[str] | None = None) -> Merged:
         tuned = syntax.without(tuned, "net.hidden")
     if given.keys() & _RATE_SCHEDULES and "algo.decay_steps" not in given:  # A decay would multiply the schedule.
         tuned = syntax.without(tuned, "algo.lr_decay")
-    if "init.critic_warmup" in tuned:  # The actor must have most of the budget to learn in.
-        tuned["init.critic_warmup"] = min(tuned["init.critic_warmup"], validated(tuned).steps // 5)
+    for key in tuned.keys() & _WARMUPS:  # The actor must have most of the budget to learn in.
+        tuned[key] = min(tuned[key], validated(tuned).steps // 5)
     return Merged(validated(tuned) if tuned else config, syntax.without(tuned, *given, *of_parent), preset | tuned)
 
 

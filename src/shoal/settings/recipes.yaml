@@ -54,11 +54,7 @@
   settings:
     algo: {lr_decay: true}
 
-# The horizon follows the episode. One that reaches far beyond it makes values feed on their own guesses.
-- algorithms: [ppo, sac, rec_sac, td3]
-  traits: [python, one agent, vectors, continuous, short episodes]
-  settings:
-    algo: {gamma: 0.95}
+# A long episode gets a longer horizon. A short one gets no shorter: that would hide a reward at its end.
 - algorithms: [ppo, sac, rec_sac, td3]
   traits: [python, one agent, vectors, long episodes]
   settings:

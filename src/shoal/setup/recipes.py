@@ -63,7 +63,7 @@ TRAITS = {
         "That limit is 500 or more. A Python environment must state it, or be given `env.time_limit`.",
         lambda task: task.states_limit and task.spec.time_limit >= 500,
     ),
-    "few joints": Trait("Its action has at most two continuous numbers.", lambda task: task.joints <= 2),
+    "few joints": Trait("Its action has choices, or at most two continuous numbers.", lambda task: task.joints <= 2),
     "body": Trait(
         "Its action has four or more, or it is a Brax or Playground environment of any name.",
         lambda task: task.joints >= 4 or task.has_physics,
