@@ -83,6 +83,9 @@ bodies:
   body_humanoid:
     train: sac benchmarks/unseen.py:mujoco env.body=Humanoid steps=25e4 eval.episodes=10
     compare: 3,265 at 100k (XQC)
+  body_walker_ppo:
+    train: ppo benchmarks/unseen.py:mujoco env.body=Walker2d steps=1e6 eval.episodes=10
+    compare: 2,288 (CleanRL)
 
 # No setting may be chosen on these. Train them only when the recipes are settled, and publish what comes out.
 set-aside:
@@ -90,12 +93,15 @@ set-aside:
     train: sac benchmarks/unseen.py:mujoco steps=1e5 eval.episodes=10
   aside_bipedal:
     train: ppo benchmarks/unseen.py:bipedal_walker steps=5e5 eval.episodes=10
+    compare: 300 counts as solved
   aside_freeway:
     train: pqn benchmarks/unseen.py:minatar env.game=Freeway steps=2e6 eval.episodes=16
   aside_othello:
     train: ppo benchmarks/unseen.py:board env.game=othello steps=1e6 eval.episodes=256
+    compare: against random play, where a win pays 1 and a loss -1
   aside_taxi:
     train: dqn benchmarks/unseen.py:taxi steps=15e4 eval.episodes=32
+    compare: the best play earns 7.93, as a mean over all starts
 
 held-out:
   walker_sac:
