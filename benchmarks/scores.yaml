@@ -90,7 +90,7 @@ bodies:
 # No setting may be chosen on these. Train them only when the recipes are settled, and publish what comes out.
 set-aside:
   aside_ant:
-    train: sac benchmarks/unseen.py:mujoco steps=1e5 eval.episodes=10
+    train: sac benchmarks/unseen.py:mujoco env.body=Ant steps=1e5 eval.episodes=10
   aside_bipedal:
     train: ppo benchmarks/unseen.py:bipedal_walker steps=5e5 eval.episodes=10
     compare: 300 counts as solved
