@@ -131,6 +131,9 @@ def devices():
 
 
 def rejax():
+    if not (Path(REJAX, "rejax").exists() or importlib.util.find_spec("rejax")):
+        yield "rejax", "skipped: it needs rejax"
+        return
     jobs, path = {}, {"PYTHONPATH": os.pathsep.join(filter(None, [REJAX, os.environ.get("PYTHONPATH")]))}
     for name, (workload, task, steps) in BESIDE_REJAX.items():
         for width in WIDTHS[::2]:
@@ -209,7 +212,7 @@ PARTS = {  # Each with the packages that it needs beyond shoal's core.
     "resume": (resume, []),
     "devices": (devices, ["gymnax"]),
     "speed": (speed, ["gymnax"]),
-    "rejax": (rejax, ["gymnax", "rejax"]),
+    "rejax": (rejax, ["gymnax"]),
     "python": (python, ["mujoco"]),
     "profile": (profile, ["gymnax"]),
 }
@@ -223,8 +226,7 @@ def write(text):
 
 def run_part(name):
     """In a process group of its own, so that it can be stopped whole, and gives the GPU's memory back."""
-    absent = [package for package in PARTS[name][1] if not importlib.util.find_spec(package)]
-    if missing := [package for package in absent if not Path(REJAX, package).exists()]:
+    if missing := [package for package in PARTS[name][1] if not importlib.util.find_spec(package)]:
         return write(f"| {name} | skipped: it needs {' and '.join(missing)} |")
 
     with subprocess.Popen([sys.executable, __file__, "--part", name], start_new_session=True) as part:
