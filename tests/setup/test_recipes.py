@@ -96,7 +96,7 @@ def test_a_refusal_shows_the_values_that_the_user_did_not_type():
 
 @pytest.mark.parametrize(("algorithm", "env"), [("sac", "gymnasium/Pendulum-v1"), ("dqn", "gymnasium/CartPole-v1")])
 def test_a_budget_that_ends_in_the_warm_up_is_pointed_out(algorithm, env):
-    short, enough = (shoal.make_algorithm(algorithm, env, {"steps": steps}).config for steps in (2000, 2100))
+    short, enough = (shoal.make_algorithm(algorithm, env, {"steps": steps}).config for steps in (2000, 2001))
     assert "Nothing will be learnt" in "".join(short.algo.notices(short))
     assert not list(enough.algo.notices(enough))
 
